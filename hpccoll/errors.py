@@ -1,0 +1,31 @@
+"""The exceptions of hpccoll. A bad argument is a plain TypeError or ValueError."""
+
+from collections.abc import Iterable
+
+
+class HpccollError(Exception):
+    """The base of every exception that hpccoll defines."""
+
+
+class ConfigError(HpccollError, ValueError):
+    """A configuration is invalid, does not fit the group, or differs between ranks."""
+
+
+class LaunchError(HpccollError):
+    """The job was started in a way that cannot work."""
+
+
+class MismatchError(HpccollError):
+    """Ranks disagree about a call."""
+
+
+class CollectiveTimeout(HpccollError, TimeoutError):  # noqa: N818
+    """A rank waited without progress for longer than the configured timeout."""
+
+    def __init__(self, message: str, missing_ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.missing_ranks = sorted(missing_ranks)
+
+
+class GroupBrokenError(HpccollError):
+    """The group was used after a mismatch, a timeout or an interrupt."""

@@ -1,0 +1,1 @@
+"""Numba reduction kernels for CPUs and CUDA GPUs. They know nothing of MPI."""
