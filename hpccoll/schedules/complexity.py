@@ -1,0 +1,26 @@
+"""What an algorithm costs, in closed form, so that pricing it needs no schedule."""
+
+from typing import NamedTuple
+
+
+class Complexity(NamedTuple):
+    """The cost of a whole collective. Amounts of data are multiples of the message's size.
+
+    The algorithms' docstrings write p for the number of ranks, k for the arity and n for the
+    message's size. Their "steps" are `rounds`, and their "bytes" are `traffic` times n.
+    """
+
+    rounds: int
+    """Rounds on the critical path."""
+
+    traffic: float
+    """The most that any rank sends, or that any rank receives."""
+
+    reduced: float = 0
+    """The most that any rank receives into its reductions."""
+
+    stages: int = 1
+    """How many times over the first segment pays for `traffic`, as it is stored and forwarded.
+
+    It is 1 where the busiest rank is busy from start to finish, so there is no pipeline to fill.
+    """

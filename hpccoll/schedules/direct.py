@@ -1,0 +1,102 @@
+"""Algorithms in which every contribution goes straight to the rank that reduces it.
+
+No partial result travels, and every reduction is in rank order. They take the fewest steps
+possible, but some rank talks to all the others at once, so they suit small groups.
+"""
+
+from collections.abc import Iterator
+
+from hpccoll.schedules.complexity import Complexity
+from hpccoll.schedules.steps import WHOLE, Position, Receive, Reduce, Round, Send, chunk
+
+
+def reduce(position: Position) -> Iterator[Round]:
+    """Every rank sends its message to the root, which combines them all.
+
+    Steps: 1. Bytes: (p - 1)n.
+    Source: Open MPI's basic linear reduce.
+    """
+    if position.rank == position.root:
+        yield [Reduce(_all_ranks(position), WHOLE)]
+    else:
+        yield [Send(position.root, WHOLE)]
+
+
+def reduce_complexity(size: int, arity: int) -> Complexity:
+    return Complexity(rounds=1, traffic=size - 1, reduced=size - 1)
+
+
+def broadcast(position: Position) -> Iterator[Round]:
+    """The root sends its message to every other rank.
+
+    Steps: 1. Bytes: (p - 1)n.
+    Source: Open MPI's basic linear broadcast.
+    """
+    if position.rank == position.root:
+        yield [Send(peer, WHOLE) for peer in _peers(position)]
+    else:
+        yield [Receive(position.root, WHOLE)]
+
+
+def broadcast_complexity(size: int, arity: int) -> Complexity:
+    return reduce_complexity(size, arity)._replace(reduced=0)
+
+
+def centralized(position: Position) -> Iterator[Round]:
+    """Reduce directly to rank 0, which then broadcasts directly.
+
+    Steps: 2. Bytes: (p - 1)n.
+    Source: Open MPI's basic linear all-reduce.
+    """
+    rooted_at_zero = position._replace(root=0)
+    yield from reduce(rooted_at_zero)
+    yield from broadcast(rooted_at_zero)
+
+
+def centralized_complexity(size: int, arity: int) -> Complexity:
+    return reduce_complexity(size, arity)._replace(rounds=2, stages=2)
+
+
+def one_shot(position: Position) -> Iterator[Round]:
+    """Every rank sends its message to all the others, and reduces the whole for itself.
+
+    Steps: 1. Bytes: (p - 1)n.
+    Source: TensorRT-LLM's one-shot all-reduce.
+    """
+    sends = [Send(peer, WHOLE) for peer in _peers(position)]
+    yield [*sends, Reduce(_all_ranks(position), WHOLE)]
+
+
+def one_shot_complexity(size: int, arity: int) -> Complexity:
+    return reduce_complexity(size, arity)  # every rank is a root
+
+
+def two_shot(position: Position) -> Iterator[Round]:
+    """Rank j reduces chunk j of p for everyone, then sends the result to everyone.
+
+    Steps: 2. Bytes: 2n(p - 1)/p.
+    Source: TensorRT-LLM's two-shot all-reduce.
+    """
+    peers = _peers(position)
+    own_chunk = chunk(position.rank)
+
+    scatter = [Send(peer, chunk(peer)) for peer in peers]
+    yield [*scatter, Reduce(_all_ranks(position), own_chunk)]
+
+    share = [Send(peer, own_chunk) for peer in peers]
+    gather = [Receive(peer, chunk(peer)) for peer in peers]
+    yield [*share, *gather]
+
+
+def two_shot_complexity(size: int, arity: int) -> Complexity:
+    others_share = (size - 1) / size
+    return Complexity(rounds=2, traffic=2 * others_share, reduced=others_share)
+
+
+def _all_ranks(position: Position) -> tuple[int, ...]:
+    return tuple(range(position.size))
+
+
+def _peers(position: Position) -> list[int]:
+    """The other ranks, from the next one up, so that no rank is first in everyone's list."""
+    return [*range(position.rank + 1, position.size), *range(position.rank)]
