@@ -1,0 +1,34 @@
+"""Reduction kernels for the CPU, as C functions."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpccoll_kernels import native
+from hpccoll_kernels.reduction import Reduction
+
+__all__ = ["reduction_kernel"]
+
+
+@cache
+def reduction_kernel(op: str, source: np.dtype[Any], target: np.dtype[Any]) -> int:
+    """Return the address of this C function, or raise `TypeError` if `op` does not suit the types.
+
+        void kernel(const int64_t *sources, int64_t source_count,
+                    const int64_t *targets, int64_t target_count,
+                    int64_t count, int64_t divisor);
+
+    `sources` and `targets` each list the addresses of one or more arrays of `count` elements. The
+    kernel folds the sources from the left and writes the result to every target. A target may be
+    one of the sources, but must not partly overlap one. Only "mean" uses `divisor`.
+    """
+    reduction = Reduction.of(op, source, target)
+
+    def build() -> Any:
+        from hpccoll_kernels.cpu import kernel  # imports Numba, which a warm cache does without
+
+        return kernel.build(reduction)
+
+    return native.load(reduction.name, Path(__file__).parent, build)

@@ -1,0 +1,84 @@
+"""The CPU kernel: fold a pack of every source in registers, then store it to every target."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba import types
+from numba.core.registry import cpu_target
+
+from hpccoll_kernels import halves
+from hpccoll_kernels.lanes import Lanes
+from hpccoll_kernels.reduction import Reduction
+from hpccoll_kernels.steps import steps_for
+
+# Enough to hide the cost of looping over the sources, yet few enough to stay in registers.
+WIDE_PACK_BYTES = 128
+NARROW_PACK_BYTES = 32
+
+ADDRESS_LIST = types.CPointer(types.int64)
+SIGNATURE = types.void(
+    ADDRESS_LIST, types.int64, ADDRESS_LIST, types.int64, types.int64, types.int64
+)
+
+
+def build(reduction: Reduction) -> Any:
+    """Return the `numba.cfunc` that `reduction_kernel` describes."""
+    accumulator_bytes = reduction.source.components * reduction.source.accumulator.itemsize
+    wide_sweep = _sweep(reduction, WIDE_PACK_BYTES // accumulator_bytes)
+    narrow_sweep = _sweep(reduction, NARROW_PACK_BYTES // accumulator_bytes)
+    scalar_sweep = _sweep(reduction, 1)
+
+    def kernel(
+        sources: Any, source_count: int, targets: Any, target_count: int, count: int, divisor: int
+    ) -> None:
+        operands = (sources, source_count, targets, target_count, divisor)
+        done = wide_sweep(0, count, *operands)
+        done = narrow_sweep(done, count, *operands)
+        scalar_sweep(done, count, *operands)
+
+    return numba.cfunc(SIGNATURE)(kernel)
+
+
+def _sweep(reduction: Reduction, pack_length: int) -> Callable[..., int]:
+    """Return a function that reduces as many whole packs as fit, and says where it stopped."""
+    lanes = Lanes if _has_float16_instructions() else SoftwareFloat16Lanes
+    load, combine, finish, store = steps_for(reduction, pack_length, lanes)
+
+    def sweep(
+        index: int,
+        stop: int,
+        sources: Any,
+        source_count: int,
+        targets: Any,
+        target_count: int,
+        divisor: int,
+    ) -> int:
+        while index + pack_length <= stop:
+            # All loads come before any store, which is what makes it safe in place.
+            total = load(sources[0], index)
+            for source in range(1, source_count):
+                total = combine(total, load(sources[source], index))
+            result = finish(total, divisor)
+            for target in range(target_count):
+                store(targets[target], index, result)
+            index += pack_length
+        return index
+
+    compiled: Callable[..., int] = numba.njit(sweep, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return compiled
+
+
+class SoftwareFloat16Lanes(Lanes):
+    """For processors where LLVM would convert float16 by calling a library that we do not link."""
+
+    def widen_float16(self) -> Any:
+        return halves.widen_float16(self)
+
+    def round_to_float16(self) -> Any:
+        return halves.round_to_float16(self)
+
+
+def _has_float16_instructions() -> bool:
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple.startswith(("aarch64", "arm64")) or "+f16c" in features.split(",")
