@@ -22,11 +22,7 @@ def read_document(path: str | os.PathLike[str]) -> dict[str, object]:
     except OSError as error:
         raise ConfigError(f"cannot read the file: {error.strerror}") from error
 
-    text = _decode(content)
-    try:
-        document = file_format.parse(text)
-    except ValueError as error:
-        raise ConfigError(f"not valid {file_format.name}: {error}") from None
+    document = file_format.parse(_decode(content))
     if not isinstance(document, dict):
         raise ConfigError('the file must hold one object, such as {"timeout": 60}')
     return document

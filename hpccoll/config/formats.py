@@ -1,6 +1,7 @@
 """Flat mappings as JSON and TOML text."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,14 +9,25 @@ from pathlib import Path
 
 from hpccoll.errors import ConfigError
 
+# tomllib tells the place of an error only in its message.
+_LINE_NUMBER = re.compile(r"\bline (\d+),? column")
+
 
 @dataclass(frozen=True)
 class Format:
-    """`parse` raises ValueError for bad syntax."""
+    """A file format, with a hint at the mistakes that people often make in it."""
 
     name: str
-    parse: Callable[[str], object]
+    loads: Callable[[str], object]
     render: Callable[[Mapping[str, object]], str]
+    hint: str
+
+    def parse(self, text: str) -> object:
+        try:
+            return self.loads(text)
+        except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
+            cause = f"{error}{_quote_line(text, str(error))}"
+            raise ConfigError(f"not valid {self.name}: {cause} ({self.hint})") from None
 
 
 def format_of(path: Path) -> Format:
@@ -26,6 +38,15 @@ def format_of(path: Path) -> Format:
     return _FORMATS[suffix]
 
 
+def _quote_line(text: str, message: str) -> str:
+    match = _LINE_NUMBER.search(message)
+    if match is None:
+        return ""
+    # repr reveals what an editor hides, such as a no-break space pasted from a web page.
+    line = text.split("\n")[int(match[1]) - 1]
+    return f" in {line!r}"
+
+
 def _parse_json(text: str) -> object:
     return json.loads(text, object_pairs_hook=_dict_of_unique_keys)
 
@@ -34,7 +55,7 @@ def _dict_of_unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     document = {}
     for key, value in pairs:
         if key in document:
-            raise ValueError(f"the key {key!r} is given twice")
+            raise ConfigError(f"the key {key!r} is given twice")
         document[key] = value
     return document
 
@@ -56,6 +77,8 @@ def _toml_literal(value: object) -> str:
 
 
 _FORMATS = {
-    ".json": Format("JSON", _parse_json, _render_json),
-    ".toml": Format("TOML", tomllib.loads, _render_toml),
+    ".json": Format("JSON", _parse_json, _render_json, "JSON has no comments or trailing commas"),
+    ".toml": Format(
+        "TOML", tomllib.loads, _render_toml, 'quote text such as "30s"; give each key once'
+    ),
 }

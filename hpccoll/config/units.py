@@ -1,8 +1,10 @@
 """Counts, sizes and times written as text."""
 
 import re
-from collections.abc import Mapping
 from fractions import Fraction
+
+# Each unit's spellings, in lower case, and its scale.
+_Units = dict[tuple[str, ...], Fraction | int]
 
 # The exponent is kept short because Fraction works out every digit that it implies.
 _QUANTITY = re.compile(
@@ -10,7 +12,7 @@ _QUANTITY = re.compile(
 )
 
 # As in GNU dd, K and KiB are 1024 and KB is 1000. nccl-tests reads K, M and G the same way.
-_BYTES_PER_UNIT = {
+_BYTES_PER_UNIT: _Units = {
     ("", "b", "byte", "bytes"): 1,
     ("k", "ki", "kib"): 2**10,
     ("m", "mi", "mib"): 2**20,
@@ -22,7 +24,7 @@ _BYTES_PER_UNIT = {
     ("tb",): 10**12,
 }
 
-_SECONDS_PER_UNIT: dict[tuple[str, ...], Fraction | int] = {
+_SECONDS_PER_UNIT: _Units = {
     ("ns", "nanosecond", "nanoseconds"): Fraction(1, 10**9),
     ("us", "\N{GREEK SMALL LETTER MU}s", "microsecond", "microseconds"): Fraction(1, 10**6),
     ("ms", "msec", "millisecond", "milliseconds"): Fraction(1, 10**3),
@@ -32,7 +34,7 @@ _SECONDS_PER_UNIT: dict[tuple[str, ...], Fraction | int] = {
     ("d", "day", "days"): 24 * 60 * 60,
 }
 
-_NO_UNIT = {("",): 1}
+_NO_UNIT: _Units = {("",): 1}
 
 
 def parse_count(text: str) -> int:
@@ -64,7 +66,7 @@ def parse_seconds(text: str) -> float:
         raise ValueError(f"{text!r} is too long a time") from None
 
 
-def _read_quantity(text: str, units: Mapping[tuple[str, ...], Fraction | int]) -> Fraction | None:
+def _read_quantity(text: str, units: _Units) -> Fraction | None:
     """Return number times unit, exactly, so that "100ms" equals 0.1. None if it is unreadable."""
     match = _QUANTITY.fullmatch(text.strip().casefold())
     if match is None:
