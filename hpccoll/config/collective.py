@@ -108,7 +108,7 @@ class CollectiveConfig:
         if self.local_all_reduce is not AllReduceStrategy.AUTO:
             return self.local_all_reduce
         if self.tree_threshold_bytes is None:
-            return fastest_all_reduce(size, ranks, self.shared_memory)
+            return AllReduceStrategy(fastest_all_reduce(size, ranks, self.shared_memory))
         if size < self.tree_threshold_bytes:
             return AllReduceStrategy.TREE
         return AllReduceStrategy.RING

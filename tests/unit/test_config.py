@@ -7,6 +7,7 @@ import math
 import pickle
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -182,9 +183,11 @@ def test_the_threshold_divides_tree_from_ring(size, expected):
 
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_auto_without_a_threshold_asks_for_the_fastest(monkeypatch, shared_memory):
-    monkeypatch.setattr("hpccoll.config.collective.fastest_all_reduce", lambda *asked: asked)
+    fastest = mock.Mock(return_value="double_tree")
+    monkeypatch.setattr("hpccoll.config.collective.fastest_all_reduce", fastest)
     config = CollectiveConfig(shared_memory=shared_memory)
-    assert config.select_all_reduce(4096, 3) == (4096, 3, shared_memory)
+    assert config.select_all_reduce(4096, 3) is AllReduceStrategy.DOUBLE_TREE
+    fastest.assert_called_once_with(4096, 3, shared_memory)
 
 
 @pytest.mark.parametrize(
