@@ -2,11 +2,11 @@
 
 Both have this shape, shown for 12 nodes. A node's *level* is its number of trailing zero bits.
 
-    level 4   0---------------.
-    level 3           .-------8---.
-    level 2       .---4---.       |
-    level 1     .-2-.   .-6-.   .-10-.
-    level 0     1   3   5   7   9    11
+    level 4   0-------------------------------.
+    level 3                   .---------------8-------.
+    level 2           .-------4-------.               |
+    level 1       .---2---.       .---6---.       .---10--.
+    level 0       1       3       5       7       9       11
 
 Odd nodes are leaves. The second tree gives the odd nodes to the even ranks, so a rank that has
 children in one tree has none in the other, and all ranks' links carry about the same load. (When

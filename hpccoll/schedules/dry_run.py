@@ -1,0 +1,127 @@
+"""Plays all ranks' schedules against each other, by the round semantics of `steps`.
+
+Nothing is buffered: a sender waits until its message is taken. What completes here therefore
+completes on any transport, however little it buffers.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hpccoll.schedules.rules import ScheduleError, sources
+from hpccoll.schedules.steps import Receive, Reduce, Round, Send
+from hpccoll.schedules.symbolic import SymbolicRank, Value
+
+
+@dataclass(slots=True)
+class _Message:
+    step: Send
+    values: list[Value]
+    sent_at: int
+    taken_at: int | None = None
+
+
+class _Wait(NamedTuple):
+    peer: int
+    action: str  # what the peer has yet to do
+
+
+def dry_run(ranks: list[SymbolicRank]) -> int:
+    """Run `ranks` to the end of their schedules, and count the rounds on the critical path."""
+    return _DryRun(ranks).run()
+
+
+class _DryRun:
+    """Each rank is a coroutine that yields whenever it has to wait for a peer."""
+
+    def __init__(self, ranks: list[SymbolicRank]) -> None:
+        self._ranks = ranks
+        self._edges: dict[tuple[int, int], deque[_Message]] = defaultdict(deque)
+        self._clocks = [0] * len(ranks)  # a message takes one tick
+        self._round_indices = [0] * len(ranks)
+        self._runnable = deque(range(len(ranks)))
+        self._waits: dict[int, _Wait] = {}
+
+    def run(self) -> int:
+        players = [self._play(rank) for rank in self._ranks]
+        while self._runnable:
+            rank = self._runnable.popleft()
+            try:
+                wait = next(players[rank], None)
+            except ScheduleError as error:
+                raise ScheduleError(f"{self._where(rank)}: {error}") from None
+            if wait is not None:
+                self._waits[rank] = wait
+        if self._waits:
+            raise ScheduleError(self._describe_standstill())
+        return max(self._clocks)
+
+    def _play(self, player: SymbolicRank) -> Iterator[_Wait]:
+        for round_index, steps in enumerate(player.rounds):
+            self._round_indices[player.rank] = round_index
+            outgoing = [self._send(player, step) for step in steps if isinstance(step, Send)]
+            yield from self._take_incoming(player, steps)
+            for message in outgoing:
+                while message.taken_at is None:
+                    yield _Wait(message.step.peer, "take its message")
+                self._clocks[player.rank] = max(self._clocks[player.rank], message.taken_at)
+
+    def _send(self, player: SymbolicRank, step: Send) -> _Message:
+        message = _Message(step, player.send(step), sent_at=self._clocks[player.rank])
+        self._edges[player.rank, step.peer].append(message)
+        self._wake(step.peer, by=player.rank)
+        return message
+
+    def _take_incoming(self, player: SymbolicRank, steps: Round) -> Iterator[_Wait]:
+        rank = player.rank
+        writes = [step for step in steps if not isinstance(step, Send)]
+        incoming = []
+        for step in writes:
+            values = []
+            for source in sources(step, rank):
+                edge = self._edges[source, rank]
+                while not edge:
+                    yield _Wait(source, "send")
+                message = edge.popleft()
+                if message.step.chunks != step.chunks:
+                    raise ScheduleError(f"{step} does not match rank {source}'s {message.step}")
+                incoming.append((source, message))
+                values.append(message.values)
+            self._apply(player, step, values)
+
+        # Only now are the senders released: a round takes all of its messages, or none.
+        if incoming:
+            last_sent_at = max(message.sent_at for _, message in incoming)
+            self._clocks[rank] = max(self._clocks[rank], last_sent_at) + 1
+        for source, message in incoming:
+            message.taken_at = self._clocks[rank]
+            self._wake(source, by=rank)
+
+    def _apply(
+        self, player: SymbolicRank, step: Receive | Reduce, messages: list[list[Value]]
+    ) -> None:
+        if isinstance(step, Receive):
+            player.receive(step, messages[0])
+        else:
+            player.reduce(step, messages, self._round_indices[player.rank])
+
+    def _wake(self, rank: int, by: int) -> None:
+        if rank in self._waits and self._waits[rank].peer == by:
+            del self._waits[rank]
+            self._runnable.append(rank)
+
+    def _describe_standstill(self) -> str:
+        heading = "deadlock"
+        lines = []
+        for rank, (peer, action) in sorted(self._waits.items()):
+            line = f"{self._where(rank)}: waits for rank {peer} to {action}"
+            if peer not in self._waits:
+                line += ", but that rank has finished"
+                if self._edges[rank, peer]:
+                    heading = "a message is left over"
+            lines.append(line)
+        return "\n  ".join([heading, *lines])
+
+    def _where(self, rank: int) -> str:
+        return f"rank {rank}, round {self._round_indices[rank]}"

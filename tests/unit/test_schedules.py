@@ -1,0 +1,126 @@
+"""Every algorithm is proved correct, and has the shape and the complexity that it claims."""
+
+import time
+
+import pytest
+
+from hpccoll.schedules.registry import ALGORITHMS, find
+from hpccoll.schedules.rules import sources
+from hpccoll.schedules.steps import WHOLE, Position, Receive, Reduce, Schedule, Send, chunk
+from hpccoll.schedules.verifier import verify
+
+EVERY_SMALL_SIZE = range(1, 65)
+AWKWARD_SIZES = (65, 100, 127, 129, 257)
+ARITIES = (1, 2, 3, 8, 300)
+HUGE_SIZE = 100_000
+
+every_algorithm = pytest.mark.parametrize(
+    "algorithm", ALGORITHMS, ids=lambda algorithm: f"{algorithm.collective}-{algorithm.name}"
+)
+
+
+def roots_and_arities(algorithm, size):
+    roots = {0} if algorithm.collective == "all_reduce" else {0, 1 % size, size // 2, size - 1}
+    arities = ARITIES if algorithm.name == "tree" else (2,)
+    return [(root, arity) for root in sorted(roots) for arity in arities]
+
+
+def measure_load(schedules):
+    """The busiest ranks' traffic and reduced data, in messages' worth."""
+    traffic = reduced = 0
+    for rank, schedule in enumerate(schedules):
+        chunks = {Send: 0, Receive: 0, Reduce: 0}
+        for steps in schedule.rounds:
+            for step in steps:
+                messages = 1 if isinstance(step, Send) else len(sources(step, rank))
+                chunks[type(step)] += messages * len(step.chunks)
+        traffic = max(traffic, chunks[Send], chunks[Receive] + chunks[Reduce])
+        reduced = max(reduced, chunks[Reduce])
+    return traffic / schedules[0].chunk_count, reduced / schedules[0].chunk_count
+
+
+@every_algorithm
+@pytest.mark.parametrize("sizes", [EVERY_SMALL_SIZE, AWKWARD_SIZES], ids=["1-64", "awkward"])
+def test_is_correct_and_costs_what_it_claims(algorithm, sizes):
+    for size in sizes:
+        for root, arity in roots_and_arities(algorithm, size):
+            proof = verify(algorithm, size, root, arity)
+            if size > 1:
+                claim = algorithm.complexity(size, arity)
+                case = f"size {size}, root {root}, arity {arity}"
+                assert proof.rounds == claim.rounds, case
+                load = measure_load(proof.schedules)
+                assert load == pytest.approx((claim.traffic, claim.reduced)), case
+
+
+@every_algorithm
+def test_single_hop_is_claimed_wherever_it_holds(algorithm):
+    size = 7
+    schedules = verify(algorithm, size).schedules
+    steps = [step for schedule in schedules for steps in schedule.rounds for step in steps]
+    fan_ins = {len(step.ranks) for step in steps if isinstance(step, Reduce)}
+    assert algorithm.single_hop == (fan_ins <= {size})
+
+
+@every_algorithm
+def test_a_lone_rank_only_turns_its_contribution_into_the_result(algorithm):
+    rounds = [] if algorithm.collective == "broadcast" else [[Reduce((0,), WHOLE)]]
+    assert algorithm.schedule(Position(rank=0, size=1)) == Schedule(1, rounds)
+
+
+@every_algorithm
+def test_no_round_is_empty(algorithm):
+    for schedule in verify(algorithm, size=6).schedules:
+        assert all(schedule.rounds)
+
+
+@every_algorithm
+def test_one_rank_of_a_huge_group_is_cheap_to_plan(algorithm):
+    # Anything quadratic would take hours, so the limit can leave room for a slow machine.
+    limit_seconds = 5
+    started = time.process_time()
+    algorithm.schedule(Position(rank=0, size=HUGE_SIZE))
+    assert time.process_time() - started < limit_seconds
+
+
+@pytest.mark.parametrize("name", [a.name for a in ALGORITHMS if a.collective == "all_reduce"])
+def test_all_reduce_ignores_the_root(name):
+    algorithm = find("all_reduce", name)
+    assert verify(algorithm, 6, root=4).schedules == verify(algorithm, 6, root=0).schedules
+
+
+@pytest.mark.parametrize(
+    ("collective", "name", "root", "first_chunk"),
+    [
+        ("all_reduce", "ring", 0, "((((x0 + x1) + x2) + x3) + x4)"),
+        ("all_reduce", "tree", 0, "(x0 + (x1 + x3 + x4) + x2)"),
+        ("all_reduce", "centralized", 0, "(x0 + x1 + x2 + x3 + x4)"),
+        ("all_reduce", "recursive_doubling", 0, "(((x0 + x1) + x2) + (x3 + x4))"),
+        ("all_reduce", "rabenseifner", 0, "(((x0 + x1) + x2) + (x3 + x4))"),
+        ("all_reduce", "double_tree", 0, "(x0 + (x4 + (x2 + x1 + x3)))"),
+        ("all_reduce", "one_shot", 0, "(x0 + x1 + x2 + x3 + x4)"),
+        ("all_reduce", "two_shot", 0, "(x0 + x1 + x2 + x3 + x4)"),
+        ("reduce", "ring", 2, "((((x3 + x4) + x0) + x1) + x2)"),
+        ("reduce", "tree", 2, "(x2 + (x3 + x0 + x1) + x4)"),
+        ("reduce", "direct", 2, "(x0 + x1 + x2 + x3 + x4)"),
+        ("broadcast", "tree", 2, "x2"),
+    ],
+)
+def test_order_of_reduction(collective, name, root, first_chunk):
+    proof = verify(find(collective, name), size=5, root=root)
+    assert str(proof.results[0]) == first_chunk
+
+
+def test_two_shot_is_two_rounds_with_staggered_peers():
+    schedule = find("all_reduce", "two_shot").schedule(Position(rank=1, size=3))
+    assert schedule.rounds == [
+        [Send(2, chunk(2)), Send(0, chunk(0)), Reduce((0, 1, 2), chunk(1))],
+        [Send(2, chunk(1)), Send(0, chunk(1)), Receive(2, chunk(2)), Receive(0, chunk(0))],
+    ]
+
+
+@pytest.mark.parametrize("size", [2, 11, 12, 16, 17])
+def test_double_tree_gives_no_rank_more_than_two_children(size):
+    for rank, schedule in enumerate(verify(find("all_reduce", "double_tree"), size).schedules):
+        reductions = [s for steps in schedule.rounds for s in steps if isinstance(s, Reduce)]
+        assert 1 <= sum(len(sources(step, rank)) for step in reductions) <= 2
