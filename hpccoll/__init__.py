@@ -1,1 +1,30 @@
+"""Collective communication for clusters. Importing it starts neither MPI nor CUDA."""
+
+from hpccoll.config import AllReduceStrategy, BroadcastStrategy, CollectiveConfig, ReduceStrategy
+from hpccoll.errors import (
+    CollectiveTimeout,
+    ConfigError,
+    GroupBrokenError,
+    HpccollError,
+    LaunchError,
+    MismatchError,
+)
+from hpccoll.group.process_group import ProcessGroup
+from hpccoll.group.world import init
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "AllReduceStrategy",
+    "BroadcastStrategy",
+    "CollectiveConfig",
+    "CollectiveTimeout",
+    "ConfigError",
+    "GroupBrokenError",
+    "HpccollError",
+    "LaunchError",
+    "MismatchError",
+    "ProcessGroup",
+    "ReduceStrategy",
+    "init",
+]

@@ -1,0 +1,1 @@
+"""Turns whatever a user passes into one description of a buffer, and names dtypes and ops."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
-from hpccoll.config.auto import fastest_all_reduce
+from hpccoll.config.auto import fastest_all_reduce, tree_or_ring
 from hpccoll.config.document import FORMAT_VERSION, VERSION_KEY, naming_source, settings_in
 from hpccoll.config.fields import FIELD_NAMES, convert_field
 from hpccoll.config.files import read_document, write_document
@@ -109,9 +109,7 @@ class CollectiveConfig:
             return self.local_all_reduce
         if self.tree_threshold_bytes is None:
             return AllReduceStrategy(fastest_all_reduce(size, ranks, self.shared_memory))
-        if size < self.tree_threshold_bytes:
-            return AllReduceStrategy.TREE
-        return AllReduceStrategy.RING
+        return AllReduceStrategy(tree_or_ring(size, self.tree_threshold_bytes))
 
     def to_dict(self) -> dict[str, Any]:
         """Return every field, as plain numbers, strings, booleans and None."""

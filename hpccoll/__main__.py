@@ -1,0 +1,5 @@
+import sys
+
+from hpccoll.cli import main
+
+sys.exit(main())

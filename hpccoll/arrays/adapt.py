@@ -1,0 +1,39 @@
+"""Finds the memory behind an array of any library, without copying it."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpccoll.arrays import tensors
+from hpccoll.arrays.buffer import Buffer, host_buffer
+
+
+def describe(array: Any, name: str) -> Buffer:
+    """Return the buffer of the argument called `name`, or raise an error that names it."""
+    buffer = _find_buffer(array, name)
+    if buffer.dtype.hasobject:
+        raise TypeError(f"{name} has dtype {buffer.dtype}, whose elements are Python objects")
+    return buffer
+
+
+def _find_buffer(array: Any, name: str) -> Buffer:
+    if isinstance(array, np.ndarray):
+        return host_buffer(np.asarray(array))
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return tensors.describe(array, name)
+    return host_buffer(_foreign_view(array, name))
+
+
+def _foreign_view(array: Any, name: str) -> NDArray[Any]:
+    try:
+        if hasattr(array, "__dlpack__"):
+            return np.from_dlpack(array)
+        if hasattr(array, "__array_interface__") and not isinstance(array, np.generic):
+            return np.asarray(array)
+        return np.asarray(memoryview(array))
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        kind = type(array).__name__
+        raise TypeError(f"{name} must be an array, and this {kind} is not one: {error}") from None

@@ -1,0 +1,66 @@
+"""The element types, and the ops that apply to each."""
+
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+DType: TypeAlias = np.dtype[Any]
+
+
+def _dtypes(*names: Any) -> tuple[DType, ...]:
+    return tuple(np.dtype(name) for name in names)
+
+
+BYTE = np.dtype("uint8")
+FLOAT32 = np.dtype("float32")
+HALVES = _dtypes("float16", ml_dtypes.bfloat16)
+FLOATS = (*HALVES, *_dtypes("float32", "float64"))
+COMPLEXES = _dtypes("complex64", "complex128")
+INTEGERS = _dtypes("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+REDUCIBLE = (*INTEGERS, *FLOATS, *COMPLEXES)
+
+DTYPES_OF_OP = {
+    "sum": REDUCIBLE,
+    "prod": REDUCIBLE,
+    "min": INTEGERS + FLOATS,
+    "max": INTEGERS + FLOATS,
+    "mean": FLOATS + COMPLEXES,
+    "band": INTEGERS,
+    "bor": INTEGERS,
+    "bxor": INTEGERS,
+    "land": REDUCIBLE,
+    "lor": REDUCIBLE,
+}
+OPS = tuple(DTYPES_OF_OP)
+
+
+def native(dtype: DType) -> DType:
+    """Return `dtype` in this machine's byte order, which is how elements travel."""
+    swapped = not dtype.isnative or dtype.fields is not None  # `isnative` overlooks subarrays
+    return dtype.newbyteorder("=") if swapped else dtype
+
+
+def op_name(op: object, dtype: DType) -> str:
+    """Return the name of the op that `op` stands for, if it can reduce elements of `dtype`."""
+    name = op.lower() if isinstance(op, str) else _mpi_op_name(op)
+    if name not in DTYPES_OF_OP:
+        raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
+    if dtype not in REDUCIBLE:
+        names = ", ".join(map(str, REDUCIBLE))
+        raise TypeError(f"x has dtype {dtype}, which cannot be reduced; these can: {names}")
+    if dtype not in DTYPES_OF_OP[name]:
+        raise TypeError(f"op {name!r} is not defined for x's dtype, {dtype}")
+    return name
+
+
+def _mpi_op_name(op: object) -> str:
+    # Whoever holds an MPI.Op has imported MPI, and importing it here would start it.
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not isinstance(op, mpi.Op):
+        raise TypeError(f"op must be a name such as 'sum', or an MPI.Op, not {type(op).__name__}")
+    for name in OPS:
+        if op == getattr(mpi, name.upper(), None):
+            return name
+    raise ValueError(f"op is an MPI.Op that matches none of {', '.join(OPS)}")

@@ -1,0 +1,34 @@
+"""torch tensors. Only called with one in hand, so torch is already imported."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from hpccoll.arrays.buffer import Buffer, host_buffer
+from hpccoll.arrays.dtypes import DType
+
+
+def describe(tensor: Any, name: str) -> Buffer:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(
+            f"{name} is lazily conjugated or negated, so its memory does not hold its values; "
+            "pass tensor.resolve_conj().resolve_neg()"
+        )
+    if not tensor.is_cpu:
+        raise TypeError(f"{name} is on the device {tensor.device}, which hpccoll cannot reach")
+    dtype = _dtype_of(tensor, name)
+    tensor = tensor.detach()
+    if dtype.isbuiltin != 1:  # torch cannot hand NumPy the types of ml_dtypes, only their bits
+        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    return host_buffer(tensor.numpy().view(dtype))
+
+
+def _dtype_of(tensor: Any, name: str) -> DType:
+    try:
+        return np.dtype(str(tensor.dtype).removeprefix("torch."))
+    except TypeError:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, which NumPy has no match for") from None

@@ -1,0 +1,1 @@
+"""`hpccoll bench`: times and checks a collective, in the manner of nccl-tests."""

@@ -1,0 +1,90 @@
+"""The benchmark's command line. It is checked in full before MPI starts."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hpccoll.arrays import dtypes
+from hpccoll.config.units import parse_size
+from hpccoll.schedules import registry
+
+DTYPES = {dtype.name: dtype for dtype in dtypes.REDUCIBLE}
+# The names that nccl-tests uses.
+DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
+OP_ALIASES = {"avg": "mean"}
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "bench",
+        help="time and check a collective",
+        description="Time and check a collective, in place. Start it with mpiexec or srun.",
+    )
+    parser.set_defaults(command=partial(_run, parser))
+    add = parser.add_argument
+    add("collective", nargs="?", default="all_reduce", choices=registry.COLLECTIVES)
+    add("-b", "--minbytes", type=_size, default="8", help="smallest size (default: 8)")
+    add("-e", "--maxbytes", type=_size, default="64M", help="largest size (default: 64M)")
+    add("-f", "--stepfactor", type=_at_least(2), default=2, help="between sizes (default: 2)")
+    add("-n", "--iters", type=_at_least(1), default=20, help="samples per size (default: 20)")
+    add("-w", "--warmup_iters", type=_at_least(0), default=5, help="samples not used (default: 5)")
+    add("-d", "--datatype", type=_alias(DTYPE_ALIASES), default="float32", choices=DTYPES)
+    add("-o", "--op", type=_alias(OP_ALIASES), default="sum", choices=dtypes.OPS)
+    add("--algorithm", type=str.lower, default="auto", help="run this one (default: auto)")
+    add("--empty", action="store_true", help="use arrays from ProcessGroup.empty()")
+    add("--compare", action="store_true", help="also time the loaded MPI's own call")
+    add("--json", action="store_true", help="print JSON instead of the table")
+
+
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    try:
+        _check(options)
+    except (TypeError, ValueError) as error:
+        parser.error(str(error))
+
+    from hpccoll.cli.bench.run import run  # starts MPI
+
+    return run(options)
+
+
+def _check(options: argparse.Namespace) -> None:
+    dtype = DTYPES[options.datatype]
+    if options.minbytes > options.maxbytes:
+        raise ValueError(f"-b is {options.minbytes} bytes, more than -e, {options.maxbytes}")
+    if options.algorithm != "auto":
+        registry.find(options.collective, options.algorithm)
+    if options.collective == "broadcast":
+        return
+    if dtype not in dtypes.DTYPES_OF_OP[options.op]:
+        raise TypeError(f"-o {options.op} is not defined for -d {dtype}")
+    if options.compare and not _mpi_defines(options.op, dtype):
+        raise ValueError(
+            f"--compare needs a call that MPI has, and it has no {options.op} of {dtype}"
+        )
+
+
+def _mpi_defines(op: str, dtype: dtypes.DType) -> bool:
+    if op in ("land", "lor"):
+        return dtype in dtypes.INTEGERS
+    return op != "mean" and dtype not in dtypes.HALVES and dtype.kind != "b"
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def _alias(aliases: dict[str, str]) -> Callable[[str], str]:
+    return lambda text: aliases.get(text.lower(), text.lower())

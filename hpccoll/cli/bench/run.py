@@ -1,0 +1,76 @@
+"""Runs the benchmark over its sizes."""
+
+import argparse
+import statistics
+from typing import Any
+
+import hpccoll
+from hpccoll.cli.bench.options import DTYPES
+from hpccoll.cli.bench.report import MICROSECONDS, Report, rates
+from hpccoll.cli.bench.trial import Trial, Workload, slowest
+from hpccoll.group.launch import library_name
+
+
+def run(options: argparse.Namespace) -> int:
+    world = hpccoll.init()
+    algorithm = None if options.algorithm == "auto" else options.algorithm
+    dtype = DTYPES[options.datatype]
+    workload = Workload(options.collective, dtype, options.op, algorithm, options.empty)
+    report = Report(_setting(world, workload), options.compare, options.json, world.rank)
+    for count in _counts(options, dtype.itemsize):
+        report.add(_measure(world, workload, count, options, report))
+    return 1 if report.finish() else 0
+
+
+def _setting(world: hpccoll.ProcessGroup, workload: Workload) -> dict[str, Any]:
+    return {
+        "hpccoll": hpccoll.__version__,
+        "collective": workload.collective,
+        "ranks": world.size,
+        "nodes": world.num_nodes,
+        "mpi": library_name(),
+        "links": str(world._membership.endpoint.links),
+        "arrays": "empty()" if workload.use_empty else "NumPy",
+    }
+
+
+def _counts(options: argparse.Namespace, itemsize: int) -> list[int]:
+    counts = []
+    nbytes = options.minbytes
+    while nbytes <= options.maxbytes:
+        counts.append(nbytes // itemsize)
+        nbytes = max(nbytes * options.stepfactor, 1)
+    return sorted(set(counts))
+
+
+def _measure(
+    world: hpccoll.ProcessGroup,
+    workload: Workload,
+    count: int,
+    options: argparse.Namespace,
+    report: Report,
+) -> dict[str, Any]:
+    trial = Trial(world, workload, count)
+    contenders = [trial.ours, trial.mpi] if options.compare else [trial.ours]
+    total = options.warmup_iters + options.iters
+    samples = []
+    for index in range(total):
+        samples.append([trial.sample(contender, index) for contender in contenders])
+        report.progress(trial.nbytes, index + 1, total)
+    timed = slowest(world.comm, samples[options.warmup_iters :])
+    seconds, *mpi_seconds = (float(statistics.median(column)) for column in timed.T)
+
+    op = {} if workload.collective == "broadcast" else {"op": workload.op}
+    chosen = world.explain(workload.collective, trial.ours.x, algorithm=workload.algorithm, **op)
+    row = {
+        "size": trial.nbytes,
+        "count": count,
+        "type": workload.dtype.name,
+        "redop": op.get("op", "none"),
+        "algorithm": chosen.algorithm,
+        **rates(workload.collective, world.size, trial.nbytes, seconds),
+        "wrong": trial.count_wrong(),
+    }
+    for theirs in mpi_seconds:
+        row |= {"mpi_time_us": theirs * MICROSECONDS, "speedup": theirs / seconds}
+    return row

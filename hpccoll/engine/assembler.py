@@ -1,0 +1,166 @@
+"""Translates a placed schedule into the instructions that the compiled engine runs."""
+
+import ctypes
+from collections.abc import Mapping
+
+from hpccoll.engine.layout import GREETING_BYTES, NEVER, Flag, Instruction, Opcode, Place, Program
+from hpccoll.engine.placement import Fold, PlacedRound, Placement, Span, Task, Transfer, place
+from hpccoll.engine.protocol import Protocol
+from hpccoll.engine.scratch import ScratchLayout
+from hpccoll_kernels.cpu import reduction_kernel
+
+
+class HostProgram:
+    """A `Program`, and the table that it points to."""
+
+    def __init__(self, task: Task, protocol: Protocol, edges: Mapping[int, int]) -> None:
+        """`edges` gives the index on this node of each peer that shared memory reaches."""
+        placement = place(task)
+        assembler = _Assembler(task, placement, protocol, edges)
+        for placed in placement.rounds:
+            assembler.add_round(placed)
+        self.instructions = (Instruction * len(assembler.instructions))(*assembler.instructions)
+        self.scratch_bytes = assembler.scratch.nbytes
+        self._header = Program(
+            instructions=ctypes.addressof(self.instructions),
+            end=ctypes.addressof(self.instructions) + ctypes.sizeof(self.instructions),
+            signature=task.signature,
+            itemsize=task.dtype.itemsize,
+            chunk_count=placement.chunk_count,
+            writes_output=task.writes_output,
+            **protocol._asdict(),
+        )
+        self.address = ctypes.addressof(self._header)
+
+
+class _Assembler:
+    def __init__(
+        self, task: Task, placement: Placement, protocol: Protocol, edges: Mapping[int, int]
+    ) -> None:
+        self.instructions: list[Instruction] = []
+        self.scratch = ScratchLayout(placement, protocol.segment_elements)
+        self._edges = edges
+        self._may_single_copy = protocol.single_copy_from != NEVER
+        self._greeted: set[tuple[Opcode, int]] = set()
+        self._lent, self._borrowed = _find_loans(task, placement, edges)
+
+    def add_round(self, placed: PlacedRound) -> None:
+        self.scratch.start_round()
+        mpi_sends = [send for send in placed.sends if send.peer not in self._edges]
+        for send in mpi_sends:
+            self._add_mpi(Opcode.MPI_SEND, send)
+        sends_shared = self._add_shared_sends(placed)
+        landings = self._add_mpi_receives(placed)
+        if any(placed.overwrites(send.span) for send in mpi_sends):
+            self._add(Opcode.MPI_AWAIT_SENDS)
+            mpi_sends = []
+        for arrival in placed.arrivals:
+            if isinstance(arrival, Fold):
+                self._add_fold(arrival, landings)
+            elif arrival.peer in self._edges:
+                is_loan = _key(arrival) in self._lent
+                opcode = Opcode.SHARED_COLLECT if is_loan else Opcode.SHARED_RECEIVE
+                self._add(opcode, arrival.span, arrival.peer)
+        if mpi_sends:
+            self._add(Opcode.MPI_AWAIT_SENDS)
+        if sends_shared:
+            self._add(Opcode.END_ROUND)
+
+    def _add_shared_sends(self, placed: PlacedRound) -> bool:
+        copied: set[range] = set()
+        for send in placed.sends:
+            if send.peer not in self._edges or _key(send) in self._borrowed:
+                continue
+            flags = Flag.LOAN if _key(send) in self._lent else Flag.NONE
+            if placed.overwrites(send.span):
+                flags |= Flag.OVERWRITTEN
+            if send.span.chunks in copied:
+                flags |= Flag.REPEAT
+            copied.add(send.span.chunks)
+            self._add(Opcode.SHARED_SEND, send.span, send.peer, flags=flags)
+        return bool(copied)
+
+    def _add_mpi_receives(self, placed: PlacedRound) -> dict[Transfer, int]:
+        """Post the round's receives, wait for them, and return where each operand lands."""
+        messages = [message for message in placed.incoming() if message.peer not in self._edges]
+        landings = {message: self._add_mpi(Opcode.MPI_RECEIVE, message) for message in messages}
+        if messages:
+            self._add(Opcode.MPI_AWAIT_RECEIVES)
+        return landings
+
+    def _add_mpi(self, opcode: Opcode, message: Transfer) -> int:
+        flags = Flag.NONE if (opcode, message.peer) in self._greeted else Flag.GREETS
+        self._greeted.add((opcode, message.peer))
+        offset = 0
+        if message.span.place is Place.LANDING:
+            offset = self.scratch.reserve_span(message.span)
+        elif opcode is Opcode.MPI_SEND and flags:
+            offset = self.scratch.reserve(GREETING_BYTES)
+        self._add(opcode, message.span, message.peer, flags=flags, scratch_offset=offset)
+        return offset
+
+    def _add_fold(self, fold: Fold, landings: Mapping[Transfer, int]) -> None:
+        for operand in fold.operands:
+            if isinstance(operand, Span):
+                self._add(Opcode.OPERAND, operand)
+            elif operand in landings:
+                self._add(Opcode.OPERAND, operand.span, scratch_offset=landings[operand])
+            else:
+                self._add(
+                    Opcode.SHARED_OPERAND,
+                    operand.span,
+                    operand.peer,
+                    flags=self._loan_flag(operand),
+                    scratch_offset=self._single_copy_landing(operand.span),
+                )
+        kernel = reduction_kernel(fold.op, fold.source_dtype, fold.target.dtype) if fold.op else 0
+        self._add(Opcode.REDUCE, fold.target, kernel=kernel)
+        for message in fold.messages:
+            if message.peer in self._edges:
+                flags = self._loan_flag(message)
+                self._add(Opcode.SHARED_RELEASE, fold.target, message.peer, flags=flags)
+
+    def _single_copy_landing(self, span: Span) -> int:
+        return self.scratch.reserve_span(span) if self._may_single_copy else 0
+
+    def _loan_flag(self, message: Transfer) -> Flag:
+        return Flag.LOAN if _key(message) in self._borrowed else Flag.NONE
+
+    def _add(self, opcode: Opcode, span: Span | None = None, peer: int = -1, **fields: int) -> None:
+        instruction = Instruction(opcode=opcode, peer=peer, edge=self._edges.get(peer, 0), **fields)
+        if span is not None:
+            instruction.place = span.place
+            instruction.first_chunk = span.chunks.start
+            instruction.end_chunk = span.chunks.stop
+            instruction.itemsize = span.dtype.itemsize
+        self.instructions.append(instruction)
+
+
+Route = tuple[int, range]  # a peer, and the chunks that go to it or come from it
+
+
+def _key(message: Transfer) -> Route:
+    return message.peer, message.span.chunks
+
+
+def _find_loans(
+    task: Task, placement: Placement, edges: Mapping[int, int]
+) -> tuple[set[Route], set[Route]]:
+    """Return the round trips that this rank starts, and those that it serves.
+
+    In a single-hop algorithm, a peer that returns the chunks it was sent has reduced them in one
+    step. It can write the result over the operand, which saves a copy and a message.
+    """
+    if not task.algorithm.single_hop:
+        return set(), set()
+    sent, received, reduced = set(), set(), set()
+    for placed in placement.rounds:
+        for message in placed.incoming():
+            is_operand = message.span.place is Place.LANDING
+            (reduced if is_operand else received).add(_key(message))
+        for send in placed.sends:
+            if send.peer in edges:
+                sent.add((_key(send), send.span.place))
+    lent = {route for route in received if (route, Place.INPUT) in sent}
+    borrowed = {route for route in reduced if (route, Place.OUTPUT) in sent}
+    return lent, borrowed

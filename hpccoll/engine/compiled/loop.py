@@ -1,0 +1,205 @@
+"""The engine: one resumable function that takes every segment of a call through its program."""
+
+import ctypes
+
+import numpy as np
+
+from hpccoll.engine import layout
+from hpccoll.engine.compiled import mpi_link, shared_link
+from hpccoll.engine.compiled.common import (
+    DONE,
+    WAITING,
+    engine_at,
+    fingerprint_at,
+    program_at,
+    push,
+    span_address,
+    span_bytes,
+)
+from hpccoll.engine.compiled.machine import accessor, address_of, call, compiled, copy, pause
+from hpccoll.engine.compiled.system import now, sched_yield
+from hpccoll.engine.layout import (
+    FINGERPRINT_BYTES,
+    HISTORY_LENGTH,
+    NO_REFERENCE,
+    RESUME,
+    Engine,
+    Instruction,
+    Lane,
+    Program,
+)
+
+SHARED_SEND = layout.Opcode.SHARED_SEND.value
+SHARED_RECEIVE = layout.Opcode.SHARED_RECEIVE.value
+SHARED_OPERAND = layout.Opcode.SHARED_OPERAND.value
+SHARED_RELEASE = layout.Opcode.SHARED_RELEASE.value
+SHARED_COLLECT = layout.Opcode.SHARED_COLLECT.value
+MPI_SEND = layout.Opcode.MPI_SEND.value
+MPI_RECEIVE = layout.Opcode.MPI_RECEIVE.value
+MPI_AWAIT_SENDS = layout.Opcode.MPI_AWAIT_SENDS.value
+MPI_AWAIT_RECEIVES = layout.Opcode.MPI_AWAIT_RECEIVES.value
+OPERAND = layout.Opcode.OPERAND.value
+REDUCE = layout.Opcode.REDUCE.value
+IDLE = layout.State.IDLE.value
+RUNNING = layout.State.RUNNING.value
+INSTRUCTION_BYTES = ctypes.sizeof(Instruction)
+
+# An odd multiplier (2**64 over the golden ratio) and a fold spread each bit over the whole word.
+MIX_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+MIX_FOLD = np.uint64(32)
+
+instruction_at = accessor(Instruction)
+lane_at = accessor(Lane)
+chunk_elements = compiled(layout.chunk_elements)
+
+
+@compiled
+def mix(digest: int, word: int) -> np.int64:
+    product = np.uint64(digest ^ word) * MIX_MULTIPLIER
+    return np.int64(product ^ (product >> MIX_FOLD))
+
+
+@compiled
+def record_call(engine: Engine, nbytes: int, signature: int) -> None:
+    fingerprint = engine.fingerprint
+    fingerprint.number += 1
+    fingerprint.nbytes = nbytes
+    fingerprint.signature = signature
+    for word in (fingerprint.number, nbytes, signature):
+        fingerprint.digest = int(mix(fingerprint.digest, word))
+    record = fingerprint_at(engine.history, fingerprint.number % HISTORY_LENGTH)
+    copy(address_of(record), address_of(fingerprint), FINGERPRINT_BYTES)
+
+
+@compiled
+def start_segment(engine: Engine, program: Program, lane: Lane) -> bool:
+    """Start `lane.segment`, if there is one. An empty message has one, for the fingerprints."""
+    lane.first_element = lane.segment * program.segment_elements
+    if lane.segment > 0 and lane.first_element >= engine.elements:
+        lane.instruction = 0
+        return False
+    lane.elements = min(program.segment_elements, engine.elements - lane.first_element)
+    lane.chunk_elements = chunk_elements(lane.elements, program.chunk_count)
+    lane.instruction = program.instructions
+    return True
+
+
+@compiled
+def begin(engine: Engine) -> None:
+    program = program_at(engine.program)
+    nbytes = engine.elements * program.itemsize
+    engine.state = RUNNING
+    record_call(engine, nbytes, program.signature)
+    engine.input_reference = NO_REFERENCE
+    engine.output_reference = NO_REFERENCE
+    if nbytes >= program.window_from:
+        engine.input_reference = shared_link.reference_to(engine, engine.input)
+        engine.output_reference = shared_link.reference_to(engine, engine.output)
+    if program.instructions == program.end:
+        return
+    for index in range(program.lanes):
+        lane = lane_at(engine.lanes, index)
+        lane.segment = index
+        if not start_segment(engine, program, lane):
+            break
+        engine.busy_lanes += 1
+
+
+@compiled
+def reduce(engine: Engine, lane: Lane, instruction: Instruction) -> None:
+    operands = lane.operands
+    targets = lane.targets
+    push(targets, span_address(engine, lane, instruction))
+    count = span_bytes(lane, instruction) // instruction.itemsize
+    if count > 0:  # a barrier has no kernel
+        kernel = instruction.kernel
+        divisor = engine.size
+        call(kernel, operands.items, operands.count, targets.items, targets.count, count, divisor)
+    operands.count = 0
+    targets.count = 0
+
+
+@compiled
+def execute(engine: Engine, lane: Lane, instruction: Instruction) -> int:
+    opcode = instruction.opcode
+    if opcode == SHARED_SEND:
+        return shared_link.send(engine, lane, instruction)
+    if opcode == SHARED_RECEIVE:
+        return shared_link.receive(engine, lane, instruction)
+    if opcode == SHARED_OPERAND:
+        return shared_link.add_operand(engine, lane, instruction)
+    if opcode == SHARED_RELEASE:
+        return shared_link.release(engine, lane, instruction)
+    if opcode == SHARED_COLLECT:
+        return shared_link.collect(engine, lane, instruction)
+    if opcode == MPI_SEND:
+        return mpi_link.send(engine, lane, instruction)
+    if opcode == MPI_RECEIVE:
+        return mpi_link.receive(engine, lane, instruction)
+    if opcode == MPI_AWAIT_SENDS:
+        return mpi_link.complete(engine, lane, lane.sends)
+    if opcode == MPI_AWAIT_RECEIVES:
+        return mpi_link.complete(engine, lane, lane.receives)
+    if opcode == OPERAND:
+        push(lane.operands, span_address(engine, lane, instruction))
+        return DONE
+    if opcode == REDUCE:
+        reduce(engine, lane, instruction)
+        return DONE
+    return shared_link.end_round(lane)
+
+
+@compiled
+def sweep(engine: Engine) -> int:
+    """Run each lane until it must wait or ends a segment. Return DONE once all have finished."""
+    program = program_at(engine.program)
+    for index in range(program.lanes):
+        lane = lane_at(engine.lanes, index)
+        while lane.instruction != 0:
+            status = execute(engine, lane, instruction_at(lane.instruction))
+            if status == WAITING:
+                break
+            if status != DONE:
+                return status
+            engine.progress += 1
+            lane.instruction += INSTRUCTION_BYTES
+            if lane.instruction == program.end:
+                lane.segment += program.lanes
+                if not start_segment(engine, program, lane):
+                    engine.busy_lanes -= 1
+                break
+    return DONE if engine.busy_lanes == 0 else WAITING
+
+
+def run(state: int, program: int, source: int, target: int, elements: int, patience: int) -> int:
+    """Begin a call, or resume one, and return when it ends or `patience` nanoseconds have passed.
+
+    With no patience it only spins briefly, and is safe to call while holding the GIL.
+    """
+    engine = engine_at(state)
+    if program != RESUME:
+        engine.program = program
+        engine.input = source
+        engine.output = target
+        engine.elements = elements
+        begin(engine)
+    deadline = now() + patience if patience > 0 else 0
+    fruitless = 0
+    while True:
+        progress = engine.progress
+        status = sweep(engine)
+        if status == DONE:
+            engine.state = IDLE
+        if status != WAITING:
+            return status
+        fruitless = fruitless + 1 if engine.progress == progress else 0
+        if 0 < fruitless <= engine.spins:
+            pause()
+            continue
+        if fruitless > 0:
+            if patience == 0:
+                return WAITING
+            mpi_link.keep_mpi_moving(engine)
+            sched_yield()
+        if patience > 0 and now() > deadline:
+            return WAITING

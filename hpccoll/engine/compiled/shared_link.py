@@ -1,0 +1,289 @@
+"""The link between ranks of one node.
+
+A cell announces each message. The sender chooses where the payload is (see `Form`) and the
+receiver takes it from there, so the two need not agree on where their arrays came from.
+"""
+
+from hpccoll.engine import layout
+from hpccoll.engine.compiled.common import (
+    DONE,
+    INPUT,
+    OUTPUT,
+    WAITING,
+    check_fingerprint,
+    program_at,
+    push,
+    span_address,
+    span_bytes,
+    span_offset,
+)
+from hpccoll.engine.compiled.machine import (
+    accessor,
+    address_of,
+    compiled,
+    copy,
+    load_acquire,
+    store_release,
+)
+from hpccoll.engine.compiled.system import copy_across
+from hpccoll.engine.layout import (
+    CELLS_PER_MAILBOX,
+    FINGERPRINT_BYTES,
+    FRAMES_PER_LANE,
+    INLINE_BYTES,
+    INLINE_OFFSET,
+    NO_REFERENCE,
+    WINDOW_OFFSET_BITS,
+    Cell,
+    Edge,
+    Engine,
+    Instruction,
+    Lane,
+    Stack,
+)
+
+INLINE = layout.Form.INLINE.value
+FRAME = layout.Form.FRAME.value
+WINDOW = layout.Form.WINDOW.value
+PRIVATE = layout.Form.PRIVATE.value
+WITHDRAWN = layout.Form.WITHDRAWN.value
+LOAN = layout.Flag.LOAN.value
+OVERWRITTEN = layout.Flag.OVERWRITTEN.value
+REPEAT = layout.Flag.REPEAT.value
+SINGLE_COPY_FAILED = layout.Status.SINGLE_COPY_FAILED.value
+WINDOW_OFFSET_MASK = (1 << WINDOW_OFFSET_BITS) - 1
+
+cell_at = accessor(Cell)
+claim_at = accessor(layout.Claim)
+edge_at = accessor(Edge)
+frame_at = accessor(layout.Frame)
+stack_at = accessor(Stack)
+window_at = accessor(layout.Window)
+cell_offset = compiled(layout.cell_offset)
+
+
+@compiled
+def reference_to(engine: Engine, address: int) -> int:
+    """Name an address in a way that the node's other ranks can resolve, if it is in a window."""
+    windows = stack_at(engine.windows)
+    for slot in range(windows.count):
+        window = window_at(windows.items, slot)
+        if window.address <= address < window.address + window.nbytes:
+            return (slot << WINDOW_OFFSET_BITS) + (address - window.address)
+    return NO_REFERENCE
+
+
+@compiled
+def resolve(engine: Engine, reference: int) -> int:
+    window = window_at(stack_at(engine.windows).items, reference >> WINDOW_OFFSET_BITS)
+    return window.address + (reference & WINDOW_OFFSET_MASK)
+
+
+@compiled
+def is_released(lane: Lane, edge: Edge, sequence: int) -> bool:
+    """Return whether the peer has finished with this rank's messages up to `sequence`."""
+    if edge.released < sequence:
+        edge.released = load_acquire(edge.outbox)
+        lane.awaited = edge.rank
+    return edge.released >= sequence
+
+
+@compiled
+def add_claim(claims: Stack, edge: Edge) -> None:
+    claim = claim_at(claims.items, claims.count)
+    claim.edge = address_of(edge)
+    claim.sequence = edge.sent
+    claims.count += 1
+
+
+@compiled
+def settle(lane: Lane, claims: Stack) -> int:
+    while claims.count > 0:
+        claim = claim_at(claims.items, claims.count - 1)
+        if not is_released(lane, edge_at(claim.edge), claim.sequence):
+            return WAITING
+        claims.count -= 1
+    return DONE
+
+
+@compiled
+def choose_form(engine: Engine, instruction: Instruction, nbytes: int) -> int:
+    if nbytes <= INLINE_BYTES:
+        return INLINE
+    if instruction.flags & OVERWRITTEN:
+        return FRAME
+    if instruction.place == INPUT:
+        in_window = engine.input_reference != NO_REFERENCE
+    else:
+        in_window = instruction.place == OUTPUT and engine.output_reference != NO_REFERENCE
+    if instruction.flags & LOAN and engine.output_reference == NO_REFERENCE:
+        in_window = False
+    program = program_at(engine.program)
+    if in_window and nbytes >= program.window_from:
+        return WINDOW
+    return PRIVATE if nbytes >= program.single_copy_from else FRAME
+
+
+@compiled
+def send(engine: Engine, lane: Lane, instruction: Instruction) -> int:
+    edge = edge_at(lane.edges, instruction.edge)
+    if not is_released(lane, edge, edge.sent + 1 - CELLS_PER_MAILBOX):
+        return WAITING
+    nbytes = span_bytes(lane, instruction)
+    form = choose_form(engine, instruction, nbytes)
+    frame = frame_at(lane.frames, lane.frame_index)
+    if form == FRAME and not lane.holds_frame:
+        if settle(lane, frame.readers) != DONE:
+            return WAITING
+        lane.holds_frame = True
+
+    edge.sent += 1
+    cell = cell_at(edge.outbox + cell_offset(edge.sent))
+    source = span_address(engine, lane, instruction)
+    if form == INLINE:
+        edge.loan = address_of(cell) + INLINE_OFFSET
+        copy(edge.loan, source, nbytes)
+    elif form == FRAME:
+        edge.loan = frame.address + span_offset(lane, instruction)
+        if not instruction.flags & REPEAT:
+            copy(edge.loan, source, nbytes)
+        cell.payload = edge.loan - engine.shared
+        add_claim(frame.readers, edge)
+    else:
+        edge.loan = 0
+        point_at_arrays(engine, instruction, cell, source, form)
+        if not instruction.flags & LOAN:
+            add_claim(lane.borrowers, edge)
+    cell.form = form
+    copy(address_of(cell.fingerprint), address_of(engine.fingerprint), FINGERPRINT_BYTES)
+    store_release(address_of(cell), edge.sent)
+    return DONE
+
+
+@compiled
+def point_at_arrays(
+    engine: Engine, instruction: Instruction, cell: Cell, source: int, form: int
+) -> None:
+    # Only spans of the input are lent, and the result belongs at the same offset of the output.
+    offset = source - engine.input
+    if form == PRIVATE:
+        cell.payload = source
+        cell.reply = engine.output + offset
+    elif instruction.place == INPUT:
+        cell.payload = engine.input_reference + offset
+        cell.reply = engine.output_reference + offset
+    else:
+        cell.payload = engine.output_reference + (source - engine.output)
+
+
+@compiled
+def next_cell(edge: Edge) -> Cell:
+    return cell_at(edge.inbox + cell_offset(edge.received + 1))
+
+
+@compiled
+def await_message(engine: Engine, lane: Lane, edge: Edge) -> int:
+    cell = next_cell(edge)
+    if load_acquire(address_of(cell)) <= edge.received:
+        lane.awaited = edge.rank
+        return WAITING
+    return check_fingerprint(engine, cell.fingerprint, edge.rank)
+
+
+@compiled
+def locate(engine: Engine, edge: Edge, landing: int, nbytes: int) -> int:
+    """Return where the next message can be read, or 0. A private one is copied to `landing`."""
+    cell = next_cell(edge)
+    form = cell.form
+    if form == INLINE:
+        return address_of(cell) + INLINE_OFFSET
+    if form == FRAME:
+        return engine.shared + cell.payload
+    if form == WINDOW:
+        return resolve(engine, cell.payload)
+    if form == PRIVATE and copy_across(edge.pid, landing, cell.payload, nbytes, False):
+        return landing
+    return 0
+
+
+@compiled
+def unreachable(engine: Engine, lane: Lane, edge: Edge) -> int:
+    """Stop at a message whose payload is gone. A sender that withdrew it will say why."""
+    lane.awaited = edge.rank
+    engine.culprit = edge.rank
+    return WAITING if next_cell(edge).form == WITHDRAWN else SINGLE_COPY_FAILED
+
+
+@compiled
+def hand_back(engine: Engine, lane: Lane, edge: Edge) -> int:
+    if next_cell(edge).form == WITHDRAWN:
+        return unreachable(engine, lane, edge)
+    edge.received += 1
+    store_release(edge.inbox, edge.received)
+    return DONE
+
+
+@compiled
+def receive(engine: Engine, lane: Lane, instruction: Instruction) -> int:
+    edge = edge_at(lane.edges, instruction.edge)
+    status = await_message(engine, lane, edge)
+    if status != DONE:
+        return status
+    target = span_address(engine, lane, instruction)
+    nbytes = span_bytes(lane, instruction)
+    source = locate(engine, edge, target, nbytes)
+    if source == 0:
+        return unreachable(engine, lane, edge)
+    if source != target:
+        copy(target, source, nbytes)
+    return hand_back(engine, lane, edge)
+
+
+@compiled
+def add_operand(engine: Engine, lane: Lane, instruction: Instruction) -> int:
+    edge = edge_at(lane.edges, instruction.edge)
+    status = await_message(engine, lane, edge)
+    if status != DONE:
+        return status
+    landing = span_address(engine, lane, instruction)
+    source = locate(engine, edge, landing, span_bytes(lane, instruction))
+    if source == 0:
+        return unreachable(engine, lane, edge)
+    push(lane.operands, source)
+    if instruction.flags & LOAN:
+        cell = next_cell(edge)
+        if cell.form == WINDOW:
+            push(lane.targets, resolve(engine, cell.reply))
+        elif cell.form != PRIVATE:
+            push(lane.targets, source)
+    return DONE
+
+
+@compiled
+def release(engine: Engine, lane: Lane, instruction: Instruction) -> int:
+    """Finish with an operand. The instruction's span is the result that it went into."""
+    edge = edge_at(lane.edges, instruction.edge)
+    cell = next_cell(edge)
+    if instruction.flags & LOAN and cell.form == PRIVATE:
+        result = span_address(engine, lane, instruction)
+        if not copy_across(edge.pid, result, cell.reply, span_bytes(lane, instruction), True):
+            return unreachable(engine, lane, edge)
+    return hand_back(engine, lane, edge)
+
+
+@compiled
+def collect(engine: Engine, lane: Lane, instruction: Instruction) -> int:
+    edge = edge_at(lane.edges, instruction.edge)
+    if not is_released(lane, edge, edge.sent):
+        return WAITING
+    if edge.loan != 0:
+        copy(span_address(engine, lane, instruction), edge.loan, span_bytes(lane, instruction))
+    return DONE
+
+
+@compiled
+def end_round(lane: Lane) -> int:
+    if lane.holds_frame:
+        lane.holds_frame = False
+        lane.frame_index = (lane.frame_index + 1) % FRAMES_PER_LANE
+    return settle(lane, lane.borrowers)

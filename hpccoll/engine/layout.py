@@ -1,0 +1,358 @@
+"""The memory that Python, the compiled engine and other ranks share, described once.
+
+Terms:
+
+- A *segment* is the part of a message that one pass through a schedule handles.
+- A *lane* takes every n-th segment through the program. Lanes share nothing, so while one waits
+  for a peer another can reduce.
+- A *mailbox* is a ring of *cells*, from one rank to another, on one lane, in shared memory.
+- A *frame* is a rank's shared buffer for the payloads of one round that do not fit in cells.
+- A *window* is the node-wide mapping behind one `empty()` call.
+
+Every field is a 64-bit integer: a count, an enum or an address.
+"""
+
+import ctypes
+from enum import IntEnum, IntFlag
+from typing import TypeVar
+
+LANES = 4
+CELLS_PER_MAILBOX = 8
+FRAMES_PER_LANE = 2
+FRAME_BYTES = 512 * 1024
+WORD_BYTES = 8
+# Twice the cache line of most CPUs, whose prefetchers fetch lines in pairs.
+LINE_BYTES = 128
+# Chunks are multiples of this many elements, so that every one starts on a 128-bit boundary.
+CHUNK_GRANULE = 16
+HISTORY_LENGTH = 64
+SIZE_CLASSES = 64  # a count's size class is its bit length
+
+WINDOW_SLOTS = 1024
+WINDOW_OFFSET_BITS = 48  # a reference into a window is its slot, followed by this many bits
+NO_REFERENCE = -1
+NEVER = 2**62  # a threshold that no message reaches
+
+# On the MPI link, the first message of a call on each edge is a greeting: the call's fingerprint,
+# and the payload too if it is no longer than this. It stays below every MPI's eager limit.
+GREETING_PAYLOAD_BYTES = 2048
+TAGS_PER_LANE = 2  # one for greetings, one for payloads
+WATCH_TAG = 100
+UNUSED_TAG = 101  # probing for it makes MPI progress and never finds a message
+MPI_STATUS_BYTES = 64  # more than any MPI needs
+
+
+class Status(IntEnum):
+    DONE = 0
+    WAITING = 1
+    DECLINED = 2  # the lean entry leaves this call to Python
+    MISMATCH = 3
+    MPI_FAILED = 4
+    SINGLE_COPY_FAILED = 5
+
+
+class State(IntEnum):
+    IDLE = 0
+    RUNNING = 1
+    RETIRED = 2
+
+
+class Place(IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    PARTIAL = 2  # unfinished reductions, at the start of the lane's scratch
+    LANDING = 3  # one incoming operand, elsewhere in the lane's scratch
+
+
+class Opcode(IntEnum):
+    SHARED_SEND = 0
+    SHARED_RECEIVE = 1
+    SHARED_OPERAND = 2  # wait for a message and add it to the operands, where it lies
+    SHARED_RELEASE = 3  # hand that message back
+    SHARED_COLLECT = 4  # take the result of a loan
+    MPI_SEND = 5
+    MPI_RECEIVE = 6
+    MPI_AWAIT_SENDS = 7
+    MPI_AWAIT_RECEIVES = 8
+    OPERAND = 9
+    REDUCE = 10
+    END_ROUND = 11
+
+
+class Flag(IntFlag):
+    NONE = 0
+    LOAN = 1  # the receiver reduces this message and writes the result straight back
+    OVERWRITTEN = 2  # the round changes what it sends, so the receiver must get a copy
+    REPEAT = 4  # an earlier send of the round has put the same payload in the frame
+    GREETS = 8  # the program's first message on this edge of the MPI link
+
+
+class Form(IntEnum):
+    """Where a cell's payload is. The sender chooses, message by message."""
+
+    INLINE = 0
+    FRAME = 1
+    WINDOW = 2  # in the sender's `empty()` array
+    PRIVATE = 3  # in the sender's own memory, for the kernel to copy
+    WITHDRAWN = 4  # nowhere: it was lent by a call that has since failed
+
+
+StructType = TypeVar("StructType", bound=type[ctypes.Structure])
+
+
+def struct(cls: StructType) -> StructType:
+    """Give a ctypes structure the fields that its annotations name."""
+    cls._fields_ = [
+        (name, ctypes.c_int64 if kind is int else kind)
+        for name, kind in cls.__annotations__.items()
+    ]
+    return cls
+
+
+@struct
+class Fingerprint(ctypes.Structure):
+    number: int  # of the call on its group, from 1
+    nbytes: int
+    signature: int
+    digest: int  # of this call and all before it, so that no mismatch is ever outrun
+
+
+@struct
+class Cell(ctypes.Structure):
+    """Written by the sender alone, `sequence` last."""
+
+    sequence: int  # of the message in its mailbox, from 1
+    form: int
+    fingerprint: Fingerprint
+    payload: int  # where the payload is; an inline one starts in this field
+    reply: int  # where the result of a loan goes
+
+
+INLINE_OFFSET: int = Cell.payload.offset  # type: ignore[attr-defined]
+INLINE_BYTES = LINE_BYTES - INLINE_OFFSET
+# A mailbox's first line is the receiver's: the count of messages that it has finished with.
+MAILBOX_BYTES = LINE_BYTES * (1 + CELLS_PER_MAILBOX)
+FINGERPRINT_BYTES = ctypes.sizeof(Fingerprint)
+GREETING_BYTES = FINGERPRINT_BYTES + GREETING_PAYLOAD_BYTES
+
+
+@struct
+class Edge(ctypes.Structure):
+    """This rank's private view of one peer on its node, on one lane."""
+
+    rank: int
+    pid: int
+    outbox: int
+    inbox: int
+    sent: int
+    released: int  # the outbox's count when last read; reading it costs a cache miss
+    received: int
+    loan: int  # where the result of a copied loan will be, or 0 if it goes to the output
+
+
+@struct
+class Claim(ctypes.Structure):
+    """A message that some memory must be kept for."""
+
+    edge: int
+    sequence: int
+
+
+@struct
+class Request(ctypes.Structure):
+    handle: int  # wide enough for any MPI's MPI_Request
+    peer: int
+
+
+@struct
+class Stack(ctypes.Structure):
+    items: int
+    count: int
+
+
+@struct
+class Frame(ctypes.Structure):
+    address: int
+    readers: Stack  # of Claim
+
+
+@struct
+class Lane(ctypes.Structure):
+    index: int
+    instruction: int  # the next one to run, or 0 when the lane has no segment left
+    segment: int
+    first_element: int
+    elements: int
+    chunk_elements: int
+    awaited: int  # the rank that the lane last had to wait for
+    scratch: int
+    operands: Stack  # of addresses
+    targets: Stack  # of addresses
+
+    edges: int
+    frames: int
+    frame_index: int
+    holds_frame: int
+    borrowers: Stack  # of Claim: who is reading this rank's arrays
+
+    sends: Stack  # of Request
+    receives: Stack  # of Request
+    greeting: int
+    greeting_request: Request
+    expects_greeting: int
+
+
+@struct
+class Instruction(ctypes.Structure):
+    opcode: int
+    flags: int
+    peer: int
+    edge: int  # the peer's index on this node
+    place: int
+    first_chunk: int
+    end_chunk: int
+    itemsize: int
+    scratch_offset: int  # of a landing, or of an outgoing greeting
+    kernel: int
+
+
+@struct
+class Program(ctypes.Structure):
+    instructions: int
+    end: int
+    signature: int
+    itemsize: int
+    chunk_count: int
+    segment_elements: int
+    lanes: int
+    window_from: int  # bytes from which a message is read in its window
+    single_copy_from: int  # bytes from which the kernel copies a message
+    writes_output: int
+
+
+@struct
+class Window(ctypes.Structure):
+    address: int
+    nbytes: int
+
+
+@struct
+class Mpi(ctypes.Structure):
+    isend: int
+    irecv: int
+    test: int
+    iprobe: int
+    comm: int
+    byte: int
+    any_source: int
+    status: int
+
+
+@struct
+class Engine(ctypes.Structure):
+    state: int
+    size: int
+    spins: int  # fruitless polls before a wait starts to give the core away
+    progress: int  # instructions completed, ever
+    lanes: int
+    history: int  # a ring of Fingerprint, indexed by call number
+    shared: int  # the node's mapping of mailboxes and frames
+    windows: int  # a Stack of Window, indexed by slot
+    mpi: Mpi
+
+    fingerprint: Fingerprint
+    program: int
+    input: int
+    output: int
+    elements: int
+    input_reference: int
+    output_reference: int
+    busy_lanes: int
+
+    culprit: int  # the peer in a failure
+    culprit_fingerprint: Fingerprint
+    error_code: int
+
+
+@struct
+class Shortcut(ctypes.Structure):
+    """A program, filed under the identities of the Python arguments that led to it."""
+
+    next: int
+    collective: int
+    op: int
+    root: int
+    algorithm: int
+    dtype: int
+    fewest_elements: int
+    most_elements: int
+    units_per_element: int  # a program that only moves data counts in bytes
+    program: int
+
+
+@struct
+class Entry(ctypes.Structure):
+    engine: int
+    run: int
+    ndarray: int
+    none: int
+    in_flight: int  # a list, to which the arrays of an unfinished call are added
+    shortcuts: int  # for each size class of element counts, the first Shortcut of a list
+
+
+@struct
+class EntryArguments(ctypes.Structure):
+    collective: int
+    x: int
+    out: int
+    op: int
+    root: int
+    algorithm: int
+
+
+@struct
+class Timespec(ctypes.Structure):
+    seconds: int
+    nanoseconds: int
+
+
+@struct
+class IoVector(ctypes.Structure):
+    address: int
+    nbytes: int
+
+
+@struct
+class ArrayHeader(ctypes.Structure):
+    """NumPy's PyArrayObject. `ndim` and `flags` are C ints, followed by padding."""
+
+    references: int
+    type: int
+    data: int
+    ndim: int
+    shape: int
+    strides: int
+    base: int
+    dtype: int
+    flags: int
+
+
+C_INT_MASK = 0xFFFFFFFF
+ARRAY_C_CONTIGUOUS = 0x1
+ARRAY_ALIGNED = 0x100
+ARRAY_WRITEABLE = 0x400
+
+# How long compiled code keeps control before Python gets to see signals and deadlines.
+PATIENCE_NANOSECONDS = 50_000_000
+RESUME = 0  # in place of a program: go on with the call under way
+
+
+def chunk_elements(segment_elements: int, chunk_count: int) -> int:
+    """Return the length of a segment's chunks. The last ones may be shorter, or empty."""
+    granules = -(-segment_elements // (chunk_count * CHUNK_GRANULE))
+    return granules * CHUNK_GRANULE
+
+
+def cell_offset(sequence: int) -> int:
+    """Return where in its mailbox a message's cell is."""
+    return LINE_BYTES * (1 + sequence % CELLS_PER_MAILBOX)

@@ -1,0 +1,46 @@
+"""The system calls that Python's own library lacks, or wraps in a way that does not fit."""
+
+import ctypes
+import mmap
+import os
+import weakref
+
+from hpccoll.engine.layout import IoVector
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_MAP_FAILED = -1
+
+
+class Mapping:
+    """A shared mapping of a file. Unlike `mmap.mmap`, it holds no file descriptor."""
+
+    def __init__(self, descriptor: int, nbytes: int) -> None:
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        length = ctypes.c_size_t(nbytes)
+        offset = ctypes.c_int64(0)
+        self.address: int = _libc.mmap(
+            None, length, protection, mmap.MAP_SHARED, descriptor, offset
+        )
+        if self.address == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        unmap = weakref.finalize(self, _libc.munmap, ctypes.c_void_p(self.address), length)
+        unmap.atexit = False  # other exit handlers may still use it
+
+    def discard(self, offset: int, nbytes: int) -> None:
+        """Give a range's pages back to the system, in every process that maps them."""
+        start = ctypes.c_void_p(self.address + offset)
+        _libc.madvise(start, ctypes.c_size_t(nbytes), mmap.MADV_REMOVE)
+
+
+def can_reach(pid: int, address: int, expected: bytes) -> bool:
+    """Return whether this process may read and write another's memory, which holds `expected`."""
+    seen = ctypes.create_string_buffer(len(expected))
+    here = ctypes.byref(IoVector(ctypes.addressof(seen), len(expected)))
+    there = ctypes.byref(IoVector(address, len(expected)))
+    one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    _libc.process_vm_readv(pid, here, one, there, one, no_flags)
+    # In another PID namespace the number names a stranger, which must not be written to.
+    if seen.raw != expected:
+        return False
+    return bool(_libc.process_vm_writev(pid, here, one, there, one, no_flags) == len(expected))

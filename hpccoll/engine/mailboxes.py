@@ -1,0 +1,64 @@
+"""A group's shared memory. Each rank's part holds its frames, then its outgoing mailboxes."""
+
+from hpccoll.engine.layout import (
+    CELLS_PER_MAILBOX,
+    FRAME_BYTES,
+    FRAMES_PER_LANE,
+    LANES,
+    MAILBOX_BYTES,
+    Cell,
+    Edge,
+    Form,
+    cell_offset,
+)
+from hpccoll.engine.node import Node, SharedMemory
+
+ALL_FRAMES_BYTES = LANES * FRAMES_PER_LANE * FRAME_BYTES
+
+
+def bytes_per_rank(local_size: int) -> int:
+    if local_size == 1:
+        return MAILBOX_BYTES  # it has nobody to talk to, but takes part in the set-up
+    return ALL_FRAMES_BYTES + LANES * local_size * MAILBOX_BYTES
+
+
+class Mailboxes:
+    def __init__(self, memory: SharedMemory, node: Node, rank: int) -> None:
+        self._memory = memory
+        self._node = node
+        self._index = node.ranks.index(rank)
+        self.address = memory.mapping.address
+        self.edge_of = {peer: index for index, peer in enumerate(node.ranks) if peer != rank}
+
+    def frame(self, lane: int, index: int) -> int:
+        part = self.address + self._memory.offsets[self._index]
+        return part + (lane * FRAMES_PER_LANE + index) * FRAME_BYTES
+
+    def edges(self, lane: int) -> list[Edge]:
+        return [
+            Edge(
+                rank=rank,
+                pid=self._node.processes[peer].pid,
+                outbox=self._mailbox(self._index, peer, lane),
+                inbox=self._mailbox(peer, self._index, lane),
+            )
+            for peer, rank in enumerate(self._node.ranks)
+        ]
+
+    def withdraw_references(self) -> None:
+        """Keep late peers away from this rank's arrays, which its program may now reuse."""
+        for lane in range(LANES):
+            for peer in self.edge_of.values():
+                outbox = self._mailbox(self._index, peer, lane)
+                for sequence in range(CELLS_PER_MAILBOX):
+                    cell = Cell.from_address(outbox + cell_offset(sequence))
+                    if cell.form in (Form.WINDOW, Form.PRIVATE):
+                        cell.form = Form.WITHDRAWN
+
+    def _mailbox(self, sender: int, receiver: int, lane: int) -> int:
+        first = self.address + self._memory.offsets[sender] + ALL_FRAMES_BYTES
+        return first + (lane * len(self._node.ranks) + receiver) * MAILBOX_BYTES
+
+
+def has_message(edge: Edge) -> bool:
+    return Cell.from_address(edge.inbox + cell_offset(edge.received + 1)).sequence > edge.received

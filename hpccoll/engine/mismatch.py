@@ -1,0 +1,41 @@
+"""Compares two ranks' calls, and words the disagreement."""
+
+from collections.abc import Sequence
+
+from hpccoll.engine.signature import CallRecord
+from hpccoll.errors import MismatchError
+
+CALLS_SHOWN = 4
+
+
+def find_mismatch(
+    rank: int, ours: Sequence[CallRecord], peer: int, theirs: Sequence[CallRecord]
+) -> MismatchError | None:
+    """Return an error for the first call that both ranks remember and that differs, if any."""
+    ours_by_number = {call.number: call for call in ours}
+    for their_call in theirs:
+        our_call = ours_by_number.get(their_call.number)
+        if our_call is None or our_call.digest == their_call.digest:
+            continue
+        if (our_call.signature, our_call.nbytes) == (their_call.signature, their_call.nbytes):
+            earlier = [call for call in ours if call.number < our_call.number][-CALLS_SHOWN:]
+            heading = f"ranks {rank} and {peer} disagree about a call before call {our_call.number}"
+            return _error(heading, [(rank, call) for call in earlier])
+        heading = f"ranks disagree about call {our_call.number}"
+        return _error(heading, sorted([(rank, our_call), (peer, their_call)]))
+    return None
+
+
+def unexpected_message(
+    rank: int, ours: Sequence[CallRecord], peer: int, theirs: CallRecord
+) -> MismatchError:
+    """Return the error for a message whose fingerprint is not that of the call under way."""
+    if error := find_mismatch(rank, ours, peer, [theirs]):
+        return error
+    calls = [(rank, call) for call in ours[-CALLS_SHOWN:]]
+    return _error(f"ranks {rank} and {peer} are out of step", [*calls, (peer, theirs)])
+
+
+def _error(heading: str, calls: Sequence[tuple[int, CallRecord]]) -> MismatchError:
+    lines = [f"  rank {rank}, call {call.number}: {call}" for rank, call in calls]
+    return MismatchError("\n".join([f"{heading}:", *lines]))

@@ -1,0 +1,49 @@
+"""How a message is cut and carried on the host. Every rank works out the same answer."""
+
+from typing import NamedTuple
+
+from hpccoll.engine.layout import FRAME_BYTES, NEVER
+from hpccoll.engine.placement import Task
+
+KIB = 1024
+# Below this, copying a message costs less than waiting for its receiver to finish with it.
+WINDOW_FROM_BYTES = 4 * KIB
+SINGLE_COPY_FROM_BYTES = 64 * KIB
+MPI_SEGMENT_BYTES = 1024 * KIB
+# A rank that hears from all others at once keeps this much of their data on each lane.
+FAN_IN_BYTES = 2048 * KIB
+SMALLEST_SEGMENT_BYTES = 4 * KIB
+
+
+class Links(NamedTuple):
+    """What a group has to move data with. These facts are the same on all of its ranks."""
+
+    shared_memory: bool
+    single_copy: bool
+    mpi: bool
+
+    def __str__(self) -> str:
+        shared = "shared memory with single copy" if self.single_copy else "shared memory"
+        names = [shared] * self.shared_memory + ["MPI point-to-point"] * self.mpi
+        return ", and ".join(names) or "none"
+
+
+class Protocol(NamedTuple):
+    segment_elements: int
+    lanes: int
+    window_from: int
+    single_copy_from: int
+
+
+def choose_protocol(task: Task, nbytes: int, links: Links) -> Protocol:
+    """Choose for the size class whose smallest message has `nbytes`."""
+    size = task.position.size
+    segment_bytes = FRAME_BYTES if links.shared_memory else MPI_SEGMENT_BYTES
+    if task.op is not None and task.algorithm.single_hop and task.algorithm.chunk_count(size) == 1:
+        segment_bytes = min(segment_bytes, max(FAN_IN_BYTES // size, SMALLEST_SEGMENT_BYTES))
+    return Protocol(
+        segment_elements=segment_bytes // task.partial_dtype.itemsize,
+        lanes=2,
+        window_from=WINDOW_FROM_BYTES if links.shared_memory else NEVER,
+        single_copy_from=SINGLE_COPY_FROM_BYTES if links.single_copy else NEVER,
+    )

@@ -1,0 +1,33 @@
+"""Lays out a lane's scratch memory: partial results first, then what each round needs."""
+
+from hpccoll.engine.layout import LINE_BYTES, Place, chunk_elements
+from hpccoll.engine.placement import Placement, Span
+
+
+def round_up(nbytes: int, multiple: int) -> int:
+    return -(-nbytes // multiple) * multiple
+
+
+class ScratchLayout:
+    def __init__(self, placement: Placement, segment_elements: int) -> None:
+        self._chunk_elements = chunk_elements(segment_elements, placement.chunk_count)
+        self._segment_elements = segment_elements
+        targets = [fold.target for placed in placement.rounds for fold in placed.folds]
+        itemsizes = [span.dtype.itemsize for span in targets if span.place is Place.PARTIAL]
+        self._partial_bytes = round_up(segment_elements * max(itemsizes, default=0), LINE_BYTES)
+        self._used = self._partial_bytes
+        self.nbytes = self._used
+
+    def start_round(self) -> None:
+        self._used = self._partial_bytes
+
+    def reserve(self, nbytes: int) -> int:
+        """Return the offset of `nbytes` that nothing else in this round uses."""
+        offset = self._used
+        self._used += round_up(nbytes, LINE_BYTES)
+        self.nbytes = max(self.nbytes, self._used)
+        return offset
+
+    def reserve_span(self, span: Span) -> int:
+        elements = min(len(span.chunks) * self._chunk_elements, self._segment_elements)
+        return self.reserve(elements * span.dtype.itemsize)

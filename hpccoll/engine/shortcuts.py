@@ -1,0 +1,116 @@
+"""Installs the lean entry as a CPython builtin, and files the programs that it may run."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpccoll.engine import layout, machine_code
+from hpccoll.engine.assembler import HostProgram
+from hpccoll.engine.layout import SIZE_CLASSES, ArrayHeader, Entry, Shortcut, Status
+
+MOST_SHORTCUTS = 256
+METH_FASTCALL = 0x80
+
+
+class Arguments(NamedTuple):
+    """The objects that a user passed. They are matched by identity, which needs no hashing."""
+
+    collective: str
+    op: object
+    root: object
+    algorithm: object
+    dtype: object
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class Shortcuts:
+    """`enter(collective, x, out, op, root, algorithm)` tries a call, and returns its `Status`."""
+
+    def __init__(self, engine_address: int, in_flight: list[Any]) -> None:
+        self._heads = (ctypes.c_int64 * SIZE_CLASSES)()
+        # Holding the arguments keeps other objects from taking on their identities.
+        self._filed: dict[object, tuple[Shortcut, Arguments, HostProgram]] = {}
+        self._entry = Entry(
+            engine=engine_address,
+            run=machine_code.run_address(),
+            ndarray=id(np.ndarray),
+            none=id(None),
+            in_flight=id(in_flight),
+            shortcuts=ctypes.addressof(self._heads),
+        )
+        self.is_available = array_header_is_as_expected()
+        self.enter = _builtin(ctypes.addressof(self._entry)) if self.is_available else _decline
+
+    def add(self, arguments: Arguments, counts: range, units: int, program: HostProgram) -> None:
+        """File `program` for element counts of one size class, each element being `units` long."""
+        key = (counts, *map(id, arguments))
+        if not self.is_available or key in self._filed:
+            return
+        if len(self._filed) == MOST_SHORTCUTS:
+            self.clear()
+        size_class = counts.start.bit_length()
+        shortcut = Shortcut(
+            next=self._heads[size_class],
+            fewest_elements=counts.start,
+            most_elements=counts[-1],
+            units_per_element=units,
+            program=program.address,
+            **{name: id(value) for name, value in arguments._asdict().items()},
+        )
+        self._filed[key] = (shortcut, arguments, program)
+        self._heads[size_class] = ctypes.addressof(shortcut)
+
+    def clear(self) -> None:
+        ctypes.memset(self._heads, 0, ctypes.sizeof(self._heads))
+        self._filed.clear()
+
+
+def _decline(*_arguments: object) -> int:
+    return Status.DECLINED
+
+
+@cache
+def _definition() -> _MethodDefinition:
+    return _MethodDefinition(b"enter", machine_code.entry_address(), METH_FASTCALL, None)
+
+
+def _builtin(entry_address: int) -> Callable[..., int]:
+    pointer, python_object = ctypes.c_void_p, ctypes.py_object
+    prototype = ctypes.PYFUNCTYPE(python_object, pointer, python_object, pointer)
+    new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    builtin: Callable[..., int] = new_builtin(ctypes.addressof(_definition()), entry_address, None)
+    return builtin
+
+
+@cache
+def array_header_is_as_expected() -> bool:
+    """Check `ArrayHeader` against real arrays. Another build of Python or NumPy may differ."""
+    plain = np.zeros((3, 5), np.float32)
+    read_only = np.broadcast_to(plain, plain.shape)
+    unaligned = np.zeros(9, np.uint8)[1:].view(np.float32)
+    return all(map(_header_matches, (plain, plain.T, read_only, unaligned)))
+
+
+def _header_matches(array: np.ndarray[Any, Any]) -> bool:
+    header = ArrayHeader.from_address(id(array))
+    seen = (header.type, header.data, header.dtype, header.ndim & layout.C_INT_MASK)
+    if seen != (id(np.ndarray), array.ctypes.data, id(array.dtype), array.ndim):
+        return False
+    flags = {
+        layout.ARRAY_C_CONTIGUOUS: array.flags.c_contiguous,
+        layout.ARRAY_ALIGNED: array.flags.aligned,
+        layout.ARRAY_WRITEABLE: array.flags.writeable,
+    }
+    shape = tuple((ctypes.c_int64 * array.ndim).from_address(header.shape))
+    return shape == array.shape and all(bool(header.flags & f) == on for f, on in flags.items())

@@ -1,0 +1,87 @@
+"""What ranks must agree on about a call, packed in one word, and put back into words."""
+
+import zlib
+from typing import NamedTuple
+
+from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType
+from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES
+
+REFUSED = "a call that was refused for a bad argument"
+CALLS = (*COLLECTIVES, "barrier", "split", "empty", "close", REFUSED)
+_OPS = (None, *OPS)
+_ALGORITHMS = (None, *sorted({algorithm.name for algorithm in ALGORITHMS}))
+
+# From the lowest bits up. The root comes last, and has the 27 bits that remain.
+_FIELD_BITS = {"call": 5, "op": 4, "algorithm": 5, "on_device": 1, "dtype": 21}
+_OTHER_DTYPE_CODES = 2 ** _FIELD_BITS["dtype"] - len(REDUCIBLE)
+
+
+class CallRecord(NamedTuple):
+    """A `Fingerprint`, copied out of the engine."""
+
+    number: int
+    nbytes: int
+    signature: int
+    digest: int
+
+    def __str__(self) -> str:
+        return _describe(self.signature, self.nbytes)
+
+
+def encode(
+    call: str,
+    op: str | None = None,
+    dtype: DType | None = None,
+    root: int | None = None,
+    algorithm: str | None = None,
+    on_device: bool = False,
+) -> int:
+    codes = {
+        "call": CALLS.index(call),
+        "op": _OPS.index(op),
+        "algorithm": _ALGORITHMS.index(algorithm),
+        "on_device": int(on_device),
+        "dtype": 0 if dtype is None else _dtype_code(dtype),
+    }
+    signature = 0 if root is None else root + 1
+    for field, bits in reversed(_FIELD_BITS.items()):
+        signature = signature << bits | codes[field]
+    return signature
+
+
+def _dtype_code(dtype: DType) -> int:
+    if dtype in REDUCIBLE:
+        return REDUCIBLE.index(dtype)
+    # Field names are left out: only the layout of the bytes has to agree.
+    return len(REDUCIBLE) + zlib.crc32(_shape_of(dtype).encode()) % _OTHER_DTYPE_CODES
+
+
+def _shape_of(dtype: DType) -> str:
+    if dtype.fields is not None:
+        return str([(_shape_of(field[0]), field[1]) for field in dtype.fields.values()])
+    return f"{_shape_of(dtype.base)}{dtype.shape}" if dtype.shape else dtype.name
+
+
+def _describe(signature: int, nbytes: int) -> str:
+    codes = {}
+    for field, bits in _FIELD_BITS.items():
+        signature, codes[field] = divmod(signature, 2**bits)
+    call = CALLS[codes["call"]]
+    if call not in COLLECTIVES:
+        return call if call == REFUSED else f"{call}()"
+    details = [_describe_array(codes["dtype"], nbytes)]
+    if codes["on_device"]:
+        details.append("on the GPU")
+    if op := _OPS[codes["op"]]:
+        details.append(f"op={op}")
+    if root_plus_one := signature:
+        details.append(f"root={root_plus_one - 1}")
+    details.append(f"algorithm={_ALGORITHMS[codes['algorithm']]}")
+    return f"{call}({', '.join(details)})"
+
+
+def _describe_array(code: int, nbytes: int) -> str:
+    if code >= len(REDUCIBLE):
+        return f"{nbytes} bytes of dtype #{code:x}"
+    dtype = REDUCIBLE[code]
+    return f"{nbytes // dtype.itemsize} x {dtype}"

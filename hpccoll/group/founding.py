@@ -1,0 +1,109 @@
+"""The collective steps that make a group: a communicator, one config, and the topology."""
+
+import math
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mpi4py import MPI
+
+import hpccoll
+from hpccoll.config import CollectiveConfig
+from hpccoll.config.environment import config_from_environment
+from hpccoll.engine import shutdown
+from hpccoll.engine.polling import poll
+from hpccoll.errors import CollectiveTimeout, ConfigError, LaunchError
+from hpccoll.group import topology
+from hpccoll.group.topology import Topology
+
+
+class Origin(NamedTuple):
+    """Where a group comes from, beyond its communicator."""
+
+    is_world: bool = False  # only the world takes a layout from the environment
+    parent: Topology | None = None
+    parent_rank: int = 0
+
+
+def found(
+    user_comm: object, config: object, origin: Origin
+) -> tuple[MPI.Intracomm, CollectiveConfig, Topology]:
+    """Return a duplicate of `user_comm`, and what all its ranks agree on."""
+    checked_comm = _check_comm(user_comm)
+    shutdown.advance_unfinished()
+    # A bad config is reported after the ranks have met, so that all of them raise it.
+    proposal = _resolve(config, origin.is_world)
+    patience = proposal if isinstance(proposal, CollectiveConfig) else CollectiveConfig()
+    comm = _duplicate(checked_comm, patience)
+    try:
+        member = topology.introduce(comm, origin.parent, origin.parent_rank)
+        introductions = comm.allgather((hpccoll.__version__, proposal, member))
+        versions, proposals, members = zip(*introductions, strict=True)
+        if len(set(versions)) > 1:
+            raise LaunchError(f"the ranks run different hpccoll versions: {sorted(set(versions))}")
+        agreed = _agree(proposals, comm.rank)
+        arranged = topology.arrange(members, comm.rank, agreed, origin.parent)
+    except Exception:
+        comm.Free()
+        raise
+    if agreed.tuning_file is not None and origin.parent is None and comm.rank == 0:
+        warnings.warn("this version of hpccoll does not read tuning_file", stacklevel=2)
+    return comm, agreed, arranged
+
+
+def _check_comm(comm: object) -> MPI.Intracomm:
+    if not isinstance(comm, MPI.Comm):
+        raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise LaunchError("MPI is not running: it has not been initialised, or was finalised")
+    if comm == MPI.COMM_NULL:
+        raise ValueError("comm is MPI.COMM_NULL")
+    if comm.Is_inter():
+        raise TypeError("comm must be an intracommunicator, not an intercommunicator")
+    return MPI.Intracomm(comm)
+
+
+def _resolve(config: object, is_world: bool) -> CollectiveConfig | Exception:
+    if config is not None and not isinstance(config, CollectiveConfig):
+        return TypeError(f"config must be a CollectiveConfig, not {type(config).__name__}")
+    try:
+        resolved = config or config_from_environment(with_layout=is_world)
+        resolved.validate()
+    except ConfigError as error:
+        return error
+    return resolved
+
+
+def _duplicate(comm: MPI.Intracomm, config: CollectiveConfig) -> MPI.Intracomm:
+    """The first collective step is the one at which a rank can be absent, so it has a deadline."""
+    duplicate, request = comm.Idup()
+    timeout = math.inf if config.timeout is None else config.timeout
+    warn_after = math.inf if config.warn_after is None else config.warn_after
+    waiting = f"rank {comm.rank} has waited {{:g}} s for all ranks to create the group"
+    if not poll(request.Test, min(warn_after, timeout)):
+        if warn_after < timeout:
+            print(f"hpccoll: {waiting.format(warn_after)}", file=sys.stderr, flush=True)
+        if not poll(request.Test, timeout - min(warn_after, timeout)):
+            shutdown.keep_broken((duplicate, request))
+            raise CollectiveTimeout(waiting.format(timeout))
+    duplicate.Set_errhandler(MPI.ERRORS_RETURN)
+    return duplicate
+
+
+def _agree(proposals: Sequence[CollectiveConfig | Exception], rank: int) -> CollectiveConfig:
+    own = proposals[rank]
+    if isinstance(own, Exception):
+        raise own
+    for peer, theirs in enumerate(proposals):
+        if isinstance(theirs, Exception):
+            raise ConfigError(f"rank {peer} has a bad config: {theirs}")
+        if theirs != own:
+            ours, other = own.to_dict(), theirs.to_dict()
+            differences = [
+                f"{field} is {ours[field]!r} on rank {rank} and {other[field]!r} on rank {peer}"
+                for field in ours
+                if ours[field] != other[field]
+            ]
+            raise ConfigError(f"all ranks need the same config, but {'; '.join(differences)}")
+    return own

@@ -1,0 +1,36 @@
+"""`init`: the group of all ranks, for applications."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING
+
+from hpccoll.group.process_group import ProcessGroup
+
+if TYPE_CHECKING:
+    from hpccoll.config import CollectiveConfig
+
+DEVICES = ("cpu",)
+
+_world: ProcessGroup | None = None
+
+
+def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> ProcessGroup:
+    """Start MPI, and return the group of all ranks. Later calls return the same one.
+
+    From here on, an uncaught exception on any rank ends the whole job. A library should make a
+    `ProcessGroup` instead, which changes nothing process-wide.
+    """
+    global _world
+    if device not in DEVICES:
+        raise ValueError(f"device must be one of {', '.join(DEVICES)}, not {device!r}")
+    if _world is not None and not _world._membership.endpoint.is_closed:
+        if config is not None and config != _world.config:
+            warnings.warn("init() has already run, so this config is not used", stacklevel=2)
+        return _world
+
+    from hpccoll.group import launch
+    from hpccoll.group.founding import Origin
+
+    _world = ProcessGroup._create(launch.start(), config, Origin(is_world=True))
+    return _world
