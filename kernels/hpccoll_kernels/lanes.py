@@ -27,6 +27,8 @@ def vector_type(dtype: DTypeLike, length: int) -> Any:
 class Lanes:
     """A vector of booleans, integers, float32 or float64. Unlike NumPy, it never promotes."""
 
+    address_space = 0
+
     def __init__(self, builder: Any, value: Any, dtype: DTypeLike) -> None:
         self.builder = builder
         self.value = value
@@ -34,11 +36,13 @@ class Lanes:
 
     @classmethod
     def load(cls, builder: Any, address: Any, dtype: np.dtype[Any], length: int) -> Self:
-        pointer = builder.inttoptr(address, vector_type(dtype, length).as_pointer())
+        pointer = builder.inttoptr(
+            address, vector_type(dtype, length).as_pointer(cls.address_space)
+        )
         return cls(builder, builder.load(pointer, align=dtype.alignment), dtype)
 
     def store(self, address: Any) -> None:
-        pointer = self.builder.inttoptr(address, self.value.type.as_pointer())
+        pointer = self.builder.inttoptr(address, self.value.type.as_pointer(self.address_space))
         self.builder.store(self.value, pointer, align=self.dtype.alignment)
 
     def __len__(self) -> int:
@@ -115,17 +119,13 @@ class Lanes:
         """Copy a single lane into `length` of them."""
         return self._shuffle(self, [0] * length)
 
-    def widen_float16(self) -> Self:
-        """Convert float16 bit patterns to float32 with the processor's own instruction."""
-        halves = self.builder.bitcast(self.value, ir.VectorType(ir.HalfType(), len(self)))
-        widened = self.builder.fpext(halves, vector_type(np.float32, len(self)))
-        return self._wrap(widened, np.float32)
+    def widen_float16(self) -> "Lanes":
+        """Convert float16 bit patterns to float32. Each kind of processor has its own way."""
+        raise NotImplementedError
 
-    def round_to_float16(self) -> Self:
-        """Convert float32 to float16 bit patterns with the processor's own instruction."""
-        halves = self.builder.fptrunc(self.value, ir.VectorType(ir.HalfType(), len(self)))
-        bits = self.builder.bitcast(halves, vector_type(np.uint16, len(self)))
-        return self._wrap(bits, np.uint16)
+    def round_to_float16(self) -> "Lanes":
+        """Convert float32 to the bit patterns of the nearest float16, ties to even."""
+        raise NotImplementedError
 
     def scalars(self) -> list[Any]:
         lanes = range(len(self))
@@ -152,7 +152,7 @@ class Lanes:
     def _operand(self, other: Self | float) -> Any:
         if isinstance(other, Lanes):
             return other.value
-        return self.value.type([self.dtype.type(other).item()] * len(self))
+        return self.value.type([np.array(other, self.dtype).item()] * len(self))
 
     def _apply(self, instruction: str, other: Self | float) -> Self:
         emit = getattr(self.builder, instruction)

@@ -1,7 +1,7 @@
 """What each op means, for the CPU and the GPU alike.
 
-Every operator is commutative to the bit, so two ranks that combine the same pair of values in
-opposite orders agree. (NaNs are made equal when they are stored.)
+Swapping two operands never changes the bits that are stored, so ranks that combine the same pair
+of values in opposite orders agree.
 """
 
 import operator
@@ -58,14 +58,22 @@ def _complex_product(a: Lanes, b: Lanes) -> Lanes:
     return real.interleave(imaginary)
 
 
-def _logical(connective: Combine) -> Operator:
-    def combine(a: Lanes, b: Lanes) -> Lanes:
-        return connective(a.differs_from(0), b.differs_from(0)).astype(a.dtype)
+# Like Python's `and` and `or`, these pass on any non-zero value as true. Were they to yield only 0
+# and 1, LLVM would hold the total as single bits, which is twenty times slower on bytes.
+def _both(a: Lanes, b: Lanes) -> Lanes:
+    return b.equals(0).select(b, a)
 
-    def finish(total: Lanes, divisor: Lanes) -> Lanes:
-        return total.differs_from(0).astype(total.dtype)  # a lone source was never combined
 
-    return Operator(combine, finish)
+def _either(a: Lanes, b: Lanes) -> Lanes:
+    return a.equals(0).select(b, a)
+
+
+def _exactly_one(a: Lanes, b: Lanes) -> Lanes:
+    return b.equals(0).select(a, a.equals(0).astype(a.dtype))
+
+
+def _zero_or_one(total: Lanes, divisor: Lanes) -> Lanes:
+    return total.differs_from(0).astype(total.dtype)
 
 
 def _complex_logical(connective: Combine) -> Operator:
@@ -77,7 +85,7 @@ def _complex_logical(connective: Combine) -> Operator:
         return result.interleave(result & False).astype(a.dtype)
 
     def finish(total: Lanes, divisor: Lanes) -> Lanes:
-        return combine(total, total)
+        return combine(total, total)  # a lone source has not yet become 0 or 1
 
     return Operator(combine, finish)
 
@@ -85,8 +93,8 @@ def _complex_logical(connective: Combine) -> Operator:
 _SUM = Operator(operator.add)
 _MEAN = Operator(operator.add, finish=operator.truediv)
 _PRODUCT = Operator(operator.mul)
-_ALL = _logical(operator.and_)
-_ANY = _logical(operator.or_)
+_ALL = Operator(_both, finish=_zero_or_one)
+_ANY = Operator(_either, finish=_zero_or_one)
 
 FOR_BOOLEANS = {
     "sum": _ANY,
@@ -95,7 +103,7 @@ FOR_BOOLEANS = {
     "max": _ANY,
     "band": _ALL,
     "bor": _ANY,
-    "bxor": _logical(operator.xor),
+    "bxor": Operator(_exactly_one, finish=_zero_or_one),
     "land": _ALL,
     "lor": _ANY,
 }

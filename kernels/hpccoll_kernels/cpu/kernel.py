@@ -5,15 +5,13 @@ from typing import Any
 
 import numba
 from numba import types
-from numba.core.registry import cpu_target
 
-from hpccoll_kernels import halves
-from hpccoll_kernels.lanes import Lanes
+from hpccoll_kernels.cpu.intrinsics import CpuLanes, keep_loops_rolled
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.steps import steps_for
 
 # Enough to hide the cost of looping over the sources, yet few enough to stay in registers.
-WIDE_PACK_BYTES = 128
+WIDE_PACK_BYTES = 256
 NARROW_PACK_BYTES = 32
 
 ADDRESS_LIST = types.CPointer(types.int64)
@@ -32,18 +30,17 @@ def build(reduction: Reduction) -> Any:
     def kernel(
         sources: Any, source_count: int, targets: Any, target_count: int, count: int, divisor: int
     ) -> None:
-        operands = (sources, source_count, targets, target_count, divisor)
-        done = wide_sweep(0, count, *operands)
-        done = narrow_sweep(done, count, *operands)
-        scalar_sweep(done, count, *operands)
+        keep_loops_rolled()  # those over sources and targets are too short to repay unrolling
+        done = wide_sweep(0, count, sources, source_count, targets, target_count, divisor)
+        done = narrow_sweep(done, count, sources, source_count, targets, target_count, divisor)
+        scalar_sweep(done, count, sources, source_count, targets, target_count, divisor)
 
     return numba.cfunc(SIGNATURE)(kernel)
 
 
 def _sweep(reduction: Reduction, pack_length: int) -> Callable[..., int]:
     """Return a function that reduces as many whole packs as fit, and says where it stopped."""
-    lanes = Lanes if _has_float16_instructions() else SoftwareFloat16Lanes
-    load, combine, finish, store = steps_for(reduction, pack_length, lanes)
+    load, combine, finish, store = steps_for(reduction, pack_length, CpuLanes)
 
     def sweep(
         index: int,
@@ -65,20 +62,5 @@ def _sweep(reduction: Reduction, pack_length: int) -> Callable[..., int]:
             index += pack_length
         return index
 
-    compiled: Callable[..., int] = numba.njit(sweep, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-    return compiled
-
-
-class SoftwareFloat16Lanes(Lanes):
-    """For processors where LLVM would convert float16 by calling a library that we do not link."""
-
-    def widen_float16(self) -> Any:
-        return halves.widen_float16(self)
-
-    def round_to_float16(self) -> Any:
-        return halves.round_to_float16(self)
-
-
-def _has_float16_instructions() -> bool:
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return triple.startswith(("aarch64", "arm64")) or "+f16c" in features.split(",")
+    inlined: Callable[..., int] = numba.njit(sweep, inline="always")
+    return inlined

@@ -1,0 +1,5 @@
+"""Reduction kernels for CUDA GPUs. Importing this needs neither CUDA nor Numba."""
+
+from hpccoll_kernels.cuda.launch import reduce
+
+__all__ = ["reduce"]

@@ -1,0 +1,53 @@
+"""Compiles the CUDA kernel, which needs the toolkit's libraries but no GPU or driver."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from cuda.core import Linker, LinkerOptions, ObjectCode
+from numba import cuda, types
+
+from hpccoll_kernels.cuda import kernel
+from hpccoll_kernels.cuda.intrinsics import ElementLanes, PackLanes
+from hpccoll_kernels.cuda.packs import Packing
+from hpccoll_kernels.reduction import Reduction
+from hpccoll_kernels.steps import steps_for
+
+Capability = tuple[int, int]
+
+
+def compile_ptx(reduction: Reduction, capacity: int, capability: Capability, name: str) -> str:
+    """Return the PTX of a kernel called `name`, all of whose parameters are 64-bit integers."""
+    pack_length = Packing(reduction).length
+    pack_steps = steps_for(reduction, pack_length, PackLanes)
+    element_steps = steps_for(reduction, 1, ElementLanes)
+    function = kernel.define(pack_steps, element_steps, pack_length, capacity)
+
+    _, *scalars = inspect.signature(function).parameters
+    signature = (types.UniTuple(types.int64, capacity), *[types.int64] * len(scalars))
+    with _row_stack_restored():
+        ptx, _ = cuda.compile_ptx(function, signature, cc=capability)
+    [mangled_name] = re.findall(r"\.entry (\w+)", ptx)
+    return str(ptx).replace(mangled_name, name)
+
+
+def assemble(ptx: str, capability: Capability) -> bytes:
+    """Return a cubin, which unlike PTX loads on a driver that is older than the toolkit."""
+    options = LinkerOptions(arch="sm_{}{}".format(*capability))
+    return bytes(Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").code)
+
+
+@contextlib.contextmanager
+def _row_stack_restored() -> Iterator[None]:
+    """numba-cuda 0.30 looks this alias up at its first compilation, but NumPy 2.5 removed it."""
+    namespace = vars(np)
+    if "row_stack" in namespace:
+        yield
+        return
+    namespace["row_stack"] = np.vstack
+    try:
+        yield
+    finally:
+        del namespace["row_stack"]

@@ -1,0 +1,120 @@
+"""Loads and launches kernels with the CUDA driver.
+
+Numba's own launcher takes several times as long as a small kernel runs, and keeps its own idea of
+the current device. Going round it also means that Numba is not imported when the cache is warm.
+"""
+
+import contextlib
+import ctypes
+import struct
+import threading
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import driver
+
+from hpccoll_kernels import native, store
+from hpccoll_kernels.cuda.launch import Launch
+from hpccoll_kernels.reduction import Reduction
+
+THREADS_PER_BLOCK = 256
+MOST_BLOCKS = 2**31 - 1
+NO_SHARED_MEMORY = 0
+NO_EXTRA_OPTIONS = 0
+
+
+@cache
+def launcher(reduction: Reduction, capacity: int) -> Launch:
+    return _Kernel(reduction, capacity).launch
+
+
+@contextlib.contextmanager
+def scratch(size: int, stream: int) -> Iterator[int]:
+    """Lend device memory to the work that is queued on `stream` meanwhile."""
+    address = _result(driver.cuMemAllocAsync(size, stream))
+    try:
+        yield int(address)
+    finally:
+        _result(driver.cuMemFreeAsync(address, stream))
+
+
+class _Kernel:
+    def __init__(self, reduction: Reduction, capacity: int) -> None:
+        self._reduction = reduction
+        self._capacity = capacity
+        self._name = f"hpccoll_{reduction.name}_from_{capacity}"
+        self._functions: dict[int, Any] = {}  # by context
+
+    def launch(self, threads: int, stream: int, arguments: Sequence[int]) -> None:
+        # With a thread for each pack, the hardware's scheduler balances the load.
+        grid = (min(-(-threads // THREADS_PER_BLOCK), MOST_BLOCKS), 1, 1)
+        block = (THREADS_PER_BLOCK, 1, 1)
+        function = self._function()
+        parameters = _parameter_block(len(arguments))
+        with parameters.lock:
+            pointers = parameters.fill(arguments)
+            outcome = driver.cuLaunchKernel(
+                function, *grid, *block, NO_SHARED_MEMORY, stream, pointers, NO_EXTRA_OPTIONS
+            )
+        _result(outcome)
+
+    def _function(self) -> Any:
+        context = int(_result(driver.cuCtxGetCurrent()))
+        if context not in self._functions:
+            if not context:
+                raise RuntimeError("this thread has no current CUDA context; select a device first")
+            module = _result(driver.cuModuleLoadData(self._cubin(_current_capability())))
+            function = _result(driver.cuModuleGetFunction(module, self._name.encode()))
+            self._functions[context] = function
+        return self._functions[context]
+
+    def _cubin(self, capability: tuple[int, int]) -> bytes:
+        def build() -> bytes:
+            from hpccoll_kernels.cuda import compiler  # imports Numba
+
+            ptx = compiler.compile_ptx(self._reduction, self._capacity, capability, self._name)
+            return compiler.assemble(ptx, capability)
+
+        major, minor = capability
+        platform = f"sm_{major}{minor}-driver_{_result(driver.cuDriverGetVersion())}"
+        version = native._version_of(Path(__file__).parent)
+        return store.fetch(f"{self._name}-{platform}-{version}.cubin", build)
+
+
+class _ParameterBlock:
+    """The driver takes an array of pointers to the arguments, and copies them before it returns."""
+
+    def __init__(self, count: int) -> None:
+        self.lock = threading.Lock()
+        self._layout = struct.Struct(f"{count}q")
+        self._values = (ctypes.c_int64 * count)()
+        first, step = ctypes.addressof(self._values), ctypes.sizeof(ctypes.c_int64)
+        self._pointers = (ctypes.c_void_p * count)(*range(first, first + count * step, step))
+
+    def fill(self, arguments: Sequence[int]) -> int:
+        self._layout.pack_into(self._values, 0, *arguments)
+        return ctypes.addressof(self._pointers)
+
+
+_parameter_block = cache(_ParameterBlock)
+
+
+def _current_capability() -> tuple[int, int]:
+    device = _result(driver.cuCtxGetDevice())
+    attributes = driver.CUdevice_attribute
+    major = attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    minor = attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+    return (
+        _result(driver.cuDeviceGetAttribute(major, device)),
+        _result(driver.cuDeviceGetAttribute(minor, device)),
+    )
+
+
+def _result(outcome: tuple[Any, ...]) -> Any:
+    """Unwrap what a driver call returns: its status, then its result if it has one."""
+    status = outcome[0]
+    if status:  # success is zero
+        raise RuntimeError(f"the CUDA driver reported {status.name} for a reduction")
+    return outcome[-1]

@@ -1,0 +1,71 @@
+"""The CUDA kernels on a real GPU, against the CPU kernels."""
+
+import numpy as np
+import pytest
+
+from hpccoll_kernels import cuda
+from hpccoll_kernels.cuda.launch import MOST_SOURCES
+from kernel_support import cases, cuda_checks
+from kernel_support.arena import Arena
+from kernel_support.cases import ALL_CASES, FLOAT32, VARIED_CASES, Case
+
+pytestmark = pytest.mark.gpu
+cupy = pytest.importorskip("cupy")
+
+
+def run(arena, target):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        memory = cupy.asarray(arena.fresh_memory())
+        cuda_checks.queue_reduction(arena, memory.data.ptr, target, stream.ptr)
+        return memory.get()
+
+
+@pytest.mark.parametrize("case", ALL_CASES, ids=str)
+def test_every_alignment(case):
+    cuda_checks.check_every_alignment(run, case, count=10_007)
+
+
+@pytest.mark.parametrize("case", VARIED_CASES, ids=str)
+def test_short_lengths(case):
+    cuda_checks.check_short_lengths(run, case)
+
+
+@pytest.mark.parametrize("source_count", [1, 3, 8, 9, MOST_SOURCES, MOST_SOURCES + 2])
+@pytest.mark.parametrize("case", VARIED_CASES, ids=str)
+def test_fan_in(case, source_count):
+    cuda_checks.check_fan_in(run, case, source_count, count=1031)
+
+
+@pytest.mark.parametrize("half", cases.HALVES, ids=str)
+def test_half_conversions(half):
+    widening = Arena(Case("sum", half, FLOAT32), [cases.every_half(half)])
+    rounding = Arena(Case("sum", FLOAT32, half), [cases.rounding_boundaries(half)])
+    cuda_checks.check_matches_cpu(run, widening)
+    cuda_checks.check_matches_cpu(run, rounding)
+
+
+def test_work_is_queued_on_the_given_stream():
+    """Work that a stream captures does not run until its graph is launched."""
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.ones(1000, np.float32)
+
+        def double():
+            cuda.reduce(
+                "sum", x.dtype, x.dtype, [x.data.ptr] * 2, x.data.ptr, x.size, 1, stream.ptr
+            )
+
+        double()  # loads the kernel, which is not allowed during a capture
+        stream.begin_capture()
+        double()
+        graph = stream.end_capture()
+        assert set(x.get()) == {2}
+        graph.launch(stream)
+        assert set(x.get()) == {4}
+
+
+def test_indices_beyond_32_bits_on_the_default_stream():
+    x = cupy.full(2**32 + 21, 3, np.uint8)
+    cuda.reduce("sum", x.dtype, x.dtype, [x.data.ptr] * 2, x.data.ptr, x.size - 1, 1, 0)
+    for part in (x[:64], x[2**31 :][:64], x[-64:-1]):
+        assert set(part.get()) == {6}
+    assert x[-1].get() == 3

@@ -1,0 +1,1 @@
+"""Inputs, references and stand-ins for testing the reduction kernels."""

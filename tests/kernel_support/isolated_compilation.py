@@ -1,0 +1,66 @@
+"""Tests that need Numba's real CUDA target but no GPU. `unit/test_cuda_kernels.py` runs them."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from cuda.pathfinder import find_nvidia_binary_utility
+
+from hpccoll_kernels.cuda import compiler
+from hpccoll_kernels.cuda.launch import CAPACITIES
+from hpccoll_kernels.reduction import Reduction
+from kernel_support.cases import ALL_CASES, VARIED_CASES
+
+OLDEST_CAPABILITY = (8, 0)
+ARCHITECTURES = ("sm_80", "sm_90")
+KERNEL_PARAMETERS_BESIDE_SOURCES = 6
+
+REDUCTIONS = list(dict.fromkeys(Reduction.of(*case) for case in ALL_CASES))
+VARIED_REDUCTIONS = [Reduction.of(*case) for case in VARIED_CASES]
+by_name = {"ids": lambda reduction: reduction.name}
+
+
+def check_kernel(reduction, capacity, folder):
+    ptx = compiler.compile_ptx(reduction, capacity, OLDEST_CAPABILITY, "kernel")
+    assert ptx.count(".param .u64 kernel_param") == capacity + KERNEL_PARAMETERS_BESIDE_SOURCES
+    assert "ld.global.v4.u32" in ptx
+    assert "st.global.v4.u32" in ptx
+    assert not re.search(r"\.local|\.ftz|\.approx|div\.full|fma\.", ptx)
+    # ptxas may fuse any multiplication that does not name its rounding.
+    assert not re.search(r"mul\.f(32|64)", ptx)
+    # Outside our inline PTX, no access may assume more alignment than the dtype has.
+    generated = re.sub(r"begin inline asm.*?end inline asm", "", ptx, flags=re.DOTALL)
+    assert not re.search(r"(ld|st)\.global\.v\d", generated)
+
+    path = folder / "kernel.ptx"
+    path.write_text(ptx)
+    for architecture in ARCHITECTURES:
+        ptxas = [find_nvidia_binary_utility("ptxas"), "--verbose", f"--gpu-name={architecture}"]
+        report = subprocess.run([*ptxas, path], cwd=folder, capture_output=True, text=True)
+        assert report.returncode == 0, report.stderr
+        assert " 0 bytes stack frame" in report.stderr
+
+
+def test_first_compilation_survives_numpy_without_row_stack(monkeypatch):
+    monkeypatch.delattr(np, "row_stack", raising=False)
+    ptx = compiler.compile_ptx(REDUCTIONS[0], 2, (9, 0), "kernel")
+    assert compiler.assemble(ptx, (9, 0)).startswith(b"\x7fELF")
+    assert not hasattr(np, "row_stack")
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS, **by_name)
+def test_two_sources(reduction, tmp_path):
+    check_kernel(reduction, 2, tmp_path)
+
+
+@pytest.mark.parametrize("capacity", CAPACITIES)
+@pytest.mark.parametrize("reduction", VARIED_REDUCTIONS[:3], **by_name)
+def test_every_capacity(reduction, capacity, tmp_path):
+    check_kernel(reduction, capacity, tmp_path)
+
+
+@pytest.mark.parametrize("capacity", CAPACITIES)
+@pytest.mark.parametrize("reduction", REDUCTIONS, **by_name)
+def test_exhaustively(reduction, capacity, tmp_path):
+    check_kernel(reduction, capacity, tmp_path)

@@ -1,0 +1,88 @@
+"""Runs the CUDA kernels in Numba's simulator: the same body and operators, on NumPy arrays."""
+
+import contextlib
+import ctypes
+import threading
+
+import numpy as np
+from numba import config, cuda
+
+from hpccoll_kernels.cuda import kernel, launch
+from hpccoll_kernels.cuda.packs import ACCESS_BYTES, Packing
+from hpccoll_kernels.steps import Steps
+
+# Each simulated thread is a real one, so the grid is tiny and the kernel strides over it.
+BLOCKS = 2
+THREADS_PER_BLOCK = 2
+
+_one_kernel_at_a_time = threading.Lock()  # the simulator keeps its state in globals
+
+
+def install():
+    """Make `hpccoll_kernels.cuda.reduce` work at once, on host addresses, ignoring the stream."""
+    if not config.ENABLE_CUDASIM:
+        raise RuntimeError("set NUMBA_ENABLE_CUDASIM=1 before Numba is imported")
+    launch.runtime = SimulatedRuntime
+
+
+class SimulatedRuntime:
+    def launcher(self, reduction, capacity):
+        pack_length = Packing(reduction).length
+        pack_steps = _steps(reduction, pack_length, alignment=ACCESS_BYTES)
+        element_steps = _steps(reduction, 1, alignment=1)
+        simulated = cuda.jit(kernel.define(pack_steps, element_steps, pack_length, capacity))
+
+        def run(threads, stream, arguments):
+            assert threads > 0, "a GPU refuses an empty grid"
+            sources, scalars = arguments[:capacity], arguments[capacity:]
+            with _one_kernel_at_a_time:
+                simulated[BLOCKS, THREADS_PER_BLOCK](tuple(sources), *scalars)
+
+        return run
+
+    @contextlib.contextmanager
+    def scratch(self, size, stream):
+        memory = np.empty(size, np.uint8)
+        yield memory.ctypes.data
+
+
+class ArrayLanes(np.ndarray):
+    """Adds to NumPy's arrays the few methods of `Lanes` that they lack."""
+
+    def equals(self, other):
+        return self == other
+
+    def differs_from(self, other):
+        return self != other
+
+    def select(self, if_true, if_false):
+        return np.where(self, if_true, if_false).view(ArrayLanes)
+
+    def interleave(self, other):
+        return np.column_stack([self, other]).ravel().view(ArrayLanes)
+
+    def widen_float16(self):
+        return self.view(np.float16).astype(np.float32)
+
+    def round_to_float16(self):
+        return self.astype(np.float16).view(np.uint16)
+
+
+def _steps(reduction, pack_length, alignment):
+    def memory(element, array, index):
+        address = array + index * element.itemsize
+        assert address % alignment == 0, "a GPU faults on a misaligned access"
+        content = (ctypes.c_byte * (pack_length * element.itemsize)).from_address(address)
+        return np.frombuffer(content, element.bits).view(ArrayLanes)
+
+    def load(array, index):
+        return reduction.source.decode(memory(reduction.source, array, index).copy())
+
+    def finish(total, divisor):
+        return reduction.finish(total, np.array([divisor]))
+
+    def store(array, index, bits):
+        memory(reduction.target, array, index)[:] = bits
+
+    steps = (load, reduction.operator.combine, finish, store)
+    return Steps(*(np.errstate(all="ignore")(step) for step in steps))
