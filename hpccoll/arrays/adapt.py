@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays import tensors
+from hpccoll.arrays import devices, tensors
 from hpccoll.arrays.buffer import Buffer, host_buffer
 
 
@@ -15,6 +15,8 @@ def describe(array: Any, name: str) -> Buffer:
     buffer = _find_buffer(array, name)
     if buffer.dtype.hasobject:
         raise TypeError(f"{name} has dtype {buffer.dtype}, whose elements are Python objects")
+    if buffer.on_device and not buffer.dtype.isnative:
+        raise TypeError(f"{name} has dtype {buffer.dtype}, but a GPU has only one byte order")
     return buffer
 
 
@@ -24,7 +26,7 @@ def _find_buffer(array: Any, name: str) -> Buffer:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         return tensors.describe(array, name)
-    return host_buffer(_foreign_view(array, name))
+    return devices.describe(array, name) or host_buffer(_foreign_view(array, name))
 
 
 def _foreign_view(array: Any, name: str) -> NDArray[Any]:

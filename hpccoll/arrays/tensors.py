@@ -18,9 +18,14 @@ def describe(tensor: Any, name: str) -> Buffer:
             f"{name} is lazily conjugated or negated, so its memory does not hold its values; "
             "pass tensor.resolve_conj().resolve_neg()"
         )
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(f"{name} is on the device {tensor.device}, which hpccoll cannot reach")
     dtype = _dtype_of(tensor, name)
+    if tensor.is_cuda:
+        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+        stream = torch.cuda.current_stream(tensor.device).cuda_stream
+        shape = tuple(tensor.shape)
+        return Buffer(tensor.data_ptr(), shape, strides, dtype, True, tensor, True, stream)
     tensor = tensor.detach()
     if dtype.isbuiltin != 1:  # torch cannot hand NumPy the types of ml_dtypes, only their bits
         tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))

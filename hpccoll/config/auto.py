@@ -5,10 +5,12 @@ KIB = 1024
 # Up to this many ranks, talking to every peer at once beats a logarithmic number of rounds.
 SMALL_GROUP_WITH_SHARED_MEMORY = 32
 SMALL_GROUP_OVER_MPI = 4
+SMALL_GROUP_OF_DEVICES = 8
 
 # In one shot each rank reads size times the message, which pays only while latency dominates.
 ONE_SHOT_TRAFFIC_BYTES = 32 * KIB
 LATENCY_BOUND_BYTES = 16 * KIB
+DEVICE_LATENCY_BOUND_BYTES = 1024 * KIB
 
 
 def is_small_group(size: int, shared_memory: bool) -> bool:
@@ -29,3 +31,12 @@ def fastest_rooted(nbytes: int, size: int, shared_memory: bool) -> str:
 
 def tree_or_ring(nbytes: int, tree_threshold_bytes: int) -> str:
     return "tree" if nbytes < tree_threshold_bytes else "ring"
+
+
+def fastest_device_all_reduce(nbytes: int, size: int) -> str:
+    """Every round on a GPU costs a synchronisation, so few rounds matter for longer."""
+    is_short = nbytes < DEVICE_LATENCY_BOUND_BYTES
+    if size > SMALL_GROUP_OF_DEVICES:
+        return "recursive_doubling" if is_short else "rabenseifner"
+    # Between two ranks, one shot moves no more bytes than two shots do.
+    return "one_shot" if is_short or size == 2 else "two_shot"

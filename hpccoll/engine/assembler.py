@@ -38,7 +38,7 @@ class _Assembler:
         self, task: Task, placement: Placement, protocol: Protocol, edges: Mapping[int, int]
     ) -> None:
         self.instructions: list[Instruction] = []
-        self.scratch = ScratchLayout(placement, protocol.segment_elements)
+        self.scratch = ScratchLayout(protocol.segment_elements, placement)
         self._edges = edges
         self._may_single_copy = protocol.single_copy_from != NEVER
         self._greeted: set[tuple[Opcode, int]] = set()
@@ -153,7 +153,9 @@ def _find_loans(
     """
     if not task.algorithm.single_hop:
         return set(), set()
-    sent, received, reduced = set(), set(), set()
+    sent = set()
+    received: set[Route] = set()
+    reduced: set[Route] = set()
     for placed in placement.rounds:
         for message in placed.incoming():
             is_operand = message.span.place is Place.LANDING

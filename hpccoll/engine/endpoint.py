@@ -5,19 +5,23 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from mpi4py import MPI
 
+from hpccoll.arrays.buffer import Buffer
 from hpccoll.config import CollectiveConfig
-from hpccoll.engine import mailboxes, shutdown, signature
+from hpccoll.engine import shutdown, signature
 from hpccoll.engine.assembler import HostProgram
+from hpccoll.engine.cuda.executor import DeviceCall
+from hpccoll.engine.cuda.messages import Messenger
+from hpccoll.engine.cuda.program import DeviceProgram
 from hpccoll.engine.farewell import Farewell
 from hpccoll.engine.host import HostEngine, copy_record
 from hpccoll.engine.layout import State, Status
+from hpccoll.engine.links import connect
 from hpccoll.engine.mismatch import unexpected_message
-from hpccoll.engine.node import Node, share
+from hpccoll.engine.node import Node
 from hpccoll.engine.placement import Task
-from hpccoll.engine.protocol import Links, choose_protocol
+from hpccoll.engine.protocol import choose_protocol
 from hpccoll.engine.shortcuts import Shortcuts
 from hpccoll.engine.signature import CallRecord
 from hpccoll.engine.watch import Operation, Watch
@@ -35,7 +39,7 @@ class Endpoint:
         self._retired_because: BaseException | None = None
         self.is_closed = False
 
-        boxes, self.links = _connect(comm, node, config.shared_memory)
+        boxes, self.links = connect(comm, node, config)
         self.host = HostEngine(comm, node, boxes)
         self.shortcuts = Shortcuts(self.host.address, self.in_flight)
         self.watch = Watch(comm, config, self.host.recent_calls)
@@ -46,6 +50,9 @@ class Endpoint:
         program = HostProgram(task, choose_protocol(task, nbytes, self.links), edges)
         self.host.reserve(program)
         return program
+
+    def compile_for_device(self, task: Task) -> DeviceProgram:
+        return DeviceProgram(task, is_direct=self.links.cuda_aware)
 
     def check_usable(self) -> None:
         if self.host.state.state == State.IDLE:
@@ -80,6 +87,19 @@ class Endpoint:
     def run(self, program: HostProgram, source: int, target: int, units: int, keep: Any) -> None:
         self.in_flight += (program, keep)
         self.finish(self.host.start(program.address, source, target, units))
+
+    def prepare_on_device(
+        self, program: DeviceProgram, x: Buffer, out: Buffer | None
+    ) -> DeviceCall:
+        return DeviceCall(program, Messenger(self.comm, self.host), x, out)
+
+    def run_on_device(self, call: DeviceCall) -> None:
+        task = call.program.task
+        self.host.record(task.signature, call.units * task.dtype.itemsize)
+        self.in_flight.append(call)
+        self.host.state.state = State.RUNNING
+        self.wait(call)
+        self.host.state.state = State.IDLE
 
     def finish(self, status: int) -> None:
         """Complete the call for which the compiled engine has returned `status`."""
@@ -140,22 +160,6 @@ class Endpoint:
         if self.host.mailboxes is not None:
             self.host.mailboxes.withdraw_references()
         self.watch.announce(error)
-
-
-def _connect(
-    comm: MPI.Intracomm, node: Node, wanted: bool
-) -> tuple[mailboxes.Mailboxes | None, Links]:
-    """Set up shared memory on every node, or on none."""
-    local_size = len(node.ranks)
-    if wanted:
-        facts = np.array([local_size == 1, node.allows_single_copy()])
-        comm.Allreduce(MPI.IN_PLACE, facts, MPI.LAND)
-        all_are_alone, single_copy = facts.tolist()
-        nbytes = mailboxes.bytes_per_rank(local_size)
-        if not all_are_alone and (memory := share(comm, node, nbytes)):
-            links = Links(shared_memory=True, single_copy=single_copy, mpi=local_size < comm.size)
-            return mailboxes.Mailboxes(memory, node, comm.rank), links
-    return None, Links(shared_memory=False, single_copy=False, mpi=comm.size > 1)
 
 
 class _HostCall:

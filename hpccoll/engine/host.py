@@ -47,7 +47,8 @@ class HostEngine:
         self._comm = comm
         self._run = _RunFunction(machine_code.run_address())
         self._allocations: list[Any] = []
-        self.release_scratch()
+        self._scratch = np.empty(0, np.uint8)
+        self._scratch_per_lane = 0
         self._windows = WindowTable(node)
         self._history = (Fingerprint * HISTORY_LENGTH)()
         self._lanes = (Lane * LANES)(*(self._new_lane(index) for index in range(LANES)))

@@ -1,4 +1,4 @@
-"""Decides, for a schedule, in which buffer and type each value lives. Every executor starts here."""
+"""Decides in which buffer and type each value of a schedule lives. Both executors start here."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -28,6 +28,13 @@ class Task(NamedTuple):
         """The type of operands. Half types are widened only if partial results must travel."""
         must_widen = self.dtype in HALVES and not self.algorithm.single_hop
         return FLOAT32 if must_widen else self.dtype
+
+    @property
+    def fan_in(self) -> int:
+        """How many whole messages the busiest rank of a direct reduction takes in at once."""
+        size = self.position.size
+        is_direct = self.algorithm.single_hop and self.algorithm.chunk_count(size) == 1
+        return max(size - 1, 1) if is_direct and self.op is not None else 1
 
     @property
     def writes_output(self) -> bool:

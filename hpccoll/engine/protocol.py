@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from hpccoll.engine.layout import FRAME_BYTES, NEVER
+from hpccoll.engine.links import Links
 from hpccoll.engine.placement import Task
+from hpccoll.engine.scratch import whole_granules
 
 KIB = 1024
 # Below this, copying a message costs less than waiting for its receiver to finish with it.
@@ -15,19 +17,6 @@ FAN_IN_BYTES = 2048 * KIB
 SMALLEST_SEGMENT_BYTES = 4 * KIB
 
 
-class Links(NamedTuple):
-    """What a group has to move data with. These facts are the same on all of its ranks."""
-
-    shared_memory: bool
-    single_copy: bool
-    mpi: bool
-
-    def __str__(self) -> str:
-        shared = "shared memory with single copy" if self.single_copy else "shared memory"
-        names = [shared] * self.shared_memory + ["MPI point-to-point"] * self.mpi
-        return ", and ".join(names) or "none"
-
-
 class Protocol(NamedTuple):
     segment_elements: int
     lanes: int
@@ -37,12 +26,10 @@ class Protocol(NamedTuple):
 
 def choose_protocol(task: Task, nbytes: int, links: Links) -> Protocol:
     """Choose for the size class whose smallest message has `nbytes`."""
-    size = task.position.size
     segment_bytes = FRAME_BYTES if links.shared_memory else MPI_SEGMENT_BYTES
-    if task.op is not None and task.algorithm.single_hop and task.algorithm.chunk_count(size) == 1:
-        segment_bytes = min(segment_bytes, max(FAN_IN_BYTES // size, SMALLEST_SEGMENT_BYTES))
+    segment_bytes = min(segment_bytes, max(FAN_IN_BYTES // task.fan_in, SMALLEST_SEGMENT_BYTES))
     return Protocol(
-        segment_elements=segment_bytes // task.partial_dtype.itemsize,
+        segment_elements=whole_granules(segment_bytes // task.partial_dtype.itemsize),
         lanes=2,
         window_from=WINDOW_FROM_BYTES if links.shared_memory else NEVER,
         single_copy_from=SINGLE_COPY_FROM_BYTES if links.single_copy else NEVER,

@@ -1,6 +1,6 @@
 """Lays out a lane's scratch memory: partial results first, then what each round needs."""
 
-from hpccoll.engine.layout import LINE_BYTES, Place, chunk_elements
+from hpccoll.engine.layout import CHUNK_GRANULE, LINE_BYTES, Place, chunk_elements
 from hpccoll.engine.placement import Placement, Span
 
 
@@ -8,11 +8,20 @@ def round_up(nbytes: int, multiple: int) -> int:
     return -(-nbytes // multiple) * multiple
 
 
+def whole_granules(elements: int) -> int:
+    """Round a segment down, so that the next one is as well aligned as the first."""
+    return elements - elements % CHUNK_GRANULE
+
+
 class ScratchLayout:
-    def __init__(self, placement: Placement, segment_elements: int) -> None:
+    def __init__(
+        self, segment_elements: int, placement: Placement, holds_partials: bool = True
+    ) -> None:
         self._chunk_elements = chunk_elements(segment_elements, placement.chunk_count)
         self._segment_elements = segment_elements
-        targets = [fold.target for placed in placement.rounds for fold in placed.folds]
+        targets = [
+            fold.target for placed in placement.rounds for fold in placed.folds if holds_partials
+        ]
         itemsizes = [span.dtype.itemsize for span in targets if span.place is Place.PARTIAL]
         self._partial_bytes = round_up(segment_elements * max(itemsizes, default=0), LINE_BYTES)
         self._used = self._partial_bytes

@@ -13,7 +13,7 @@ _ALGORITHMS = (None, *sorted({algorithm.name for algorithm in ALGORITHMS}))
 
 # From the lowest bits up. The root comes last, and has the 27 bits that remain.
 _FIELD_BITS = {"call": 5, "op": 4, "algorithm": 5, "on_device": 1, "dtype": 21}
-_OTHER_DTYPE_CODES = 2 ** _FIELD_BITS["dtype"] - len(REDUCIBLE)
+_OTHER_DTYPE_CODES = (1 << _FIELD_BITS["dtype"]) - len(REDUCIBLE)
 
 
 class CallRecord(NamedTuple):
@@ -36,7 +36,7 @@ def encode(
     algorithm: str | None = None,
     on_device: bool = False,
 ) -> int:
-    codes = {
+    codes: dict[str, int] = {
         "call": CALLS.index(call),
         "op": _OPS.index(op),
         "algorithm": _ALGORITHMS.index(algorithm),

@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, check_output, check_writable
+from hpccoll.engine.cuda.program import DeviceProgram
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.layout import Status
 from hpccoll.engine.placement import gets_result
 from hpccoll.engine.shortcuts import Arguments
-from hpccoll.group.planner import Plan, Planner
+from hpccoll.group.planner import Planner
 from hpccoll.group.request import Request, check_request
 
 
@@ -49,19 +50,29 @@ class Dispatcher:
         return scalars.unbox(box, x) if out is None else out
 
     def _run(self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any) -> None:
-        with self._endpoint.refusing_on_error():
+        endpoint = self._endpoint
+        with endpoint.refusing_on_error():
             source = describe(x, "x")
             request = check_request(collective, source, op, root, algorithm, self._size)
             target = self._check_target(request, source, out)
-            plan = self._planner.plan(request, source.size)
-            staged_source, staged_target = _stage(request, source, target)
+            program, counts, units = self._planner.plan(request, source.size)
+            if isinstance(program, DeviceProgram):
+                device_call = endpoint.prepare_on_device(program, source, target)
+            else:
+                arrays = _stage(request, source, target)
+        if isinstance(program, DeviceProgram):
+            endpoint.run_on_device(device_call)
+            return
+
         # The lean entry checks layouts for itself, but leaves byte order to the dtype's identity.
         if type(x) is np.ndarray and x.dtype == request.dtype:
             arguments = Arguments(collective, op, root, algorithm, x.dtype)
-            self._endpoint.shortcuts.add(arguments, plan.counts, plan.units, plan.program)
-        self._run_staged(plan, staged_source, staged_target)
+            endpoint.shortcuts.add(arguments, counts, units, program)
+        plain_source, plain_target = arrays
+        addresses = plain_source.ctypes.data, plain_target.ctypes.data
+        endpoint.run(program, *addresses, source.size * units, keep=arrays)
         if target is not None and not target.is_plain:
-            target.owner[...] = staged_target.reshape(target.shape)
+            target.owner[...] = plain_target.reshape(target.shape)
 
     def _check_target(self, request: Request, source: Buffer, out: Any) -> Buffer | None:
         """Return where this rank's result goes, if it gets one."""
@@ -73,12 +84,6 @@ class Dispatcher:
         target = describe(out, "out")
         check_output(target, source)
         return target
-
-    def _run_staged(self, plan: Plan, source: NDArray[Any], target: NDArray[Any]) -> None:
-        source_address = source.ctypes.data
-        target_address = source_address if target is source else target.ctypes.data
-        units = source.size * plan.units
-        self._endpoint.run(plan.program, source_address, target_address, units, (source, target))
 
 
 def _stage(

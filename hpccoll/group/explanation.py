@@ -5,6 +5,7 @@ from typing import Any
 
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
+from hpccoll.engine.cuda import program
 from hpccoll.engine.protocol import choose_protocol
 from hpccoll.group.membership import Membership
 from hpccoll.group.request import check_request
@@ -15,7 +16,10 @@ from hpccoll.schedules.registry import COLLECTIVES
 SHARED_MEMORY = cost.Link(latency=0.5e-6, bandwidth=10e9)
 MPI_ON_ONE_NODE = cost.Link(latency=1e-6, bandwidth=6e9)
 NETWORK = cost.Link(latency=2e-6, bandwidth=10e9)
+GPU_DIRECT = cost.Link(latency=100e-6, bandwidth=20e9)
+GPU_STAGED = cost.Link(latency=100e-6, bandwidth=5e9)
 REDUCE_BANDWIDTH = 15e9
+GPU_REDUCE_BANDWIDTH = 500e9
 
 _KEYWORDS = {
     "all_reduce": {"op", "out", "algorithm"},
@@ -42,27 +46,35 @@ def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanati
     if unknown := kwargs.keys() - _KEYWORDS[name]:
         raise TypeError(f"{name} takes no argument {min(unknown)!r}")
     size = len(group.topology.node_of)
+    on_device = False
     if name in COLLECTIVES:
         buffer = describe(scalars.box(x) if isinstance(x, scalars.SCALAR_TYPES) else x, "x")
         op, root = kwargs.get("op", "sum"), kwargs.get("root", 0)
         request = check_request(name, buffer, op, root, kwargs.get("algorithm"), size)
         task, nbytes = group.planner.task(request, buffer.size), buffer.nbytes
+        on_device = buffer.on_device
     else:
         task, nbytes = group.planner.meeting_task(name), 0
 
     links = group.endpoint.links
-    protocol = choose_protocol(task, nbytes, links)
-    segment_bytes = protocol.segment_elements * task.dtype.itemsize
+    if on_device:
+        elements, lanes = program.segment_elements(task, links.cuda_aware), program.DEVICE_LANES
+    else:
+        elements, lanes, *_ = choose_protocol(task, nbytes, links)
+    segment_bytes = elements * task.dtype.itemsize
     link = SHARED_MEMORY if links.shared_memory else MPI_ON_ONE_NODE
     link = NETWORK if group.topology.num_nodes > 1 else link
+    if on_device:
+        link = GPU_DIRECT if links.cuda_aware else GPU_STAGED
+    reduce_bandwidth = GPU_REDUCE_BANDWIDTH if on_device else REDUCE_BANDWIDTH
     seconds = cost.predict(
-        task.algorithm, task.position, nbytes, link, REDUCE_BANDWIDTH, segment_bytes
+        task.algorithm, task.position, nbytes, link, reduce_bandwidth, segment_bytes
     )
     lines = (
         f"{name} of {nbytes} bytes: {task.algorithm.name}",
         f"  levels:    one, over {size} rank(s) on {group.topology.num_nodes} node(s)",
-        f"  links:     {links}",
-        f"  segments:  up to {segment_bytes} bytes, on {protocol.lanes} lane(s)",
+        f"  links:     {links.describe(on_device)}",
+        f"  segments:  up to {segment_bytes} bytes, on {lanes} lane(s)",
         f"  predicted: {seconds * 1e6:.1f} us, on typical hardware",
     )
     return Explanation(task.algorithm.name, lines)

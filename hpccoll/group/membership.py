@@ -61,7 +61,7 @@ class Membership:
             return None
         # The declared layout described the parent; the child inherits its outcome.
         config = dataclasses.replace(self.config, num_devices=None, num_nodes=None)
-        return comm, config, Origin(parent=self.topology, parent_rank=rank)
+        return MPI.Intracomm(comm), config, Origin(parent=self.topology, parent_rank=rank)
 
     def close(self) -> None:
         self.endpoint.close()

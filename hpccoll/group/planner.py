@@ -7,6 +7,7 @@ from hpccoll.arrays.dtypes import BYTE
 from hpccoll.config import CollectiveConfig, auto
 from hpccoll.engine import signature
 from hpccoll.engine.assembler import HostProgram
+from hpccoll.engine.cuda.program import DeviceProgram
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.placement import Task
 from hpccoll.group.request import Request
@@ -19,7 +20,7 @@ MOST_PLANS = 256
 
 
 class Plan(NamedTuple):
-    program: HostProgram
+    program: HostProgram | DeviceProgram
     counts: range  # the element counts that it serves
     units: int  # of the program, per element
 
@@ -48,8 +49,13 @@ class Planner:
             del self._plans[next(iter(self._plans))]
         task = self.task(request, count)
         smallest_bytes = size_class(count).start * request.dtype.itemsize
+        program: HostProgram | DeviceProgram
+        if request.on_device:
+            program = self._endpoint.compile_for_device(task)
+        else:
+            program = self._endpoint.compile(task, smallest_bytes)
         plan = Plan(
-            self._endpoint.compile(task, smallest_bytes),
+            program,
             self._counts_with_same_algorithm(request, count),
             units=request.dtype.itemsize // task.dtype.itemsize,
         )
@@ -87,7 +93,7 @@ class Planner:
     def _algorithm(self, request: Request, count: int) -> Algorithm:
         nbytes = count * request.dtype.itemsize
         return request.algorithm or select(
-            request.collective, nbytes, self._size, self._num_nodes, self._config
+            request.collective, nbytes, self._size, self._num_nodes, self._config, request.on_device
         )
 
     def _counts_with_same_algorithm(self, request: Request, count: int) -> range:

@@ -8,13 +8,23 @@ AUTO = "auto"
 
 
 def select(
-    collective: str, nbytes: int, size: int, num_nodes: int, config: CollectiveConfig
+    collective: str,
+    nbytes: int,
+    size: int,
+    num_nodes: int,
+    config: CollectiveConfig,
+    on_device: bool,
 ) -> Algorithm:
     scope = "local" if num_nodes == 1 else "global"
     name = getattr(config, f"{scope}_{collective}") or AUTO
     if name == AUTO and config.tree_threshold_bytes is not None:
         name = auto.tree_or_ring(nbytes, config.tree_threshold_bytes)
     if name == AUTO:
-        fastest = auto.fastest_all_reduce if collective == "all_reduce" else auto.fastest_rooted
-        name = fastest(nbytes, size, config.shared_memory and num_nodes == 1)
+        shared_memory = config.shared_memory and num_nodes == 1 and not on_device
+        if collective != "all_reduce":
+            name = auto.fastest_rooted(nbytes, size, shared_memory)
+        elif on_device:
+            name = auto.fastest_device_all_reduce(nbytes, size)
+        else:
+            name = auto.fastest_all_reduce(nbytes, size, shared_memory)
     return registry.find(collective, name)

@@ -10,7 +10,7 @@ from hpccoll.group.process_group import ProcessGroup
 if TYPE_CHECKING:
     from hpccoll.config import CollectiveConfig
 
-DEVICES = ("cpu",)
+DEVICES = ("cpu", "cuda")
 
 _world: ProcessGroup | None = None
 
@@ -18,12 +18,15 @@ _world: ProcessGroup | None = None
 def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> ProcessGroup:
     """Start MPI, and return the group of all ranks. Later calls return the same one.
 
-    From here on, an uncaught exception on any rank ends the whole job. A library should make a
-    `ProcessGroup` instead, which changes nothing process-wide.
+    With `device="cuda"` it first picks this rank's GPU. From here on, an uncaught exception on any
+    rank ends the whole job. A library should make a `ProcessGroup` instead, which changes nothing
+    process-wide.
     """
     global _world
     if device not in DEVICES:
         raise ValueError(f"device must be one of {', '.join(DEVICES)}, not {device!r}")
+    if device == "cuda":
+        return _init_with_gpu(config)
     if _world is not None and not _world._membership.endpoint.is_closed:
         if config is not None and config != _world.config:
             warnings.warn("init() has already run, so this config is not used", stacklevel=2)
@@ -34,3 +37,15 @@ def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> Proc
 
     _world = ProcessGroup._create(launch.start(), config, Origin(is_world=True))
     return _world
+
+
+def _init_with_gpu(config: CollectiveConfig | None) -> ProcessGroup:
+    from hpccoll.engine.cuda import devices
+
+    # Open MPI picks its GPU transport only if a context exists before it starts.
+    local_rank = devices.launcher_local_rank()
+    devices.select(local_rank or 0)
+    world = init(config)
+    if local_rank is None:
+        devices.select(world.local_rank)
+    return world

@@ -3,7 +3,6 @@
 from functools import reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,7 +61,7 @@ def count_wrong(result: NDArray[Any], expected: NDArray[Any], roundings: int) ->
         if result.dtype in INTEGERS:
             is_right = period == wanted
         else:
-            tolerance = roundings * float(ml_dtypes.finfo(result.dtype).eps)
+            tolerance = roundings * float(np.spacing(np.ones(1, result.dtype).real)[0])
             is_right = np.isclose(period, wanted, rtol=tolerance, atol=0)
         wrong += int(np.count_nonzero(~is_right))
     return wrong

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import hpccoll
 from hpccoll.arrays import dtypes
 from hpccoll.config.units import parse_size
+from hpccoll.group.world import DEVICES
 from hpccoll.schedules import registry
 
 DTYPES = {dtype.name: dtype for dtype in dtypes.REDUCIBLE}
@@ -32,6 +34,7 @@ def add_command(commands: Any) -> None:
     add("-d", "--datatype", type=_alias(DTYPE_ALIASES), default="float32", choices=DTYPES)
     add("-o", "--op", type=_alias(OP_ALIASES), default="sum", choices=dtypes.OPS)
     add("--algorithm", type=str.lower, default="auto", help="run this one (default: auto)")
+    add("--device", default="cpu", choices=DEVICES, help="where the arrays are (default: cpu)")
     add("--empty", action="store_true", help="use arrays from ProcessGroup.empty()")
     add("--compare", action="store_true", help="also time the loaded MPI's own call")
     add("--json", action="store_true", help="print JSON instead of the table")
@@ -43,15 +46,22 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     except (TypeError, ValueError) as error:
         parser.error(str(error))
 
-    from hpccoll.cli.bench.run import run  # starts MPI
+    try:
+        world = hpccoll.init(device=options.device)
+    except hpccoll.HpccollError as error:
+        parser.exit(1, f"{parser.prog}: error: {error}\n")
 
-    return run(options)
+    from hpccoll.cli.bench.run import run  # imports MPI, which must come after the GPU is picked
+
+    return run(world, options)
 
 
 def _check(options: argparse.Namespace) -> None:
     dtype = DTYPES[options.datatype]
     if options.minbytes > options.maxbytes:
         raise ValueError(f"-b is {options.minbytes} bytes, more than -e, {options.maxbytes}")
+    if options.empty and options.device != "cpu":
+        raise ValueError("--empty gives host arrays, so it cannot go with --device cuda")
     if options.algorithm != "auto":
         registry.find(options.collective, options.algorithm)
     if options.collective == "broadcast":

@@ -2,20 +2,25 @@
 
 import argparse
 import statistics
+import sys
 from typing import Any
 
 import hpccoll
+from hpccoll.cli.bench import gpu
 from hpccoll.cli.bench.options import DTYPES
 from hpccoll.cli.bench.report import MICROSECONDS, Report, rates
 from hpccoll.cli.bench.trial import Trial, Workload, slowest
+from hpccoll.engine.cuda.awareness import mpi_is_cuda_aware
 from hpccoll.group.launch import library_name
 
 
-def run(options: argparse.Namespace) -> int:
-    world = hpccoll.init()
+def run(world: hpccoll.ProcessGroup, options: argparse.Namespace) -> int:
+    on_device = options.device == "cuda"
+    if on_device and options.compare and not (world.config.cuda_aware or mpi_is_cuda_aware()):
+        sys.exit("hpccoll bench: error: --compare on a GPU needs a CUDA-aware MPI, and this is not")
     algorithm = None if options.algorithm == "auto" else options.algorithm
     dtype = DTYPES[options.datatype]
-    workload = Workload(options.collective, dtype, options.op, algorithm, options.empty)
+    workload = Workload(options.collective, dtype, options.op, algorithm, options.empty, on_device)
     report = Report(_setting(world, workload), options.compare, options.json, world.rank)
     for count in _counts(options, dtype.itemsize):
         report.add(_measure(world, workload, count, options, report))
@@ -23,14 +28,15 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _setting(world: hpccoll.ProcessGroup, workload: Workload) -> dict[str, Any]:
+    host_arrays = "empty()" if workload.use_empty else "NumPy"
     return {
         "hpccoll": hpccoll.__version__,
         "collective": workload.collective,
         "ranks": world.size,
         "nodes": world.num_nodes,
         "mpi": library_name(),
-        "links": str(world._membership.endpoint.links),
-        "arrays": "empty()" if workload.use_empty else "NumPy",
+        "links": world._membership.endpoint.links.describe(workload.on_device),
+        "arrays": gpu.describe_arrays(world) if workload.on_device else host_arrays,
     }
 
 

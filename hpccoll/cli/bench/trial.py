@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 from hpccoll import ProcessGroup
 from hpccoll.arrays.dtypes import FLOAT32, HALVES, DType
-from hpccoll.cli.bench import data
+from hpccoll.cli.bench import data, gpu
 
 # A shorter call is timed in batches, since the clock and the barrier would blur a single one.
 TIMED_ALONE_FROM_BYTES = 64 * 1024
@@ -22,6 +22,7 @@ class Workload(NamedTuple):
     op: str = "sum"
     algorithm: str | None = None
     use_empty: bool = False
+    on_device: bool = False
 
 
 class Contender(NamedTuple):
@@ -34,6 +35,8 @@ class Trial:
         self._group = group
         self._workload = workload
         self._input = np.resize(data.contribution(group.rank, count, workload.dtype), count)
+        if workload.on_device:
+            self._input = gpu.upload(self._input)
         self.nbytes = self._input.nbytes
         self._calls = 1 if self.nbytes >= TIMED_ALONE_FROM_BYTES else BATCH_CALLS
         # MPI always gets an ordinary array, which may have huge pages where a shared one has not.
@@ -47,6 +50,8 @@ class Trial:
         call = contender.call
         roots = [(first_root + index) % self._group.size for index in range(self._calls)]
         contender.x[...] = self._input
+        if self._workload.on_device:
+            gpu.synchronize()
         self._group.comm.Barrier()
         start = time.perf_counter()
         for root in roots:
@@ -59,6 +64,7 @@ class Trial:
         root = group.size - 1
         x[...] = self._input
         self.ours.call(root)
+        x = x.get() if workload.on_device else x
         if workload.collective == "broadcast":
             expected, roundings = data.contribution(root, x.size, x.dtype), 0
         elif workload.collective == "reduce" and group.rank != root:

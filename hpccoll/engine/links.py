@@ -1,0 +1,45 @@
+"""Finds out what a group has to move data with. What one rank lacks, all do without."""
+
+from typing import NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from hpccoll.config import CollectiveConfig
+from hpccoll.engine.cuda.awareness import mpi_is_cuda_aware
+from hpccoll.engine.mailboxes import Mailboxes, bytes_per_rank
+from hpccoll.engine.node import Node, share
+
+
+class Links(NamedTuple):
+    """The same on every rank."""
+
+    shared_memory: bool
+    single_copy: bool
+    mpi: bool
+    cuda_aware: bool
+
+    def describe(self, on_device: bool) -> str:
+        if on_device:
+            return "CUDA-aware MPI" if self.cuda_aware else "MPI, staged through pinned memory"
+        shared = "shared memory with single copy" if self.single_copy else "shared memory"
+        names = [shared] * self.shared_memory + ["MPI point-to-point"] * self.mpi
+        return ", and ".join(names) or "none"
+
+
+def connect(
+    comm: MPI.Intracomm, node: Node, config: CollectiveConfig
+) -> tuple[Mailboxes | None, Links]:
+    local_size = len(node.ranks)
+    is_alone = local_size == 1 or not config.shared_memory
+    single_copy = config.shared_memory and node.allows_single_copy()
+    cuda_aware = mpi_is_cuda_aware() if config.cuda_aware is None else config.cuda_aware
+    facts = np.array([is_alone, single_copy, cuda_aware])
+    comm.Allreduce(MPI.IN_PLACE, facts, MPI.LAND)
+    all_are_alone, single_copy, cuda_aware = facts.tolist()
+
+    memory = None if all_are_alone else share(comm, node, bytes_per_rank(local_size))
+    if memory is None:
+        return None, Links(False, False, mpi=comm.size > 1, cuda_aware=cuda_aware)
+    links = Links(True, single_copy, mpi=local_size < comm.size, cuda_aware=cuda_aware)
+    return Mailboxes(memory, node, comm.rank), links
