@@ -33,14 +33,14 @@ def load(name: str, sources: Path, build: Callable[[], Any]) -> int:
     """
     with _lock:
         if name not in _addresses:
-            file_name = f"{name}-{_version_of(sources)}.o"
+            file_name = f"{name}-{version_of(sources)}.o"
             code = store.fetch(file_name, lambda: _object_code(build()))
             _addresses[name] = _link(code)
         return _addresses[name]
 
 
 @cache
-def _version_of(sources: Path) -> str:
+def version_of(sources: Path) -> str:
     """Digest everything that the machine code depends on."""
     digest = hashlib.sha256()
     for folder in (Path(__file__).parent, sources):

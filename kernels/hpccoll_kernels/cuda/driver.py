@@ -79,7 +79,7 @@ class _Kernel:
 
         major, minor = capability
         platform = f"sm_{major}{minor}-driver_{_result(driver.cuDriverGetVersion())}"
-        version = native._version_of(Path(__file__).parent)
+        version = native.version_of(Path(__file__).parent)
         return store.fetch(f"{self._name}-{platform}-{version}.cubin", build)
 
 
