@@ -1,0 +1,104 @@
+"""Ranks that disagree are told so, on both links, and no array is overrun."""
+
+import numpy as np
+import pytest
+
+import hpccoll
+from hpccoll import CollectiveConfig, GroupBrokenError, MismatchError, ProcessGroup
+from support.calls import assert_usable
+from support.jobs import assert_finished, in_job
+
+both_links = pytest.mark.parametrize("shared_memory", [True, False])
+
+
+def ones(count=4, dtype="float32"):
+    return np.ones(count, dtype)
+
+
+def refused(group):
+    with pytest.raises(ValueError, match="op"):
+        group.all_reduce(ones(), "add")
+    group.all_reduce(ones())
+
+
+def all_reduce(group):
+    group.all_reduce(ones())
+
+
+# What the other ranks do, what the last rank does, and what the error must show.
+DISAGREEMENTS = [
+    (all_reduce, lambda g: g.all_reduce(ones(2)), ["4 x float32", "2 x float32"]),
+    (all_reduce, lambda g: g.all_reduce(ones(0)), ["4 x float32", "0 x float32"]),
+    (all_reduce, lambda g: g.all_reduce(ones(4, "int32")), ["4 x float32", "4 x int32"]),
+    (all_reduce, lambda g: g.all_reduce(ones(), "max"), ["op=sum", "op=max"]),
+    (all_reduce, lambda g: g.broadcast(ones()), ["all_reduce(", "broadcast("]),
+    (all_reduce, lambda g: g.barrier(), ["all_reduce(", "barrier()"]),
+    (all_reduce, lambda g: g.close(), ["all_reduce(", "close()"]),
+    (all_reduce, lambda g: g.split(0), ["all_reduce(", "split()"]),
+    (all_reduce, refused, ["call 3"]),
+    (lambda g: g.all_reduce(0), lambda g: g.all_reduce(0.5), ["int64", "float64"]),
+    (
+        lambda g: g.all_reduce(ones(), algorithm="ring"),
+        lambda g: g.all_reduce(ones(), algorithm="tree"),
+        ["algorithm=ring", "algorithm=tree"],
+    ),
+    (  # every rank waits to receive, so no message shows the mismatch
+        lambda g: g.broadcast(ones(), root=g.size - 1),
+        lambda g: g.broadcast(ones(), root=0),
+        ["root=0", "root=2"],
+    ),
+]
+
+
+def new_group(**settings):
+    """A mismatch that goes unnoticed then fails as a timeout."""
+    return ProcessGroup(hpccoll.init().comm, CollectiveConfig(timeout=30, **settings))
+
+
+def error_of(group, call):
+    """Return the mismatch's text. A rank that only sends learns of it when it next waits."""
+    try:
+        call(group)
+        group.barrier()
+    except (MismatchError, GroupBrokenError) as error:
+        errors = group.comm.allgather(error)
+        return next(str(each) for each in errors if isinstance(each, MismatchError))
+    pytest.fail("the mismatch went unnoticed")
+
+
+@both_links
+@in_job(3, check=assert_finished)
+def test_the_error_shows_each_sides_call(shared_memory):
+    for usual, odd, fragments in DISAGREEMENTS:
+        group = new_group(shared_memory=shared_memory)
+        assert_usable(group)
+        message = error_of(group, odd if group.rank == group.size - 1 else usual)
+        assert all(fragment in message for fragment in fragments), (fragments, message)
+        for later_call in (all_reduce, ProcessGroup.barrier):
+            with pytest.raises(GroupBrokenError):
+                later_call(group)
+        group.close()
+    assert_usable(hpccoll.init())
+
+
+@both_links
+@in_job(2, check=assert_finished)
+def test_nothing_of_a_mismatched_peer_is_written_anywhere(shared_memory):
+    switch = 1000  # elements, between the tree and the ring
+    for counts in [(4, 2), (switch - 1, switch), (10, 500_000), (500_000, 400_000)]:
+        for name in ("all_reduce", "broadcast"):
+            group = new_group(shared_memory=shared_memory, tree_threshold_bytes=4 * switch)
+            arena = np.full(3 * max(counts), group.rank + 1, np.float32)
+            x = arena[max(counts) :][: counts[group.rank]]
+            message = error_of(group, lambda g, name=name, x=x: getattr(g, name)(x))
+            assert all(f"{count} x float32" in message for count in counts), message
+            assert (arena == group.rank + 1).all()
+
+
+@both_links
+@in_job(2, check=assert_finished)
+def test_close_reports_that_every_rank_was_its_own_root(shared_memory):
+    group = new_group(shared_memory=shared_memory)
+    group.broadcast(ones(), root=group.rank)
+    with pytest.raises(MismatchError, match=r"(?s)call 1.*root=0.*root=1"):
+        group.close()

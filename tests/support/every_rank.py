@@ -1,0 +1,40 @@
+"""A pytest plugin for runs on many ranks: rank 0 shows progress, and any failure ends the job."""
+
+import os
+import sys
+import time
+
+import pytest
+import pytest_mpi
+from mpi4py import MPI
+
+WORLD = MPI.COMM_WORLD
+# Ranks take turns, so a failure that all of them have is shown once.
+TURN_SECONDS = 0.3
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    del pytest_mpi.MPIPlugin.pytest_terminal_summary  # a page about MPI, after every run
+    if WORLD.rank != 0:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+
+
+def pytest_runtest_logreport(report):
+    if report.failed:
+        _end_job(report)
+
+
+def pytest_collectreport(report):
+    if report.failed:
+        _end_job(report)
+
+
+def _end_job(report):
+    """The other ranks would otherwise wait for this one in their next collective."""
+    time.sleep(WORLD.rank * TURN_SECONDS)
+    heading = f"FAILED on rank {WORLD.rank} of {WORLD.size}: {report.nodeid}"
+    sys.stderr.write(f"\n{report.longreprtext}\n{report.capstderr}\n{heading}\n")
+    sys.stderr.flush()
+    time.sleep(TURN_SECONDS / 2)  # an abort can overtake the output
+    WORLD.Abort(1)

@@ -1,0 +1,17 @@
+"""The sizes at which the engine changes how it carries a message."""
+
+from hpccoll.engine import layout, protocol
+
+THRESHOLD_BYTES = (
+    layout.INLINE_BYTES,
+    layout.GREETING_PAYLOAD_BYTES,
+    protocol.WINDOW_FROM_BYTES,
+    protocol.SINGLE_COPY_FROM_BYTES,
+)
+SEGMENT_BYTES = (layout.FRAME_BYTES, protocol.MPI_SEGMENT_BYTES)
+# Enough segments for every lane to come round again, the last of them short.
+MANY_SEGMENTS_BYTES = (layout.LANES + 1) * max(SEGMENT_BYTES) + 24
+
+
+def counts_around(limits, itemsize):
+    return sorted({nbytes // itemsize + step for nbytes in limits for step in (-1, 0, 1)})

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+from hpccoll.engine.layout import Place
+from hpccoll.engine.placement import Task, place
+from hpccoll.schedules.registry import ALGORITHMS
+from hpccoll.schedules.steps import Position
+
+SIZE = 6
+REDUCTIONS = [entry for entry in ALGORITHMS if entry.collective != "broadcast"]
+pytestmark = pytest.mark.parametrize("entry", REDUCTIONS, ids=lambda e: f"{e.collective}-{e.name}")
+
+
+def folds(entry, rank):
+    task = Task(entry, Position(rank, SIZE), "mean", np.dtype("float16"), signature=0)
+    return [fold for placed in place(task).rounds for fold in placed.folds]
+
+
+def test_only_a_finished_result_is_divided_and_rounded(entry):
+    seen = {
+        (f.target.place, f.op, f.target.dtype.name) for r in range(SIZE) for f in folds(entry, r)
+    }
+    assert seen - {(Place.PARTIAL, "sum", "float32")} == {(Place.OUTPUT, "mean", "float16")}
+
+
+def test_the_input_is_never_written_nor_the_output_of_a_rank_without_a_result(entry):
+    allowed = {Place.PARTIAL} if entry.collective == "reduce" else {Place.PARTIAL, Place.OUTPUT}
+    assert {f.target.place for rank in range(1, SIZE) for f in folds(entry, rank)} <= allowed
