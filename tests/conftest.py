@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ MPI_TESTS = Path(__file__).parent / "mpi"
 def pytest_configure(config):
     if config.getoption("--with-mpi", default=False):
         config.pluginmanager.import_plugin("support.every_rank")
+    else:
+        # A test that is interrupted ends the job it has launched; one that is killed cannot.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,6 +1,7 @@
 """What the Makefile runs: every launch under a timeout, on whichever MPI is installed."""
 
 import argparse
+import signal
 import sys
 
 from support import launch
@@ -52,6 +53,7 @@ def main():
         command.set_defaults(run=lambda options, run=run: run(options.ranks, *options.arguments))
 
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the job is ended too
     try:
         return options.run(options)
     except launch.JobError as error:

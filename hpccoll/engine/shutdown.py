@@ -1,6 +1,7 @@
 """What outlives a group: unfinished farewells, broken groups' memory, forks and the exit."""
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from mpi4py import MPI
 
@@ -106,6 +107,33 @@ def _at_exit() -> None:
 def _after_fork() -> None:
     for endpoint in _endpoints:
         endpoint.forget()
+    if MPI.Is_initialized() and not MPI.Is_finalized():
+        _leave_before_finalize()
+
+
+def _leave_before_finalize() -> None:
+    """Keep mpi4py from finalizing MPI in a forked child, over its parent's connections.
+
+    That cannot be turned off once mpi4py is imported, so the child leaves first, by `os._exit` as
+    the children of multiprocessing do. Exit handlers are not told the status, hence the wrapper.
+    """
+    status = 0
+    python_exit = sys.exit
+
+    def remember_status(code: str | int | None = None, /) -> NoReturn:
+        nonlocal status
+        status = code if isinstance(code, int) else int(code is not None)
+        python_exit(code)
+
+    def leave() -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        has_uncaught_exception = hasattr(sys, "last_value")
+        os._exit(status or int(has_uncaught_exception))
+
+    sys.exit = remember_status
+    atexit.register(leave)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -32,7 +32,7 @@ def links_of(group):
 def test_all_fall_back_to_mpi_when_one_rank_cannot_have_shared_memory():
     world = hpccoll.init()
     if world.rank == 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     with ProcessGroup(world.comm) as group:
         assert "shared memory" in links_of(world)
         assert "shared memory" not in links_of(group)
