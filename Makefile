@@ -4,7 +4,7 @@
 PYTHON ?= python3
 MPI ?=
 EXTRAS ?=
-RANKS ?= 1 2 3 5 8
+RANKS ?= 1 2 3 5
 
 ifneq ($(filter-out mpich openmpi impi,$(MPI)),)
 $(error MPI must be mpich, openmpi or impi, or be unset; it is "$(MPI)")

@@ -26,7 +26,7 @@ class Call(NamedTuple):
     out_layout: Callable | None = None  # None is in place
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=128)
 def contribution(rank, shape, dtype, seed=0):
     generator = np.random.default_rng([seed, rank])
     dtype, count = np.dtype(dtype), int(np.prod(shape))
@@ -42,7 +42,7 @@ def contribution(rank, shape, dtype, seed=0):
     return values.reshape(shape)
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=128)
 def reduction(op, size, shape, dtype, seed=0):
     sources = [contribution(rank, shape, dtype, seed).ravel() for rank in range(size)]
     case = SimpleNamespace(op=op, target=np.dtype(dtype))
