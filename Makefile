@@ -19,7 +19,7 @@ INSTALLED := $(VENV)/has-
 READY := $(VENV)/ready $(addprefix $(INSTALLED),$(subst $(comma), ,$(EXTRAS)))
 CAN_LOAD_MPI := MPI4PY_RC_INITIALIZE=0 $(BIN)/python -c "import mpi4py.MPI" 2>/dev/null
 
-.PHONY: run test test-slow lint venv
+.PHONY: run test test-slow test-gpu lint venv
 
 run: $(READY)
 	$(BIN)/python tests/run.py launch 2 -m hpccoll bench all_reduce --compare
@@ -29,6 +29,10 @@ test: $(READY) $(INSTALLED)test
 
 test-slow: $(READY) $(INSTALLED)test
 	$(BIN)/python tests/run.py slow
+
+# In the active environment, since GPU nodes often have no network to build one with.
+test-gpu:
+	PYTHONPATH="$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tests/run.py gpu
 
 lint: $(READY) $(INSTALLED)lint
 	$(BIN)/ruff check .

@@ -3,14 +3,22 @@ from pathlib import Path
 
 import pytest
 
+import hpccoll
+
 pytest.register_assert_rewrite("support")
 
-MPI_TESTS = Path(__file__).parent / "mpi"
+RUN_ON_RANKS = [Path(__file__).parent / name for name in ("mpi", "device")]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="with --with-mpi, use a real GPU")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     if config.getoption("--with-mpi", default=False):
+        if config.getoption("--gpu"):
+            hpccoll.init(device="cuda")  # a CUDA-aware MPI wants the context before it starts
         config.pluginmanager.import_plugin("support.every_rank")
     else:
         # A test that is interrupted ends the job it has launched; one that is killed cannot.
@@ -19,6 +27,6 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """Importing these tests starts MPI, which a process that launches jobs must not do."""
-    if collection_path == MPI_TESTS and not config.getoption("--with-mpi", default=False):
+    if collection_path in RUN_ON_RANKS and not config.getoption("--with-mpi", default=False):
         return True
     return None

@@ -1,6 +1,7 @@
 """What the Makefile runs: every launch under a timeout, on whichever MPI is installed."""
 
 import argparse
+import importlib.util
 import signal
 import sys
 
@@ -9,6 +10,14 @@ from support import launch
 PYTEST = ("-m", "pytest", "-q")
 SECONDS_IN_ONE_PROCESS = 1200
 SECONDS_ON_RANKS = 600
+DEVICE_RANKS = (2, 3)
+GPU_BENCH = "-m hpccoll bench --device cuda -b 1M -e 256M -f 4 -n 15 -w 3".split()  # noqa: SIM905
+EXIT_UNLESS_CUDA_AWARE = """
+import hpccoll
+hpccoll.init(device="cuda")
+from hpccoll.engine.cuda.awareness import mpi_is_cuda_aware
+raise SystemExit(not mpi_is_cuda_aware())
+"""
 
 
 def in_one_process(marks):
@@ -17,18 +26,44 @@ def in_one_process(marks):
     return launch.run(command, timeout=SECONDS_IN_ONE_PROCESS, capture=False).status
 
 
-def on_ranks(ranks, *selection):
+def on_ranks(ranks, *selection, env=None):
     print(f"== {' '.join(selection)} on {ranks} rank(s)", flush=True)
-    return python_job(ranks, *PYTEST, "--with-mpi", "-pno:cacheprovider", *selection)
+    return python_job(ranks, *PYTEST, "--with-mpi", "-pno:cacheprovider", *selection, env=env)
 
 
-def python_job(ranks, *arguments):
-    return launch.mpiexec(ranks, *arguments, timeout=SECONDS_ON_RANKS, capture=False).status
+def python_job(ranks, *arguments, env=None):
+    return launch.mpiexec(ranks, *arguments, env=env, timeout=SECONDS_ON_RANKS, capture=False).status
 
 
 def suite(rank_counts):
     failed = ["one process"] if in_one_process("not slow and not gpu") else []
     failed += [f"{ranks} rank(s)" for ranks in rank_counts if on_ranks(ranks, "tests/mpi")]
+    if importlib.util.find_spec("numba_cuda") is None:
+        print("== tests/device is skipped: it needs the extra cuda12 or cuda13")
+    else:
+        for ranks in DEVICE_RANKS:
+            if on_ranks(ranks, "tests/device", env={"NUMBA_ENABLE_CUDASIM": "1"}):
+                failed.append(f"{ranks} simulated GPUs")
+    return verdict(failed)
+
+
+def gpu_suite():
+    """The kernels' tests come first, and leave the compile cache warm for the rest."""
+    print("== tests/gpu", flush=True)
+    kernels = launch.run([sys.executable, *PYTEST, "tests/gpu"], timeout=SECONDS_ON_RANKS, capture=False)
+    statuses = {"the kernels": kernels.status}
+    for ranks in DEVICE_RANKS:
+        statuses[f"{ranks} ranks"] = on_ranks(ranks, "--gpu", "tests/device")
+    statuses["the kernel benchmark"] = python_job(1, "benchmarks/gpu_kernel.py")
+    is_cuda_aware = python_job(1, "-c", EXIT_UNLESS_CUDA_AWARE) == 0
+    for route in ("true", "false") if is_cuda_aware else ("false",):
+        command = [*GPU_BENCH, "--compare"] if is_cuda_aware else GPU_BENCH
+        env = {"HPCCOLL_CUDA_AWARE": route}
+        statuses[f"the benchmark with cuda_aware={route}"] = python_job(2, *command, env=env)
+    return verdict([name for name, status in statuses.items() if status])
+
+
+def verdict(failed):
     return f"FAILED on: {', '.join(failed)}" if failed else 0
 
 
@@ -42,6 +77,9 @@ def main():
 
     command = commands.add_parser("slow", help="the slow tests")
     command.set_defaults(run=lambda _: in_one_process("slow and not gpu"))
+
+    command = commands.add_parser("gpu", help="the tests and benchmarks that need a GPU")
+    command.set_defaults(run=lambda _: gpu_suite())
 
     for name, run, summary in [
         ("mpi", on_ranks, "pytest with these arguments, on every rank"),

@@ -8,7 +8,7 @@ SMALL_GROUP_OVER_MPI = 4
 SMALL_GROUP_OF_DEVICES = 8
 
 # In one shot each rank reads size times the message, which pays only while latency dominates.
-ONE_SHOT_TRAFFIC_BYTES = 32 * KIB
+ONE_SHOT_TRAFFIC_BYTES = 8 * KIB
 LATENCY_BOUND_BYTES = 16 * KIB
 DEVICE_LATENCY_BOUND_BYTES = 1024 * KIB
 
@@ -24,8 +24,13 @@ def fastest_all_reduce(nbytes: int, size: int, shared_memory: bool) -> str:
     return "recursive_doubling" if nbytes < LATENCY_BOUND_BYTES else "rabenseifner"
 
 
-def fastest_rooted(nbytes: int, size: int, shared_memory: bool) -> str:
-    """Choose for reduce and broadcast."""
+def fastest_reduce(nbytes: int, size: int, shared_memory: bool) -> str:
+    if not is_small_group(size, shared_memory):
+        return "tree"
+    return "direct" if nbytes < LATENCY_BOUND_BYTES else "scatter_gather"
+
+
+def fastest_broadcast(nbytes: int, size: int, shared_memory: bool) -> str:
     return "direct" if is_small_group(size, shared_memory) else "tree"
 
 

@@ -35,6 +35,7 @@ class ReduceStrategy(Strategy):
     RING = auto()
     TREE = auto()
     DIRECT = auto()
+    SCATTER_GATHER = auto()
 
 
 class BroadcastStrategy(Strategy):

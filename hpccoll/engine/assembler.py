@@ -20,6 +20,7 @@ class HostProgram:
         for placed in placement.rounds:
             assembler.add_round(placed)
         self.instructions = (Instruction * len(assembler.instructions))(*assembler.instructions)
+        self.lanes = protocol.lanes
         self.scratch_bytes = assembler.scratch.nbytes
         self._header = Program(
             instructions=ctypes.addressof(self.instructions),
@@ -153,16 +154,10 @@ def _find_loans(
     """
     if not task.algorithm.single_hop:
         return set(), set()
-    sent = set()
-    received: set[Route] = set()
-    reduced: set[Route] = set()
-    for placed in placement.rounds:
-        for message in placed.incoming():
-            is_operand = message.span.place is Place.LANDING
-            (reduced if is_operand else received).add(_key(message))
-        for send in placed.sends:
-            if send.peer in edges:
-                sent.add((_key(send), send.span.place))
-    lent = {route for route in received if (route, Place.INPUT) in sent}
-    borrowed = {route for route in reduced if (route, Place.OUTPUT) in sent}
-    return lent, borrowed
+    sends = [send for placed in placement.rounds for send in placed.sends if send.peer in edges]
+    incoming = [message for placed in placement.rounds for message in placed.incoming()]
+    contributed = {_key(send) for send in sends if send.span.place is Place.INPUT}
+    returned = {_key(send) for send in sends if send.span.place is not Place.INPUT}
+    operands = {_key(message) for message in incoming if message.span.place is Place.LANDING}
+    results = {_key(message) for message in incoming if message.span.place is not Place.LANDING}
+    return contributed & results, operands & returned

@@ -47,8 +47,7 @@ class HostEngine:
         self._comm = comm
         self._run = _RunFunction(machine_code.run_address())
         self._allocations: list[Any] = []
-        self._scratch = np.empty(0, np.uint8)
-        self._scratch_per_lane = 0
+        self._scratch = [np.empty(0, np.uint8)] * LANES
         self._windows = WindowTable(node)
         self._history = (Fingerprint * HISTORY_LENGTH)()
         self._lanes = (Lane * LANES)(*(self._new_lane(index) for index in range(LANES)))
@@ -65,17 +64,13 @@ class HostEngine:
 
     def reserve(self, program: HostProgram) -> None:
         """Grow the lanes' scratch memory to what `program` needs."""
-        if program.scratch_bytes <= self._scratch_per_lane:
-            return
-        self._scratch = np.empty(LANES * program.scratch_bytes + LINE_BYTES, np.uint8)
-        self._scratch_per_lane = program.scratch_bytes
-        start = round_up(self._scratch.ctypes.data, LINE_BYTES)
-        for lane in self._lanes:
-            lane.scratch = start + lane.index * program.scratch_bytes
+        for index in range(program.lanes):
+            if len(self._scratch[index]) < program.scratch_bytes + LINE_BYTES:
+                self._scratch[index] = np.empty(program.scratch_bytes + LINE_BYTES, np.uint8)
+                self._lanes[index].scratch = round_up(self._scratch[index].ctypes.data, LINE_BYTES)
 
     def release_scratch(self) -> None:
-        self._scratch = np.empty(0, np.uint8)
-        self._scratch_per_lane = 0
+        self._scratch = [np.empty(0, np.uint8)] * LANES
 
     def start(self, program: int, source: int = 0, target: int = 0, elements: int = 0) -> Status:
         self.state.state = layout.State.RUNNING  # while the GIL still keeps other threads out

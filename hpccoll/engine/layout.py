@@ -227,6 +227,7 @@ class Program(ctypes.Structure):
     lanes: int
     window_from: int  # bytes from which a message is read in its window
     single_copy_from: int  # bytes from which the kernel copies a message
+    stream_from: int  # bytes from which a frame is filled past the cache
     writes_output: int
 
 

@@ -142,8 +142,9 @@ class _Placer:
         op = task.op
         if task.writes_output and self._last_written[step.chunks.start] == index:
             return Fold(op, operands, self._move(step.chunks, Place.OUTPUT))
-        unfinished_op = "sum" if op == "mean" else op
-        return Fold(unfinished_op, operands, self._move(step.chunks, Place.PARTIAL))
+        if op == "mean" and not task.algorithm.single_hop:
+            op = "sum"  # only the fold that finishes a value divides
+        return Fold(op, operands, self._move(step.chunks, Place.PARTIAL))
 
     def _current(self, chunks: range) -> Span:
         where = self._places[chunks.start]

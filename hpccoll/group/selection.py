@@ -21,8 +21,10 @@ def select(
         name = auto.tree_or_ring(nbytes, config.tree_threshold_bytes)
     if name == AUTO:
         shared_memory = config.shared_memory and num_nodes == 1 and not on_device
-        if collective != "all_reduce":
-            name = auto.fastest_rooted(nbytes, size, shared_memory)
+        if collective == "broadcast":
+            name = auto.fastest_broadcast(nbytes, size, shared_memory)
+        elif collective == "reduce":
+            name = auto.fastest_reduce(nbytes, size, shared_memory)
         elif on_device:
             name = auto.fastest_device_all_reduce(nbytes, size)
         else:

@@ -26,6 +26,19 @@ def reduce_complexity(size: int, arity: int) -> Complexity:
     return Complexity(rounds=1, traffic=size - 1, reduced=size - 1)
 
 
+def scatter_gather(position: Position) -> Iterator[Round]:
+    """Rank j reduces chunk j of p, then sends the result to the root, so all share the work.
+
+    Steps: 2. Bytes: 2n(p - 1)/p.
+    Source: MPICH's reduce-scatter and gather reduce, with both halves made direct.
+    """
+    yield _reduce_own_chunk(position)
+    if position.rank == position.root:
+        yield _gather(position)
+    else:
+        yield [Send(position.root, chunk(position.rank))]
+
+
 def broadcast(position: Position) -> Iterator[Round]:
     """The root sends its message to every other rank.
 
@@ -77,20 +90,23 @@ def two_shot(position: Position) -> Iterator[Round]:
     Steps: 2. Bytes: 2n(p - 1)/p.
     Source: TensorRT-LLM's two-shot all-reduce.
     """
-    peers = _peers(position)
-    own_chunk = chunk(position.rank)
-
-    scatter = [Send(peer, chunk(peer)) for peer in peers]
-    yield [*scatter, Reduce(_all_ranks(position), own_chunk)]
-
-    share = [Send(peer, own_chunk) for peer in peers]
-    gather = [Receive(peer, chunk(peer)) for peer in peers]
-    yield [*share, *gather]
+    yield _reduce_own_chunk(position)
+    share = [Send(peer, chunk(position.rank)) for peer in _peers(position)]
+    yield [*share, *_gather(position)]
 
 
 def two_shot_complexity(size: int, arity: int) -> Complexity:
     others_share = (size - 1) / size
     return Complexity(rounds=2, traffic=2 * others_share, reduced=others_share)
+
+
+def _reduce_own_chunk(position: Position) -> Round:
+    scatter = [Send(peer, chunk(peer)) for peer in _peers(position)]
+    return [*scatter, Reduce(_all_ranks(position), chunk(position.rank))]
+
+
+def _gather(position: Position) -> Round:
+    return [Receive(peer, chunk(peer)) for peer in _peers(position)]
 
 
 def _all_ranks(position: Position) -> tuple[int, ...]:

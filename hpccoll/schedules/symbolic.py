@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.rules import ScheduleError
 from hpccoll.schedules.steps import Position, Receive, Reduce, Schedule, Send, Step
 
@@ -45,9 +46,11 @@ class SymbolicRank:
     """
 
     def __init__(
-        self, collective: str, position: Position, schedule: Schedule, forest: Forest
+        self, algorithm: Algorithm, position: Position, schedule: Schedule, forest: Forest
     ) -> None:
+        collective = algorithm.collective
         self.rank = position.rank
+        self._single_hop = algorithm.single_hop
         self.rounds = schedule.rounds
         self.gets_result = collective != "reduce" or position.rank == position.root
         self._contribution = Value(1 << position.rank)
@@ -75,7 +78,8 @@ class SymbolicRank:
         for index, chunk_operands in zip(step.chunks, zip(*operands, strict=True), strict=True):
             value = self._forest.combine(chunk_operands)
             self.values[index] = value
-            if self.gets_result and self._last_writing_round[index] == round_index:
+            is_result = self.gets_result and self._last_writing_round[index] == round_index
+            if is_result or self._single_hop:
                 self.check_finished(index)
             elif self._is_finished(value):
                 raise ScheduleError(f"{step} finishes chunk {index} but is not this rank's result")

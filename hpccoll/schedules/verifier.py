@@ -34,7 +34,7 @@ def verify(algorithm: Algorithm, size: int, root: int = 0, arity: int = 2) -> Pr
         schedule = algorithm.schedule(position)
         _check_rounds(algorithm, position, schedule)
         schedules.append(schedule)
-        ranks.append(SymbolicRank(algorithm.collective, position, schedule, forest))
+        ranks.append(SymbolicRank(algorithm, position, schedule, forest))
 
     rounds = dry_run(ranks)
     results = _agreed_results([rank for rank in ranks if rank.gets_result])

@@ -44,6 +44,8 @@ class Trial:
         x = group.empty(count, workload.dtype) if workload.use_empty else ordinary
         self.ours = Contender(x, _our_call(group, workload, x))
         self.mpi = Contender(ordinary, _mpi_call(group.comm, workload, ordinary))
+        for root in range(group.size if workload.collective != "all_reduce" else 1):
+            self.ours.call(root)  # each root has a plan of its own, made on first use
 
     def sample(self, contender: Contender, first_root: int) -> float:
         """Return this rank's seconds per call, on a freshly written buffer."""

@@ -1,7 +1,7 @@
 """What the loop and both links share: views of the layout, spans, and the fingerprint check."""
 
 from hpccoll.engine import layout
-from hpccoll.engine.compiled.machine import accessor, address_of, compiled, copy, store
+from hpccoll.engine.compiled.machine import COPY_BYTES, copy_line, stream_line, fence_streams, accessor, address_of, compiled, copy, store
 from hpccoll.engine.layout import (
     FINGERPRINT_BYTES,
     Engine,
@@ -18,6 +18,7 @@ MISMATCH = layout.Status.MISMATCH.value
 INPUT = layout.Place.INPUT.value
 OUTPUT = layout.Place.OUTPUT.value
 PARTIAL = layout.Place.PARTIAL.value
+SHORT_COPY_BYTES = 2048
 
 engine_at = accessor(Engine)
 fingerprint_at = accessor(Fingerprint)
@@ -46,6 +47,25 @@ def span_address(engine: Engine, lane: Lane, instruction: Instruction) -> int:
     if instruction.place == PARTIAL:
         return lane.scratch + offset
     return lane.scratch + instruction.scratch_offset
+
+
+@compiled
+def copy_payload(target: int, source: int, nbytes: int, past_cache: bool) -> None:
+    """Copy with vector moves. On Zen 3, glibc's `rep movsb` is far slower at NumPy's alignment."""
+    if nbytes < SHORT_COPY_BYTES:
+        copy(target, source, nbytes)
+        return
+    done = -target % COPY_BYTES
+    copy(target, source, done)
+    while done + COPY_BYTES <= nbytes:
+        if past_cache:
+            stream_line(target + done, source + done)
+        else:
+            copy_line(target + done, source + done)
+        done += COPY_BYTES
+    copy(target + done, source + done, nbytes - done)
+    if past_cache:
+        fence_streams()  # a release store does not order these
 
 
 @compiled

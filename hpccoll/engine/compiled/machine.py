@@ -22,6 +22,7 @@ _BARE = {"error_model": "numpy", "_nrt": False}
 _WORD = ir.IntType(64)
 _C_INT = ir.IntType(32)
 _ARM_YIELD_HINT = 1
+COPY_BYTES = 64  # moved by `copy_line` and `stream_line`, whose targets must be so aligned
 
 
 def compiled(function: Function) -> Function:
@@ -122,6 +123,22 @@ def _copy(builder: Any, target: Any, source: Any, nbytes: Any) -> None:
     )
 
 
+def _copy_line(builder: Any, target: Any, source: Any) -> Any:
+    line = ir.VectorType(_WORD, COPY_BYTES // WORD_BYTES)
+    content = builder.load(_pointer(builder, source, line), align=1)
+    return builder.store(content, _pointer(builder, target, line), align=COPY_BYTES)
+
+
+def _stream_line(builder: Any, target: Any, source: Any) -> None:
+    stored = _copy_line(builder, target, source)
+    stored.set_metadata("nontemporal", builder.module.add_metadata([_C_INT(1)]))
+
+
+def _fence_streams(builder: Any) -> None:
+    if platform.machine() == "x86_64":
+        _call_symbol(builder, "llvm.x86.sse.sfence", ir.VoidType(), [])
+
+
 def _call(builder: Any, function: Any, *arguments: Any) -> Any:
     prototype = ir.FunctionType(_WORD, [_WORD] * len(arguments))
     return builder.call(_pointer(builder, function, prototype), arguments)
@@ -146,6 +163,9 @@ store: Callable[[int, int, int], None] = _primitive(types.void, _store)  # (arra
 load_acquire: Callable[[int], int] = _primitive(types.int64, _load_acquire)
 store_release: Callable[[int, int], None] = _primitive(types.void, _store_release)
 copy: Callable[[int, int, int], None] = _primitive(types.void, _copy)  # as memcpy
+copy_line: Callable[[int, int], None] = _primitive(types.void, _copy_line)
+stream_line: Callable[[int, int], None] = _primitive(types.void, _stream_line)
+fence_streams: Callable[[], None] = _primitive(types.void, _fence_streams)
 two_stack_words: Callable[[], int] = _primitive(types.int64, _stack_words)
 bit_length: Callable[[int], int] = _primitive(types.int64, _bit_length)
 pause: Callable[[], None] = _primitive(types.void, _pause)

@@ -11,6 +11,7 @@ from hpccoll.engine.compiled.common import (
     OUTPUT,
     WAITING,
     check_fingerprint,
+    copy_payload,
     program_at,
     push,
     span_address,
@@ -146,7 +147,7 @@ def send(engine: Engine, lane: Lane, instruction: Instruction) -> int:
     elif form == FRAME:
         edge.loan = frame.address + span_offset(lane, instruction)
         if not instruction.flags & REPEAT:
-            copy(edge.loan, source, nbytes)
+            copy_payload(edge.loan, source, nbytes, nbytes >= program_at(engine.program).stream_from)
         cell.payload = edge.loan - engine.shared
         add_claim(frame.readers, edge)
     else:
@@ -235,7 +236,7 @@ def receive(engine: Engine, lane: Lane, instruction: Instruction) -> int:
     if source == 0:
         return unreachable(engine, lane, edge)
     if source != target:
-        copy(target, source, nbytes)
+        copy_payload(target, source, nbytes, False)
     return hand_back(engine, lane, edge)
 
 
@@ -277,7 +278,8 @@ def collect(engine: Engine, lane: Lane, instruction: Instruction) -> int:
     if not is_released(lane, edge, edge.sent):
         return WAITING
     if edge.loan != 0:
-        copy(span_address(engine, lane, instruction), edge.loan, span_bytes(lane, instruction))
+        target = span_address(engine, lane, instruction)
+        copy_payload(target, edge.loan, span_bytes(lane, instruction), False)
     return DONE
 
 
