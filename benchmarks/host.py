@@ -1,7 +1,7 @@
 """Remakes the published comparison with the loaded MPI, as Markdown rows.
 
-    mpiexec -n 2 python benchmarks/host.py --by-distance
-    mpiexec -n 16 python benchmarks/host.py
+mpiexec -n 2 python benchmarks/host.py --by-distance
+mpiexec -n 16 python benchmarks/host.py
 """
 
 import argparse
@@ -45,14 +45,18 @@ def measure(world: hpccoll.ProcessGroup, options: argparse.Namespace) -> Samples
         workload, shared_memory, sizes = CASES[case]
         for size in sizes:
             count = parse_size(size) // workload.dtype.itemsize
-            trial = trials[case, size] = Trial(world if shared_memory else mpi_only, workload, count)
+            trial = trials[case, size] = Trial(
+                world if shared_memory else mpi_only, workload, count
+            )
             if wrong := trial.count_wrong():
                 raise SystemExit(f"{case} of {size} has {wrong} wrong elements")
 
     samples: Samples = defaultdict(list)
     deadline = time.monotonic() + options.seconds
     visits = 0
-    while world.broadcast(time.monotonic() < deadline) or visits * SAMPLES_PER_VISIT < FEWEST_SAMPLES:
+    while (
+        world.broadcast(time.monotonic() < deadline) or visits * SAMPLES_PER_VISIT < FEWEST_SAMPLES
+    ):
         for (case, size), trial in trials.items():
             trial.sample(trial.ours, 0)  # brings the buffers back into the cache
             trial.sample(trial.mpi, 0)

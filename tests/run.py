@@ -32,7 +32,9 @@ def on_ranks(ranks, *selection, env=None):
 
 
 def python_job(ranks, *arguments, env=None):
-    return launch.mpiexec(ranks, *arguments, env=env, timeout=SECONDS_ON_RANKS, capture=False).status
+    return launch.mpiexec(
+        ranks, *arguments, env=env, timeout=SECONDS_ON_RANKS, capture=False
+    ).status
 
 
 def suite(rank_counts):
@@ -50,7 +52,9 @@ def suite(rank_counts):
 def gpu_suite():
     """The kernels' tests come first, and leave the compile cache warm for the rest."""
     print("== tests/gpu", flush=True)
-    kernels = launch.run([sys.executable, *PYTEST, "tests/gpu"], timeout=SECONDS_ON_RANKS, capture=False)
+    kernels = launch.run(
+        [sys.executable, *PYTEST, "tests/gpu"], timeout=SECONDS_ON_RANKS, capture=False
+    )
     statuses = {"the kernels": kernels.status}
     for ranks in DEVICE_RANKS:
         statuses[f"{ranks} ranks"] = on_ranks(ranks, "--gpu", "tests/device")

@@ -1,4 +1,4 @@
-"""What "auto" means. Every threshold is a power of two, so one plan serves a whole size class."""
+"""What "auto" means. The thresholds were measured on 2 to 16 ranks."""
 
 KIB = 1024
 
@@ -8,7 +8,8 @@ SMALL_GROUP_OVER_MPI = 4
 SMALL_GROUP_OF_DEVICES = 8
 
 # In one shot each rank reads size times the message, which pays only while latency dominates.
-ONE_SHOT_TRAFFIC_BYTES = 8 * KIB
+LARGEST_ONE_SHOT_GROUP = 8
+TWO_SHOT_FROM_BYTES = 2 * KIB
 LATENCY_BOUND_BYTES = 16 * KIB
 DEVICE_LATENCY_BOUND_BYTES = 1024 * KIB
 
@@ -18,10 +19,11 @@ def is_small_group(size: int, shared_memory: bool) -> bool:
 
 
 def fastest_all_reduce(nbytes: int, size: int, shared_memory: bool) -> str:
-    if is_small_group(size, shared_memory):
-        size_as_power_of_two = 1 << (size - 1).bit_length()
-        return "one_shot" if nbytes * size_as_power_of_two < ONE_SHOT_TRAFFIC_BYTES else "two_shot"
-    return "recursive_doubling" if nbytes < LATENCY_BOUND_BYTES else "rabenseifner"
+    if not is_small_group(size, shared_memory):
+        return "recursive_doubling" if nbytes < LATENCY_BOUND_BYTES else "rabenseifner"
+    if nbytes >= (TWO_SHOT_FROM_BYTES if shared_memory else LATENCY_BOUND_BYTES):
+        return "two_shot"
+    return "one_shot" if size <= LARGEST_ONE_SHOT_GROUP else "recursive_doubling"
 
 
 def fastest_reduce(nbytes: int, size: int, shared_memory: bool) -> str:

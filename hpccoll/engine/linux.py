@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from functools import cache
 
 from hpccoll.engine.layout import IoVector
 
@@ -31,6 +32,16 @@ class Mapping:
         """Give a range's pages back to the system, in every process that maps them."""
         start = ctypes.c_void_p(self.address + offset)
         _libc.madvise(start, ctypes.c_size_t(nbytes), mmap.MADV_REMOVE)
+
+
+@cache
+def has_split_last_level_cache() -> bool:
+    """AMD's cores share it in small clusters. A virtual machine hides that, but not the make."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return "AuthenticAMD" in next((line for line in lines if "vendor_id" in line), "")
+    except OSError:
+        return False
 
 
 def can_reach(pid: int, address: int, expected: bytes) -> bool:

@@ -1,9 +1,10 @@
-"""How a message is cut and carried on the host. Every rank works out the same answer."""
+"""How a message is cut and carried on the host. All ranks get the same segments and lanes."""
 
 from typing import NamedTuple
 
 from hpccoll.engine.layout import FRAME_BYTES, NEVER
 from hpccoll.engine.links import Links
+from hpccoll.engine.linux import has_split_last_level_cache
 from hpccoll.engine.placement import Task
 from hpccoll.engine.scratch import whole_granules
 
@@ -38,7 +39,9 @@ def choose_protocol(task: Task, nbytes: int, links: Links) -> Protocol:
     if not links.shared_memory:
         return Protocol(elements(MPI_SEGMENT_BYTES), lanes=2)
     chunk_count = task.algorithm.chunk_count(task.position.size)
-    segment_bytes = FRAME_BYTES if links.mpi else min(SHARED_MESSAGE_BYTES * chunk_count, FRAME_BYTES)
+    segment_bytes = (
+        FRAME_BYTES if links.mpi else min(SHARED_MESSAGE_BYTES * chunk_count, FRAME_BYTES)
+    )
     # Refilling a frame that a distant core has just read means taking back every line of it.
     # Streaming stores do not wait for that. A frame that is lent comes back by itself.
     is_one_way = chunk_count == 1
@@ -46,5 +49,5 @@ def choose_protocol(task: Task, nbytes: int, links: Links) -> Protocol:
         elements(segment_bytes),
         lanes=2,
         window_from=WINDOW_FROM_BYTES,
-        stream_from=STREAM_FROM_BYTES if is_one_way else NEVER,
+        stream_from=STREAM_FROM_BYTES if is_one_way and has_split_last_level_cache() else NEVER,
     )

@@ -93,7 +93,14 @@ ALGORITHMS = (
     Algorithm("reduce", "ring", ring.reduce, ring.reduce_complexity),
     Algorithm("reduce", "tree", tree.reduce, tree.reduce_complexity),
     Algorithm("reduce", "direct", direct.reduce, direct.reduce_complexity, single_hop=True),
-    Algorithm("reduce", "scatter_gather", direct.scatter_gather, direct.two_shot_complexity, _chunk_per_rank, single_hop=True),
+    Algorithm(
+        "reduce",
+        "scatter_gather",
+        direct.scatter_gather,
+        direct.two_shot_complexity,
+        _chunk_per_rank,
+        single_hop=True,
+    ),
     Algorithm("broadcast", "ring", ring.broadcast, ring.broadcast_complexity, single_hop=True),
     Algorithm("broadcast", "tree", tree.broadcast, tree.broadcast_complexity, single_hop=True),
     Algorithm(

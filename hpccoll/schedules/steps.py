@@ -1,7 +1,7 @@
 """The vocabulary that algorithms are written in.
 
-A message is cut into equal *chunks*, numbered from 0. Each rank holds one value per chunk, at
-first its own contribution. A schedule is one rank's list of *rounds*, and a round is a list of
+A message is cut into *chunks*, numbered from 0. Each rank holds one value per chunk, at first its
+own contribution, if it has one. A schedule is one rank's list of *rounds*, and a round is a list of
 steps that are under way together:
 
 - Every send carries the value that its chunks had when the round began.

@@ -34,7 +34,9 @@ def test_every_entry_is_found_by_its_name():
 
 
 def test_an_unknown_name_lists_the_choices():
-    with pytest.raises(ValueError, match=r"^algorithm .* ring, tree, direct, scatter_gather, not 'two_shot'"):
+    with pytest.raises(
+        ValueError, match=r"^algorithm .* ring, tree, direct, scatter_gather, not 'two_shot'"
+    ):
         find("reduce", "two_shot")
 
 

@@ -1,7 +1,17 @@
 """What the loop and both links share: views of the layout, spans, and the fingerprint check."""
 
 from hpccoll.engine import layout
-from hpccoll.engine.compiled.machine import COPY_BYTES, copy_line, stream_line, fence_streams, accessor, address_of, compiled, copy, store
+from hpccoll.engine.compiled.machine import (
+    COPY_BYTES,
+    accessor,
+    address_of,
+    compiled,
+    copy,
+    copy_line,
+    fence_streams,
+    store,
+    stream_line,
+)
 from hpccoll.engine.layout import (
     FINGERPRINT_BYTES,
     Engine,

@@ -147,7 +147,9 @@ def send(engine: Engine, lane: Lane, instruction: Instruction) -> int:
     elif form == FRAME:
         edge.loan = frame.address + span_offset(lane, instruction)
         if not instruction.flags & REPEAT:
-            copy_payload(edge.loan, source, nbytes, nbytes >= program_at(engine.program).stream_from)
+            copy_payload(
+                edge.loan, source, nbytes, nbytes >= program_at(engine.program).stream_from
+            )
         cell.payload = edge.loan - engine.shared
         add_claim(frame.readers, edge)
     else:
