@@ -10,7 +10,7 @@ MPICH" (2005).
 
 from collections.abc import Iterator
 
-from hpccoll.schedules.complexity import Complexity
+from hpccoll.schedules.complexity import Complexity, others_share
 from hpccoll.schedules.steps import WHOLE, Position, Receive, Reduce, Round, Rounds, Send
 
 
@@ -36,9 +36,8 @@ def rabenseifner(position: Position) -> Iterator[Round]:
 
 
 def rabenseifner_complexity(size: int, arity: int) -> Complexity:
-    corners = corner_count(size)
-    others_share = (corners - 1) / corners
-    in_cube = Complexity(2 * _dimensions(size), traffic=2 * others_share, reduced=others_share)
+    share = others_share(corner_count(size))
+    in_cube = Complexity(2 * _dimensions(size), traffic=2 * share, reduced=share)
     return _add_folding(in_cube, size)
 
 

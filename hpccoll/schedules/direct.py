@@ -1,4 +1,4 @@
-"""Algorithms in which every contribution goes straight to the rank that reduces it.
+"""Algorithms in which all data goes straight to the rank that reduces it or wants it.
 
 No partial result travels, and every reduction is in rank order. They take the fewest steps
 possible, but some rank talks to all the others at once, so they suit small groups.
@@ -6,8 +6,8 @@ possible, but some rank talks to all the others at once, so they suit small grou
 
 from collections.abc import Iterator
 
-from hpccoll.schedules.complexity import Complexity
-from hpccoll.schedules.steps import WHOLE, Position, Receive, Reduce, Round, Send, chunk
+from hpccoll.schedules.complexity import Complexity, others_share
+from hpccoll.schedules.steps import WHOLE, Position, Receive, Reduce, Round, Send, chunk, copy
 
 
 def reduce(position: Position) -> Iterator[Round]:
@@ -34,7 +34,7 @@ def scatter_gather(position: Position) -> Iterator[Round]:
     """
     yield _reduce_own_chunk(position)
     if position.rank == position.root:
-        yield _gather(position)
+        yield _receive_their_chunks(position)
     else:
         yield [Send(position.root, chunk(position.rank))]
 
@@ -91,21 +91,91 @@ def two_shot(position: Position) -> Iterator[Round]:
     Source: TensorRT-LLM's two-shot all-reduce.
     """
     yield _reduce_own_chunk(position)
-    share = [Send(peer, chunk(position.rank)) for peer in _peers(position)]
-    yield [*share, *_gather(position)]
+    yield [*_send_own_chunk(position), *_receive_their_chunks(position)]
 
 
 def two_shot_complexity(size: int, arity: int) -> Complexity:
-    others_share = (size - 1) / size
-    return Complexity(rounds=2, traffic=2 * others_share, reduced=others_share)
+    return Complexity(rounds=2, traffic=2 * others_share(size), reduced=others_share(size))
+
+
+def reduce_scatter(position: Position) -> Iterator[Round]:
+    """Every rank sends block j to rank j, which combines them all.
+
+    Steps: 1. Bytes: n(p - 1)/p.
+    Source: the first half of the two-shot all-reduce.
+    """
+    yield _reduce_own_chunk(position)
+
+
+def reduce_scatter_complexity(size: int, arity: int) -> Complexity:
+    return blocks_complexity(size, arity)._replace(reduced=others_share(size))
+
+
+def all_gather(position: Position) -> Iterator[Round]:
+    """Every rank sends its block to all the others.
+
+    Steps: 1. Bytes: n(p - 1)/p.
+    Source: the second half of the two-shot all-reduce.
+    """
+    yield [*_send_own_chunk(position), _keep_own_chunk(position), *_receive_their_chunks(position)]
+
+
+def gather(position: Position) -> Iterator[Round]:
+    """Every rank sends its block to the root.
+
+    Steps: 1. Bytes: n(p - 1)/p.
+    Source: Open MPI's basic linear gather.
+    """
+    if position.rank == position.root:
+        yield [_keep_own_chunk(position), *_receive_their_chunks(position)]
+    else:
+        yield [Send(position.root, chunk(position.rank))]
+
+
+def scatter(position: Position) -> Iterator[Round]:
+    """The root sends block j to rank j.
+
+    Steps: 1. Bytes: n(p - 1)/p.
+    Source: Open MPI's basic linear scatter.
+    """
+    if position.rank == position.root:
+        yield [*_send_their_chunks(position), _keep_own_chunk(position)]
+    else:
+        yield [Receive(position.root, chunk(position.rank))]
+
+
+def all_to_all(position: Position) -> Iterator[Round]:
+    """Every rank sends block j of its input to rank j, to all of them at once.
+
+    Steps: 1. Bytes: n(p - 1)/p.
+    Source: Open MPI's basic linear all-to-all.
+    """
+    sends = _send_their_chunks(position)
+    yield [*sends, _keep_own_chunk(position), *_receive_their_chunks(position)]
+
+
+def blocks_complexity(size: int, arity: int) -> Complexity:
+    """Of the four algorithms that only move blocks."""
+    return Complexity(rounds=1, traffic=others_share(size))
 
 
 def _reduce_own_chunk(position: Position) -> Round:
-    scatter = [Send(peer, chunk(peer)) for peer in _peers(position)]
-    return [*scatter, Reduce(_all_ranks(position), chunk(position.rank))]
+    return [*_send_their_chunks(position), Reduce(_all_ranks(position), chunk(position.rank))]
 
 
-def _gather(position: Position) -> Round:
+def _keep_own_chunk(position: Position) -> Reduce:
+    return copy(position, chunk(position.rank))
+
+
+def _send_own_chunk(position: Position) -> Round:
+    return [Send(peer, chunk(position.rank)) for peer in _peers(position)]
+
+
+def _send_their_chunks(position: Position) -> Round:
+    return [Send(peer, chunk(peer)) for peer in _peers(position)]
+
+
+def _receive_their_chunks(position: Position) -> Round:
     return [Receive(peer, chunk(peer)) for peer in _peers(position)]
 
 

@@ -16,7 +16,7 @@ p is odd, rank 0 has one child in each.)
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from hpccoll.schedules.complexity import Complexity
+from hpccoll.schedules.complexity import Complexity, ceil_log2
 from hpccoll.schedules.steps import Position, Receive, Reduce, Round, Send, Step, chunk
 
 TREE_COUNT = 2
@@ -93,7 +93,7 @@ def _timetable(
 
 def _level(node: int, size: int) -> int:
     if node == _ROOT:
-        return (size - 1).bit_length()
+        return ceil_log2(size)
     lowest_bit = node & -node
     return lowest_bit.bit_length() - 1
 

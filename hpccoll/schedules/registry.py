@@ -3,11 +3,58 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hpccoll.schedules import butterfly, direct, double_tree, ring, tree
+from hpccoll.schedules import (
+    bisection,
+    butterfly,
+    direct,
+    double_tree,
+    fixed_order,
+    pairwise,
+    prefix,
+    ring,
+    tree,
+)
 from hpccoll.schedules.complexity import Complexity
-from hpccoll.schedules.steps import WHOLE, Position, Reduce, Rounds, Schedule
+from hpccoll.schedules.steps import WHOLE, Cut, Position, Rounds, Schedule, chunk, copy
 
-COLLECTIVES = ("all_reduce", "reduce", "broadcast")
+COLLECTIVES = (
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "all_gather",
+    "gather",
+    "scatter",
+    "reduce_scatter",
+    "all_to_all",
+    "scan",
+    "exclusive_scan",
+)
+REDUCING = ("all_reduce", "reduce", "reduce_scatter", "scan", "exclusive_scan")
+
+_NO_CHUNKS = range(0)
+
+
+def input_chunks(collective: str, position: Position, chunk_count: int) -> range:
+    """The chunks that the input array of the rank at `position` holds."""
+    if collective in ("broadcast", "scatter") and position.rank != position.root:
+        return _NO_CHUNKS
+    if collective in ("all_gather", "gather"):
+        return chunk(position.rank)
+    return range(chunk_count)
+
+
+def output_chunks(collective: str, position: Position, chunk_count: int) -> range:
+    """The chunks that the schedule of the rank at `position` writes to its output array."""
+    if collective in ("scatter", "reduce_scatter"):
+        return chunk(position.rank)
+    is_root = position.rank == position.root
+    has_output = {
+        "reduce": is_root,
+        "gather": is_root,
+        "broadcast": not is_root,
+        "exclusive_scan": position.rank > 0,  # the op's identity is not a schedule's to write
+    }
+    return range(chunk_count) if has_output.get(collective, True) else _NO_CHUNKS
 
 
 def _one_chunk(size: int) -> int:
@@ -38,15 +85,29 @@ class Algorithm(NamedTuple):
     single_hop: bool = False
     """Whether every reduction combines all ranks' contributions, so no partial result travels."""
 
+    cut: Cut = Cut.EVEN
+
     def schedule(self, position: Position) -> Schedule:
         """The part that the rank at `position` plays."""
         if position.size > 1:
             rounds = [steps for steps in self.rounds(position) if steps]
             return Schedule(self.chunk_count(position.size), rounds)
-        if self.collective == "broadcast":
+        if not output_chunks(self.collective, position, chunk_count=1):
             return Schedule(chunk_count=1, rounds=[])
         # A lone rank's contribution must still become its result, which may be another array.
-        return Schedule(chunk_count=1, rounds=[[Reduce((0,), WHOLE)]])
+        return Schedule(chunk_count=1, rounds=[[copy(position, WHOLE)]])
+
+
+def _on_blocks(
+    collective: str,
+    name: str,
+    rounds: Rounds,
+    complexity: Callable[[int, int], Complexity],
+    cut: Cut,
+) -> Algorithm:
+    """An algorithm whose chunk j is rank j's block."""
+    single_hop = collective not in REDUCING or name == "direct"
+    return Algorithm(collective, name, rounds, complexity, _chunk_per_rank, single_hop, cut)
 
 
 ALGORITHMS = (
@@ -106,6 +167,73 @@ ALGORITHMS = (
     Algorithm(
         "broadcast", "direct", direct.broadcast, direct.broadcast_complexity, single_hop=True
     ),
+    _on_blocks("all_gather", "direct", direct.all_gather, direct.blocks_complexity, Cut.PIECES),
+    _on_blocks("all_gather", "ring", ring.all_gather, ring.all_gather_complexity, Cut.PIECES),
+    _on_blocks(
+        "all_gather",
+        "recursive_doubling",
+        bisection.all_gather,
+        bisection.all_gather_complexity,
+        Cut.WINDOW,
+    ),
+    _on_blocks("gather", "direct", direct.gather, direct.blocks_complexity, Cut.PIECES),
+    _on_blocks("gather", "tree", bisection.gather, bisection.tree_complexity, Cut.WINDOW),
+    _on_blocks("scatter", "direct", direct.scatter, direct.blocks_complexity, Cut.PIECES),
+    _on_blocks("scatter", "tree", bisection.scatter, bisection.tree_complexity, Cut.WINDOW),
+    _on_blocks(
+        "reduce_scatter",
+        "direct",
+        direct.reduce_scatter,
+        direct.reduce_scatter_complexity,
+        Cut.PIECES,
+    ),
+    _on_blocks(
+        "reduce_scatter", "ring", ring.reduce_scatter, ring.reduce_scatter_complexity, Cut.PIECES
+    ),
+    _on_blocks(
+        "reduce_scatter",
+        "recursive_halving",
+        bisection.reduce_scatter,
+        bisection.reduce_scatter_complexity,
+        Cut.WINDOW,
+    ),
+    _on_blocks("all_to_all", "direct", direct.all_to_all, direct.blocks_complexity, Cut.PIECES),
+    _on_blocks(
+        "all_to_all", "pairwise", pairwise.all_to_all, pairwise.all_to_all_complexity, Cut.PIECES
+    ),
+    Algorithm("scan", "ring", prefix.chain, ring.reduce_complexity),
+    Algorithm("scan", "recursive_doubling", prefix.doubling, prefix.doubling_complexity),
+    Algorithm("exclusive_scan", "ring", prefix.exclusive_chain, prefix.exclusive_chain_complexity),
+    Algorithm(
+        "exclusive_scan",
+        "recursive_doubling",
+        prefix.exclusive_doubling,
+        prefix.exclusive_doubling_complexity,
+    ),
+)
+
+_REPRODUCIBLE = (
+    Algorithm(
+        "all_reduce",
+        "reproducible",
+        fixed_order.all_reduce,
+        fixed_order.all_reduce_complexity,
+        fixed_order.lane_count,
+    ),
+    Algorithm(
+        "reduce",
+        "reproducible",
+        fixed_order.reduce,
+        fixed_order.reduce_complexity,
+        fixed_order.lane_count,
+    ),
+    _on_blocks(
+        "reduce_scatter",
+        "reproducible",
+        fixed_order.reduce_scatter,
+        fixed_order.reduce_scatter_complexity,
+        Cut.WINDOW,
+    ),
 )
 
 
@@ -122,6 +250,14 @@ def find(collective: str, name: str) -> Algorithm:
             f"algorithm for {collective} must be one of {', '.join(choices)}, not {name!r}"
         )
     return choices[name]
+
+
+def reproducible(collective: str) -> Algorithm:
+    """The algorithm behind `reproducible=True`. It cannot be asked for by name."""
+    choices = {entry.collective: entry for entry in _REPRODUCIBLE}
+    if collective not in choices:
+        raise ValueError(f"reproducible is for {', '.join(choices)}, not {collective!r}")
+    return choices[collective]
 
 
 def _algorithms_of(collective: str) -> dict[str, Algorithm]:

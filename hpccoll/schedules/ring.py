@@ -5,8 +5,8 @@ They move the fewest bytes possible, and take the most steps.
 
 from collections.abc import Iterator
 
-from hpccoll.schedules.complexity import Complexity
-from hpccoll.schedules.steps import WHOLE, Position, Receive, Reduce, Round, Send, chunk
+from hpccoll.schedules.complexity import Complexity, others_share
+from hpccoll.schedules.steps import WHOLE, Position, Receive, Reduce, Round, Send, chunk, copy
 
 
 def all_reduce(position: Position) -> Iterator[Round]:
@@ -16,24 +16,42 @@ def all_reduce(position: Position) -> Iterator[Round]:
     Source: Patarasuk and Yuan, "Bandwidth optimal all-reduce algorithms for clusters of
     workstations" (2009).
     """
-    rank, size = position.rank, position.size
-    left, right = _neighbours(position)
-
-    # What arrives in one round leaves in the next.
-    outgoing = chunk(rank)
-    for _ in range(size - 1):
-        incoming = chunk((outgoing.start - 1) % size)
-        yield [Send(right, outgoing), Reduce((left, rank), incoming)]
-        outgoing = incoming
-    for _ in range(size - 1):
-        incoming = chunk((outgoing.start - 1) % size)
-        yield [Send(right, outgoing), Receive(left, incoming)]
-        outgoing = incoming
+    yield from _reduce_around(position, first_sent=position.rank)
+    yield from _pass_around(position, first_sent=position.rank + 1)
 
 
 def all_reduce_complexity(size: int, arity: int) -> Complexity:
-    others_share = (size - 1) / size
-    return Complexity(rounds=2 * (size - 1), traffic=2 * others_share, reduced=others_share)
+    share = others_share(size)
+    return Complexity(rounds=2 * (size - 1), traffic=2 * share, reduced=share)
+
+
+def reduce_scatter(position: Position) -> Iterator[Round]:
+    """Pass each block's running total around the ring, so that it ends at the block's owner.
+
+    Steps: p - 1. Bytes: n(p - 1)/p.
+    Source: the first half of the ring all-reduce.
+    """
+    return _reduce_around(position, first_sent=position.rank - 1)
+
+
+def reduce_scatter_complexity(size: int, arity: int) -> Complexity:
+    return Complexity(rounds=size - 1, traffic=others_share(size), reduced=others_share(size))
+
+
+def all_gather(position: Position) -> Iterator[Round]:
+    """Pass each block around the ring, starting from its owner.
+
+    Steps: p - 1. Bytes: n(p - 1)/p.
+    Source: the second half of the ring all-reduce.
+    """
+    rounds = _pass_around(position, first_sent=position.rank)
+    send, receive = next(rounds)
+    yield [send, copy(position, send.chunks), receive]
+    yield from rounds
+
+
+def all_gather_complexity(size: int, arity: int) -> Complexity:
+    return reduce_scatter_complexity(size, arity)._replace(reduced=0)
 
 
 def reduce(position: Position) -> Iterator[Round]:
@@ -68,6 +86,25 @@ def broadcast(position: Position) -> Iterator[Round]:
 
 def broadcast_complexity(size: int, arity: int) -> Complexity:
     return reduce_complexity(size, arity)._replace(reduced=0)
+
+
+def _reduce_around(position: Position, first_sent: int) -> Iterator[Round]:
+    left, right = _neighbours(position)
+    for outgoing, incoming in _lap(first_sent, position.size):
+        yield [Send(right, outgoing), Reduce((left, position.rank), incoming)]
+
+
+def _pass_around(position: Position, first_sent: int) -> Iterator[Round]:
+    left, right = _neighbours(position)
+    for outgoing, incoming in _lap(first_sent, position.size):
+        yield [Send(right, outgoing), Receive(left, incoming)]
+
+
+def _lap(first_sent: int, size: int) -> Iterator[tuple[range, range]]:
+    """Each round's outgoing and incoming chunk. What arrives in one round leaves in the next."""
+    for turn in range(size - 1):
+        outgoing = first_sent - turn
+        yield chunk(outgoing % size), chunk((outgoing - 1) % size)
 
 
 def _neighbours(position: Position) -> tuple[int, int]:

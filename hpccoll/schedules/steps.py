@@ -12,7 +12,21 @@ Between two ranks, messages match in the order in which the steps are listed.
 """
 
 from collections.abc import Callable, Iterable
+from enum import Enum
 from typing import NamedTuple, TypeAlias
+
+
+class Cut(Enum):
+    """What an algorithm's chunks stand for, and so how the engine divides a long message."""
+
+    EVEN = "even"
+    """The engine cuts each segment of the message into equal chunks."""
+
+    PIECES = "pieces"
+    """Chunk j is rank j's block. Each step names one chunk, so all blocks can advance together."""
+
+    WINDOW = "window"
+    """Chunk j is rank j's block. Steps may name ranges, so a window slides over all the blocks."""
 
 
 class Send(NamedTuple):
@@ -32,7 +46,8 @@ class Receive(NamedTuple):
 class Reduce(NamedTuple):
     """Replace the value of `chunks` with the values of `ranks`, combined from left to right.
 
-    This rank stands for its own value. Every other rank's value arrives as a message.
+    This rank, if listed, stands for its own value. Every other rank's value arrives as a message.
+    With one rank there is nothing to combine: see `copy` and `take_over`.
     """
 
     ranks: tuple[int, ...]
@@ -64,3 +79,13 @@ WHOLE = range(1)  # the only chunk of an algorithm that does not divide the mess
 
 def chunk(index: int) -> range:
     return range(index, index + 1)
+
+
+def copy(position: Position, chunks: range) -> Reduce:
+    """Move this rank's own value: to the output if this is its last write, or else to scratch."""
+    return Reduce((position.rank,), chunks)
+
+
+def take_over(peer: int, chunks: range) -> Reduce:
+    """Replace the value of `chunks` with the unfinished one that `peer` sends."""
+    return Reduce((peer,), chunks)
