@@ -1,0 +1,124 @@
+"""A group's ranks as a grid with named axes. Importing it does not start MPI."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Self
+
+from hpccoll.errors import MismatchError
+from hpccoll.group import mesh_layout
+from hpccoll.group.process_group import ProcessGroup
+from hpccoll.group.world import init
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+DIGEST_BYTES = 7  # so that a digest and its negative both fit an int64
+REFUSED = "a shape that was refused"
+
+_default: Mesh | None = None
+
+
+class Mesh:
+    """The ranks of `group` as a grid, such as `{"pp": 4, "dp": -1, "tp": 2}`.
+
+    Making one is collective. The last axis varies fastest, as in NumPy. Sizes of -1 are worked
+    out, as evenly as possible.
+    """
+
+    def __init__(self, group: ProcessGroup, shape: Mapping[str, int]) -> None:
+        if not isinstance(group, ProcessGroup):
+            raise TypeError(f"group must be a ProcessGroup, not {type(group).__name__}")
+        try:
+            self._shape = mesh_layout.resolve_shape(shape, group.size)
+        except (TypeError, ValueError):
+            _all_ranks_agree(group, REFUSED)  # or ranks with a good shape would wait for this one
+            raise
+        _require_agreement(group, f"the mesh {self._shape}")
+
+        self._parent = group
+        self._groups: dict[tuple[str, ...], ProcessGroup] = {}
+        self._to_close = ExitStack()
+        self._is_closed = False
+        for axis in self._shape:
+            self._add_group((axis,))
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """The size of each axis, in the mesh's order."""
+        return dict(self._shape)
+
+    @property
+    def coords(self) -> dict[str, int]:
+        """This rank's position along each axis."""
+        return mesh_layout.coordinates_of(self._shape, self._parent.rank)
+
+    def __getitem__(self, names: str | tuple[str, ...]) -> ProcessGroup:
+        """Return the group of the ranks that differ from this one along the named axes only.
+
+        Its ranks are in the mesh's order, whatever the order of the names. The first look-up of
+        several axes is collective over the whole mesh.
+        """
+        if self._is_closed:
+            raise ValueError("the mesh is closed")
+        axes = mesh_layout.select_axes(self._shape, names)
+        if axes not in self._groups:
+            # A split cannot tell that its colors come from different axes.
+            _require_agreement(self._parent, f"the axes {axes} of the mesh {self._shape}")
+            self._add_group(axes)
+        return self._groups[axes]
+
+    def _add_group(self, axes: tuple[str, ...]) -> None:
+        color = mesh_layout.group_number(self._shape, self._parent.rank, axes)
+        group = self._parent.split(color)  # keeps the parent's order, which is the mesh's
+        assert group is not None
+        self._groups[axes] = self._to_close.enter_context(group)
+
+    def close(self) -> None:
+        """Close the groups that the mesh made, but not the one it was made from. Collective."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._is_closed = True
+        self._to_close.__exit__(*exception)  # a group that is told of an exception does not wait
+
+    def __repr__(self) -> str:
+        return f"<Mesh: {self._shape}, at {self.coords}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Mesh belongs to its process, and cannot be pickled or copied")
+
+
+def init_model_parallel(*, tp: int = 1, pp: int = 1, ep: int = 1) -> Mesh:
+    """Return the mesh `pp, dp, ep, tp` over the world, and make it the default. Collective.
+
+    Ranks are in Megatron's order, and `dp` takes those that the other axes leave.
+    """
+    global _default
+    shape = mesh_layout.model_parallel_shape(tp=tp, pp=pp, ep=ep)
+    _default = Mesh(init(), shape)
+    return _default
+
+
+def default_mesh() -> Mesh | None:
+    """Return the latest mesh of `init_model_parallel`, unless it is closed. Not public."""
+    return None if _default is None or _default._is_closed else _default
+
+
+def _require_agreement(group: ProcessGroup, request: str) -> None:
+    if not _all_ranks_agree(group, request):
+        raise MismatchError(f"rank {group.rank} asked for {request}, but another rank did not")
+
+
+def _all_ranks_agree(group: ProcessGroup, text: str) -> bool:
+    # `import hpccoll` would otherwise pay for these.
+    import hashlib
+
+    import numpy as np
+
+    digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=DIGEST_BYTES).digest())
+    highest, negated_lowest = group.all_reduce(np.array([digest, -digest], np.int64), "max")
+    return bool(highest == -negated_lowest)
