@@ -34,10 +34,12 @@ def all_gather(position: Position) -> Iterator[Round]:
 
 
 def all_gather_complexity(size: int, arity: int) -> Complexity:
-    # The last rank is the busiest: it has two partners wherever the halves are uneven.
-    last = size - 1
-    splits = _splits(Position(last, size))
-    blocks = sum(len(split.own) * len(_partnered_with(last, split)) for split in splits)
+    def blocks_sent(rank: int) -> int:
+        splits = _splits(Position(rank, size))
+        return sum(len(split.own) * len(_partnered_with(rank, split)) for split in splits)
+
+    # The first rank is in every larger half, and the last has two partners in every smaller one.
+    blocks = max(blocks_sent(0), blocks_sent(size - 1))
     return Complexity(rounds=ceil_log2(size), traffic=blocks / size)
 
 

@@ -8,7 +8,7 @@ from hpccoll.schedules.steps import Receive, Reduce, Round, Step, take_over
 def renumber(
     rounds: Iterable[Round], ranks: Sequence[int], chunks: range, chunk_count: int
 ) -> Iterator[Round]:
-    """Let `ranks[i]` play rank i, with the `chunk_count` chunks of `rounds` spread over `chunks`."""
+    """Let `ranks[i]` play rank i, and spread the rounds' `chunk_count` chunks over `chunks`."""
 
     def renumbered(step: Step) -> Step:
         covered = spread(step.chunks, chunk_count, over=chunks)

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from hpccoll.schedules.rules import ScheduleError, sources
 from hpccoll.schedules.steps import Receive, Reduce, Round, Send
-from hpccoll.schedules.symbolic import SymbolicRank, Value
+from hpccoll.schedules.symbolic import Payload, SymbolicRank
 
 
 @dataclass(slots=True)
 class _Message:
     step: Send
-    values: list[Value]
+    payload: Payload
     sent_at: int
     taken_at: int | None = None
 
@@ -78,17 +78,17 @@ class _DryRun:
         writes = [step for step in steps if not isinstance(step, Send)]
         incoming = []
         for step in writes:
-            values = []
+            payloads = []
             for source in sources(step, rank):
                 edge = self._edges[source, rank]
                 while not edge:
                     yield _Wait(source, "send")
                 message = edge.popleft()
-                if message.step.chunks != step.chunks:
+                if not player.matches(step, message.step):
                     raise ScheduleError(f"{step} does not match rank {source}'s {message.step}")
                 incoming.append((source, message))
-                values.append(message.values)
-            self._apply(player, step, values)
+                payloads.append(message.payload)
+            self._apply(player, step, payloads)
 
         # Only now are the senders released: a round takes all of its messages, or none.
         if incoming:
@@ -98,13 +98,12 @@ class _DryRun:
             message.taken_at = self._clocks[rank]
             self._wake(source, by=rank)
 
-    def _apply(
-        self, player: SymbolicRank, step: Receive | Reduce, messages: list[list[Value]]
-    ) -> None:
+    def _apply(self, player: SymbolicRank, step: Receive | Reduce, messages: list[Payload]) -> None:
+        round_index = self._round_indices[player.rank]
         if isinstance(step, Receive):
-            player.receive(step, messages[0])
+            player.receive(step, messages[0], round_index)
         else:
-            player.reduce(step, messages, self._round_indices[player.rank])
+            player.reduce(step, messages, round_index)
 
     def _wake(self, rank: int, by: int) -> None:
         if rank in self._waits and self._waits[rank].peer == by:

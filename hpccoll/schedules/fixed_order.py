@@ -49,7 +49,7 @@ def all_reduce(position: Position) -> Iterator[Round]:
 
 
 def all_reduce_complexity(size: int, arity: int) -> Complexity:
-    merging = _merging_complexity(size)
+    merging = _merging_complexity(size, lane_share=1 / lane_count(size))
     return merging._replace(rounds=2 * merging.rounds, traffic=2 * merging.traffic)
 
 
@@ -68,7 +68,8 @@ def reduce(position: Position) -> Iterator[Round]:
 
 
 def reduce_complexity(size: int, arity: int) -> Complexity:
-    return _add_delivery(_merging_complexity(size), rounds=1, share=1)
+    merging = _merging_complexity(size, lane_share=1 / lane_count(size))
+    return _add_delivery(merging, rounds=1, share=1)
 
 
 def reduce_scatter(position: Position) -> Iterator[Round]:
@@ -90,13 +91,14 @@ def reduce_scatter(position: Position) -> Iterator[Round]:
 def reduce_scatter_complexity(size: int, arity: int) -> Complexity:
     longest_lane = -(-size // lane_count(size))
     rounds = 1 + ceil_log2(longest_lane)
-    return _add_delivery(_merging_complexity(size), rounds, share=2 * longest_lane / size)
+    lane_share = longest_lane / size
+    return _add_delivery(_merging_complexity(size, lane_share), rounds, share=2 * lane_share)
 
 
-def _merging_complexity(size: int) -> Complexity:
+def _merging_complexity(size: int, lane_share: float) -> Complexity:
     lanes, levels = lane_count(size), ceil_log2(size)
     levels_without_halving = levels - ceil_log2(lanes)
-    share = (lanes - 1 + levels_without_halving) / lanes
+    share = (lanes - 1 + levels_without_halving) * lane_share
     return Complexity(rounds=levels, traffic=share, reduced=share)
 
 

@@ -78,7 +78,7 @@ class _Hierarchy:
         return member.broadcast()
 
     def complexity(self, size: int, arity: int) -> Complexity:
-        """An upper bound: the sum of the levels' costs, as if all links were alike."""
+        """An estimate: the sum of the levels' costs, as if all links were alike."""
         slices, node_size = len(self.slices), self._largest_node
         parts = []
         if len(self.nodes) > 1:
@@ -96,8 +96,9 @@ class _Hierarchy:
         if self.local is None:
             return None
         once = self.local.complexity(self._largest_node, arity)
-        runs = 1 if self.collective == "all_reduce" else len(self.slices)
-        return once._replace(rounds=runs * once.rounds)
+        slices = len(self.slices)
+        runs = {"all_reduce": 1, "reduce": slices, "broadcast": 1 + slices}
+        return once._replace(rounds=runs[self.collective] * once.rounds)
 
     def _chunk_count(self, slices: int) -> int:
         # Smaller nodes get slightly uneven chunks: a multiple of every node's count could be huge.

@@ -3,7 +3,8 @@
 from collections import Counter
 from itertools import pairwise
 
-from hpccoll.schedules.steps import Position, Receive, Reduce, Round, Send, Step
+from hpccoll.schedules.registry import REDUCING, Algorithm
+from hpccoll.schedules.steps import Cut, Position, Receive, Reduce, Round, Send, Step, chunk
 
 MAX_MESSAGES_PER_EDGE = 2  # in one round and one direction; the double tree needs two
 
@@ -19,12 +20,13 @@ def sources(step: Receive | Reduce, rank: int) -> list[int]:
     return [source for source in step.ranks if source != rank]
 
 
-def check_round(steps: Round, position: Position, chunk_count: int) -> None:
+def check_round(steps: Round, algorithm: Algorithm, position: Position, chunk_count: int) -> None:
     """Raise `ScheduleError` if `steps` cannot be one round of the rank at `position`."""
     sends = [step for step in steps if isinstance(step, Send)]
     writes = [step for step in steps if not isinstance(step, Send)]
     for step in steps:
         _check_step(step, position, chunk_count)
+        _check_suits_algorithm(step, algorithm, position)
     _check_peers([send.peer for send in sends], position)
     _check_peers([peer for step in writes for peer in sources(step, position.rank)], position)
 
@@ -34,7 +36,8 @@ def check_round(steps: Round, position: Position, chunk_count: int) -> None:
         raise ScheduleError("two steps write the same chunk")
     if _overlap(sent):
         raise ScheduleError("the ranges sent are neither equal nor disjoint")
-    if received and _overlap(sent + received):
+    sends_only_input = algorithm.collective == "all_to_all"
+    if received and not sends_only_input and _overlap(sent + received):
         raise ScheduleError("a Receive writes a chunk that is being sent")
 
 
@@ -42,8 +45,24 @@ def _check_step(step: Step, position: Position, chunk_count: int) -> None:
     chunks = step.chunks
     if chunks.step != 1 or not 0 <= chunks.start < chunks.stop <= chunk_count:
         raise ScheduleError(f"{step} does not name consecutive chunks among {chunk_count}")
-    if isinstance(step, Reduce) and step.ranks.count(position.rank) != 1:
-        raise ScheduleError(f"{step} must list its own rank once")
+    if isinstance(step, Reduce) and (not step.ranks or step.ranks.count(position.rank) > 1):
+        raise ScheduleError(f"{step} must list some rank, and its own at most once")
+
+
+def _check_suits_algorithm(step: Step, algorithm: Algorithm, position: Position) -> None:
+    if algorithm.cut is Cut.PIECES and len(step.chunks) > 1:
+        raise ScheduleError(f"{step} names several chunks, which Cut.PIECES does not allow")
+    if isinstance(step, Reduce):
+        if algorithm.collective not in REDUCING:
+            if step.ranks != (position.rank,):
+                raise ScheduleError(f"{step} is not a copy, but the collective only moves data")
+        # One operand per rank is enough: the dry run shows that no contribution is in two of them.
+        elif algorithm.single_hop and len(step.ranks) != position.size:
+            raise ScheduleError(f"{step} leaves ranks out, so the algorithm is not single_hop")
+    if algorithm.collective == "all_to_all":
+        other_end = position.rank if isinstance(step, Reduce) else step.peer
+        if step.chunks != chunk(other_end):
+            raise ScheduleError(f"{step} must name chunk {other_end} in an all-to-all")
 
 
 def _check_peers(peers: list[int], position: Position) -> None:

@@ -1,114 +1,144 @@
-"""What the ranks hold during a dry run: reduction trees in the place of numbers."""
+"""What one rank holds during a dry run, and in which of its buffers."""
 
-from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
 
-from hpccoll.schedules.registry import Algorithm
+from hpccoll.schedules.registry import REDUCING, Algorithm, input_chunks, output_chunks
 from hpccoll.schedules.rules import ScheduleError
 from hpccoll.schedules.steps import Position, Receive, Reduce, Schedule, Send, Step
+from hpccoll.schedules.values import Forest, Value, members
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Value:
-    """One rank's contribution, or the result of combining `operands` from left to right."""
-
-    contributors: int  # a set of ranks, one bit each
-    operands: tuple["Value", ...] = ()
-
-    def __str__(self) -> str:
-        if not self.operands:
-            return f"x{self.contributors.bit_length() - 1}"
-        return f"({' + '.join(map(str, self.operands))})"
+class Place(StrEnum):
+    NOWHERE = "missing"
+    INPUT = "input"
+    SCRATCH = "scratch"
+    OUTPUT = "output"
 
 
-class Forest:
-    """Makes each reduction tree once, so that comparing two is comparing their identities."""
+class Payload(NamedTuple):
+    """The values of some chunks, and where they were read."""
 
-    def __init__(self) -> None:
-        self._trees: dict[tuple[Value, ...], Value] = {}
-
-    def combine(self, operands: tuple[Value, ...]) -> Value:
-        if operands not in self._trees:
-            contributors = 0
-            for operand in operands:
-                if repeated := contributors & operand.contributors:
-                    raise ScheduleError(f"ranks {_members(repeated)} are counted twice")
-                contributors |= operand.contributors
-            self._trees[operands] = Value(contributors, operands)
-        return self._trees[operands]
+    values: list[Value]
+    place: Place
 
 
 class SymbolicRank:
     """One rank's value for each chunk. It refuses any step that misuses them.
 
-    The engine keeps contributions, partial results and finished results in different buffers, and
-    works out from one rank's schedule alone which of them a step uses. The checks here make sure
-    that it can.
+    The engine works out from one rank's schedule alone which buffer a step uses, and so whether a
+    value is rounded. This follows the same rule, and checks that both ends of a message agree.
     """
 
     def __init__(
         self, algorithm: Algorithm, position: Position, schedule: Schedule, forest: Forest
     ) -> None:
-        collective = algorithm.collective
+        collective, chunk_count = algorithm.collective, schedule.chunk_count
         self.rank = position.rank
-        self._single_hop = algorithm.single_hop
         self.rounds = schedule.rounds
-        self.gets_result = collective != "reduce" or position.rank == position.root
-        self._contribution = Value(1 << position.rank)
-        self.values = [self._contribution] * schedule.chunk_count
+        self._position = position
+        self._collective = collective
+        self._single_hop = algorithm.single_hop
         self._forest = forest
+        self._contribution = Value(1 << position.rank)
+        self._values = [self._contribution] * chunk_count
+        self._places = [Place.NOWHERE] * chunk_count
+        self._move(input_chunks(collective, position, chunk_count), Place.INPUT)
+        self._outputs = output_chunks(collective, position, chunk_count)
         self._last_writing_round = _last_writing_rounds(schedule)
-        all_ranks = (1 << position.size) - 1
-        self._wanted = 1 << position.root if collective == "broadcast" else all_ranks
 
-    def send(self, step: Send) -> list[Value]:
-        self._check_one_state(step)
-        return self._values_of(step)
+    def send(self, step: Send) -> Payload:
+        if self._collective == "all_to_all":
+            return Payload([self._contribution], Place.INPUT)
+        return self._read(step)
 
-    def receive(self, step: Receive, message: list[Value]) -> None:
-        self._check_one_state(step)
-        if not all(map(self._is_finished, message)):
-            raise ScheduleError(f"{step} takes an unfinished result")
-        self.values[step.chunks.start : step.chunks.stop] = message
+    def matches(self, step: Receive | Reduce, send: Send) -> bool:
+        """Whether `step` and a peer's `send` mean the same data."""
+        # In an all-to-all each end names the chunk after the other, as `rules` has checked.
+        return self._collective == "all_to_all" or step.chunks == send.chunks
 
-    def reduce(self, step: Reduce, messages: list[list[Value]], round_index: int) -> None:
+    def receive(self, step: Receive, message: Payload, round_index: int) -> None:
+        target = self._target(step, round_index)
+        if target is not Place.OUTPUT and self._collective in (*REDUCING, "all_to_all"):
+            raise ScheduleError(f"{step} does not write to the output")
+        is_unrounded = message.place is not Place.OUTPUT and not self._single_hop
+        if is_unrounded and self._collective in REDUCING:
+            raise ScheduleError(f"{step} takes an unfinished value from {message.place}")
+        self._write(step, message.values, target)
+
+    def reduce(self, step: Reduce, messages: list[Payload], round_index: int) -> None:
         """`messages` are those of the other ranks, in the order in which `step` lists them."""
-        self._check_one_state(step)
         operands = messages.copy()
-        operands.insert(step.ranks.index(self.rank), self._values_of(step))
-        for index, chunk_operands in zip(step.chunks, zip(*operands, strict=True), strict=True):
-            value = self._forest.combine(chunk_operands)
-            self.values[index] = value
-            is_result = self.gets_result and self._last_writing_round[index] == round_index
-            if is_result or self._single_hop:
-                self.check_finished(index)
-            elif self._is_finished(value):
-                raise ScheduleError(f"{step} finishes chunk {index} but is not this rank's result")
-        self._check_one_state(step)
+        if self.rank in step.ranks:
+            operands.insert(step.ranks.index(self.rank), self._read(step))
+        if any(operand.place is Place.OUTPUT for operand in operands):
+            raise ScheduleError(f"{step} takes a rounded result as an operand")
+        by_chunk = zip(*(operand.values for operand in operands), strict=True)
+        values = [self._forest.combine(chunk_operands) for chunk_operands in by_chunk]
+        self._write(step, values, self._target(step, round_index))
 
-    def check_finished(self, index: int) -> None:
-        value = self.values[index]
-        if not self._is_finished(value):
+    def results(self) -> dict[int, Value]:
+        """The output's values by chunk, once the schedule has run."""
+        for index in self._outputs:
+            if self._places[index] is not Place.OUTPUT:
+                raise ScheduleError(f"rank {self.rank}: no step writes chunk {index} to the output")
+        return {index: self._values[index] for index in self._outputs}
+
+    def _read(self, step: Step) -> Payload:
+        span = slice(step.chunks.start, step.chunks.stop)
+        places = set(self._places[span])
+        if len(places) > 1:
+            raise ScheduleError(f"{step} mixes {' and '.join(sorted(places))} chunks")
+        if Place.NOWHERE in places:
+            raise ScheduleError(f"{step} reads chunks that this rank does not have")
+        return Payload(self._values[span], places.pop())
+
+    def _target(self, step: Step, round_index: int) -> Place:
+        chunks = step.chunks
+        if chunks[0] not in self._outputs or chunks[-1] not in self._outputs:
+            return Place.SCRATCH
+        is_last = {self._last_writing_round[index] == round_index for index in chunks}
+        if len(is_last) > 1:
+            raise ScheduleError(f"{step} is the last write of only some of its chunks")
+        return Place.OUTPUT if is_last.pop() else Place.SCRATCH
+
+    def _write(self, step: Step, values: list[Value], target: Place) -> None:
+        if target is Place.OUTPUT:
+            for index, value in zip(step.chunks, values, strict=True):
+                self._check_finished(index, value)
+        self._values[step.chunks.start : step.chunks.stop] = values
+        self._move(step.chunks, target)
+
+    def _move(self, chunks: range, place: Place) -> None:
+        self._places[chunks.start : chunks.stop] = [place] * len(chunks)
+
+    def _check_finished(self, index: int, value: Value) -> None:
+        wanted = self._wanted(index)
+        if value.contributors != wanted:
             raise ScheduleError(
                 f"chunk {index} ends with the contributions of ranks "
-                f"{_members(value.contributors)}, not of {_members(self._wanted)}"
+                f"{members(value.contributors)}, not of {members(wanted)}"
             )
+        if self._collective in ("scan", "exclusive_scan") and not value.in_rank_order:
+            raise ScheduleError(f"chunk {index} ends as {value}, which is not in rank order")
 
-    def _values_of(self, step: Step) -> list[Value]:
-        return self.values[step.chunks.start : step.chunks.stop]
+    def _wanted(self, index: int) -> int:
+        """The set of ranks that the result of chunk `index` comes from."""
+        match self._collective:
+            case "broadcast" | "scatter":
+                return 1 << self._position.root
+            case "all_gather" | "gather" | "all_to_all":
+                return 1 << index
+            case "scan":
+                return _ranks_below(self.rank + 1)
+            case "exclusive_scan":
+                return _ranks_below(self.rank)
+            case _:
+                return _ranks_below(self._position.size)
 
-    def _check_one_state(self, step: Step) -> None:
-        if len(step.chunks) > 1:
-            states = {self._state(value) for value in set(self._values_of(step))}
-            if len(states) > 1:
-                raise ScheduleError(f"{step} mixes {' and '.join(sorted(states))} chunks")
 
-    def _state(self, value: Value) -> str:
-        if self._is_finished(value):
-            return "finished"
-        return "untouched" if value is self._contribution else "partial"
-
-    def _is_finished(self, value: Value) -> bool:
-        return value.contributors == self._wanted
+def _ranks_below(limit: int) -> int:
+    return (1 << limit) - 1
 
 
 def _last_writing_rounds(schedule: Schedule) -> dict[int, int]:
@@ -119,7 +149,3 @@ def _last_writing_rounds(schedule: Schedule) -> dict[int, int]:
                 for index in step.chunks:
                     last_round[index] = round_index
     return last_round
-
-
-def _members(rank_set: int) -> list[int]:
-    return [rank for rank in range(rank_set.bit_length()) if rank_set >> rank & 1]

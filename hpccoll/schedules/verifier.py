@@ -5,8 +5,9 @@ from typing import NamedTuple
 from hpccoll.schedules.dry_run import dry_run
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.rules import ScheduleError, check_round
-from hpccoll.schedules.steps import Position, Reduce, Round, Schedule
-from hpccoll.schedules.symbolic import Forest, SymbolicRank, Value
+from hpccoll.schedules.steps import Cut, Position, Schedule
+from hpccoll.schedules.symbolic import SymbolicRank
+from hpccoll.schedules.values import Forest, Value
 
 __all__ = ["Proof", "ScheduleError", "verify"]
 
@@ -15,7 +16,7 @@ class Proof(NamedTuple):
     """What the verifier learned from a correct algorithm."""
 
     results: list[Value]
-    """Each chunk's reduction tree. It prints as `((x0 + x1) + x2)`."""
+    """Each chunk's reduction tree, in a scan the last rank's. It prints as `((x0 + x1) + x2)`."""
 
     rounds: int
     """Rounds on the critical path."""
@@ -37,38 +38,29 @@ def verify(algorithm: Algorithm, size: int, root: int = 0, arity: int = 2) -> Pr
         ranks.append(SymbolicRank(algorithm, position, schedule, forest))
 
     rounds = dry_run(ranks)
-    results = _agreed_results([rank for rank in ranks if rank.gets_result])
-    return Proof(results, rounds, schedules)
+    return Proof(_agreed_results(ranks), rounds, schedules)
 
 
 def _check_rounds(algorithm: Algorithm, position: Position, schedule: Schedule) -> None:
+    if algorithm.cut is not Cut.EVEN and schedule.chunk_count != position.size:
+        raise ScheduleError(f"{algorithm.cut} needs one chunk per rank, not {schedule.chunk_count}")
     for round_index, steps in enumerate(schedule.rounds):
         try:
-            check_round(steps, position, schedule.chunk_count)
-            if algorithm.single_hop:
-                _check_single_hop(steps, position.size)
+            check_round(steps, algorithm, position, schedule.chunk_count)
         except ScheduleError as error:
             raise ScheduleError(f"rank {position.rank}, round {round_index}: {error}") from None
 
 
-def _check_single_hop(steps: Round, size: int) -> None:
-    # One operand per rank is enough: the dry run shows that no contribution is in two of them.
-    for step in steps:
-        if isinstance(step, Reduce) and len(step.ranks) != size:
-            raise ScheduleError(f"{step} leaves ranks out, so the algorithm is not single_hop")
-
-
 def _agreed_results(ranks: list[SymbolicRank]) -> list[Value]:
-    first = ranks[0]
+    latest: dict[int, tuple[int, Value]] = {}
     for rank in ranks:
-        for index, (value, expected) in enumerate(zip(rank.values, first.values, strict=True)):
-            try:
-                rank.check_finished(index)
-            except ScheduleError as error:
-                raise ScheduleError(f"rank {rank.rank}: {error}") from None
-            if value is not expected:
+        for index, value in rank.results().items():
+            earlier_rank, earlier = latest.get(index, (rank.rank, value))
+            # The ranks of a scan have different contributors, and need not agree.
+            if value is not earlier and value.contributors == earlier.contributors:
                 raise ScheduleError(
                     f"ranks may round chunk {index} differently: "
-                    f"rank {first.rank} has {expected}, but rank {rank.rank} has {value}"
+                    f"rank {earlier_rank} has {earlier}, but rank {rank.rank} has {value}"
                 )
-    return first.values
+            latest[index] = rank.rank, value
+    return [value for _, (_, value) in sorted(latest.items())]

@@ -36,6 +36,14 @@ def seconds(algorithm, size, nbytes, rank=0):
         ("broadcast", "ring", 7, 7, 0),
         ("broadcast", "tree", 3, 3 * 2, 0),
         ("broadcast", "direct", 1, 7, 0),
+        ("all_gather", "ring", 7, 7 / 8, 0),
+        ("all_gather", "recursive_doubling", 3, 7 / 8, 0),
+        ("gather", "tree", 3, 7 / 8, 0),
+        ("reduce_scatter", "direct", 1, 7 / 8, 7 / 8),
+        ("reduce_scatter", "recursive_halving", 3, 7 / 8, 7 / 8),
+        ("all_to_all", "pairwise", 7, 7 / 8, 0),
+        ("scan", "ring", 7, 7, 7),
+        ("scan", "recursive_doubling", 3, 3, 3),
     ],
 )
 def test_one_segment_on_eight_ranks(collective, name, rounds, moved, reduced):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES, find, names
+from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES, find, names, reproducible
 
 MANUAL = Path(__file__).parents[2] / "docs" / "algorithms.md"
 
@@ -25,6 +25,13 @@ def test_names_are_the_public_strategies():
         ),
         "reduce": ("ring", "tree", "direct", "scatter_gather"),
         "broadcast": ("ring", "tree", "direct"),
+        "all_gather": ("direct", "ring", "recursive_doubling"),
+        "gather": ("direct", "tree"),
+        "scatter": ("direct", "tree"),
+        "reduce_scatter": ("direct", "ring", "recursive_halving"),
+        "all_to_all": ("direct", "pairwise"),
+        "scan": ("ring", "recursive_doubling"),
+        "exclusive_scan": ("ring", "recursive_doubling"),
     }
 
 
@@ -41,8 +48,18 @@ def test_an_unknown_name_lists_the_choices():
 
 
 def test_an_unknown_collective_lists_the_choices():
-    with pytest.raises(ValueError, match=r"^collective .* all_reduce, reduce, broadcast, not 'x'"):
+    with pytest.raises(ValueError, match=r"^collective .* all_reduce, reduce, .*_scan, not 'x'"):
         names("x")
+
+
+def test_reproducible_cannot_be_asked_for_by_name():
+    with pytest.raises(ValueError, match="not 'reproducible'"):
+        find("all_reduce", reproducible("all_reduce").name)
+
+
+def test_reproducible_lists_its_collectives():
+    with pytest.raises(ValueError, match="all_reduce, reduce, reduce_scatter, not 'scan'"):
+        reproducible("scan")
 
 
 def test_the_manual_has_a_row_for_each_entry():

@@ -2,19 +2,22 @@
 
 import pytest
 
-from hpccoll.schedules.registry import ALGORITHMS, find
-from hpccoll.schedules.steps import WHOLE, Receive, Reduce, Send, chunk
+from hpccoll.schedules.registry import ALGORITHMS, Algorithm, find
+from hpccoll.schedules.steps import WHOLE, Cut, Receive, Reduce, Send, chunk, take_over
 from hpccoll.schedules.verifier import ScheduleError, verify
 
 BOTH = range(2)
 FIRST, SECOND = chunk(0), chunk(1)
 
 
-def verify_written(*rounds_by_rank, collective="all_reduce", chunk_count=1):
-    algorithm = find(collective, "ring")._replace(
+def verify_written(*rounds_by_rank, collective="all_reduce", chunk_count=1, **claims):
+    algorithm = Algorithm(
+        collective,
+        "written",
         rounds=lambda position: rounds_by_rank[position.rank],
+        complexity=None,
         chunk_count=lambda size: chunk_count,
-        single_hop=False,
+        **claims,
     )
     return verify(algorithm, size=len(rounds_by_rank))
 
@@ -106,11 +109,11 @@ class TestResults:
             verify_written([[Reduce((0, 1), WHOLE)]], [[Send(0, WHOLE)]], [], collective="reduce")
 
     def test_a_chunk_left_out(self):
-        with caught(r"rank 0: chunk 1 ends with .* \[0\], not of \[0, 1\]"):
+        with caught("rank 0: no step writes chunk 1 to the output"):
             verify_written([exchange(1)], [exchange(0)], chunk_count=2)
 
     def test_a_rank_that_a_broadcast_misses(self):
-        with caught(r"rank 2: chunk 0 ends with .* \[2\], not of \[0\]"):
+        with caught("rank 2: no step writes chunk 0 to the output"):
             verify_written([[Send(1, WHOLE)]], [[Receive(0, WHOLE)]], [], collective="broadcast")
 
     def test_partners_that_each_put_their_own_value_first(self):
@@ -118,7 +121,7 @@ class TestResults:
             verify_written([exchange(1, order=(0, 1))], [exchange(0, order=(1, 0))])
 
     def test_the_same_order_with_different_brackets(self):
-        with caught(r"rank 0 has \(x0 \+ \(x1 \+ x2\)\), but rank 2 has \(x0 \+ x1 \+ x2\)"):
+        with caught(r"rank 1 has \(x0 \+ \(x1 \+ x2\)\), but rank 2 has \(x0 \+ x1 \+ x2\)"):
             verify_written(
                 [[Send(2, WHOLE)], [Reduce((0, 1), WHOLE)], [Send(1, WHOLE)]],
                 [exchange(2, order=(1, 2)), [Send(0, WHOLE)], [Receive(0, WHOLE)]],
@@ -126,50 +129,108 @@ class TestResults:
             )
 
 
-class TestStates:
-    def test_receiving_an_unfinished_result(self):
-        with caught("rank 1, round 0: Receive.* takes an unfinished result"):
+class TestPlaces:
+    def test_receiving_a_contribution(self):
+        with caught("rank 1, round 0: Receive.* takes an unfinished value from input"):
             verify_written([[Send(1, WHOLE)]], [[Receive(0, WHOLE)]])
 
-    def test_finishing_on_a_rank_that_gets_no_result(self):
-        with caught("rank 1, round 0: Reduce.* finishes chunk 0 but is not this rank's result"):
+    def test_a_complete_value_in_scratch_is_finished_only_in_a_single_hop(self):
+        received = [[Send(1, WHOLE)], [Receive(1, WHOLE)]]
+        taken_over = [[Send(1, WHOLE)], [take_over(1, WHOLE)]]
+        helper = [[Reduce((0, 1), WHOLE)], [Send(0, WHOLE)]]
+        verify_written(received, helper, collective="reduce", single_hop=True)
+        verify_written(taken_over, helper, collective="reduce")
+        with caught("rank 0, round 1: Receive.* takes an unfinished value from scratch"):
+            verify_written(received, helper, collective="reduce")
+        with caught("rank 0, round 1: .* not single_hop"):
+            verify_written(taken_over, helper, collective="reduce", single_hop=True)
+
+    def test_receiving_a_result_before_the_last_write(self):
+        with caught("rank 1, round 1: Receive.* does not write to the output"):
             verify_written(
-                [[Send(1, WHOLE)], [Receive(1, WHOLE)]],
-                [[Reduce((0, 1), WHOLE)], [Send(0, WHOLE)]],
-                collective="reduce",
+                [[Reduce((0, 1), WHOLE)], [Send(1, WHOLE)]],
+                [[Send(0, WHOLE)], [Receive(0, WHOLE)], [Reduce((1,), WHOLE)]],
             )
 
-    def test_finishing_before_the_last_write(self):
-        with caught("rank 1, round 0: Reduce.* finishes chunk 0 but is not this rank's result"):
-            verify_written([exchange(1), [Send(1, WHOLE)]], [exchange(0), [Receive(0, WHOLE)]])
-
-    def test_sending_chunks_in_different_states(self):
-        with caught("rank 0, round 1: Send.* mixes finished and untouched chunks"):
+    def test_a_scan_that_passes_on_its_output(self):
+        with caught("rank 2, round 0: Reduce.* takes a rounded result as an operand"):
             verify_written(
-                [[Reduce((0, 1), FIRST)], [Send(1, BOTH)]], [[Send(0, FIRST)]], chunk_count=2
+                [[Send(1, WHOLE), Reduce((0,), WHOLE)]],
+                [[Reduce((0, 1), WHOLE)], [Send(2, WHOLE)]],
+                [[Reduce((1, 2), WHOLE)]],
+                collective="scan",
             )
 
-    @pytest.mark.parametrize("step", [Receive(2, BOTH), Reduce((0, 2), BOTH)])
-    def test_writing_chunks_in_different_states(self, step):
-        with caught("rank 0, round 1: Re.* mixes partial and untouched chunks"):
+    @pytest.mark.parametrize("step", [Send(2, BOTH), Reduce((0, 2), BOTH)])
+    def test_reading_chunks_from_different_places(self, step):
+        with caught("rank 0, round 1: .* mixes input and scratch chunks"):
             verify_written(
-                [[Reduce((0, 1), FIRST)], [step]],
+                [[Reduce((0, 1), FIRST)], [step], [Reduce((0,), BOTH)]],
                 [[Send(0, FIRST)]],
                 [[Send(0, BOTH)]],
                 chunk_count=2,
             )
 
-    def test_a_reduce_that_finishes_only_some_of_its_chunks(self):
-        # Rank 1's chunks are both partial, but only the first includes rank 2.
-        with caught("rank 0, round 0: Reduce.* mixes finished and partial chunks"):
+    def test_writing_chunks_to_different_places(self):
+        with caught("rank 0, round 0: Reduce.* is the last write of only some of its chunks"):
             verify_written(
-                [[Reduce((0, 1), BOTH)], [Reduce((0, 2), SECOND)]],
-                [[Reduce((1, 2, 3), FIRST), Reduce((1, 3), SECOND)], [Send(0, BOTH)]],
-                [[Send(1, FIRST)], [Send(0, SECOND)]],
-                [[Send(1, FIRST), Send(1, SECOND)]],
-                collective="reduce",
+                [[Reduce((0, 1), BOTH)], [Reduce((0,), SECOND)]], [[Send(0, BOTH)]], chunk_count=2
+            )
+
+    def test_sending_a_block_that_has_not_arrived(self):
+        with caught("rank 0, round 0: Send.* reads chunks that this rank does not have"):
+            verify_written([[Send(1, SECOND)]], [], collective="all_gather", chunk_count=2)
+
+    def test_a_block_that_stays_in_scratch(self):
+        with caught("rank 1: no step writes chunk 1 to the output"):
+            verify_written(
+                [[Send(1, BOTH), Reduce((0,), FIRST)]],
+                [[Receive(0, BOTH)]],
+                collective="scatter",
                 chunk_count=2,
             )
+
+
+class TestCollectives:
+    def test_a_scan_out_of_rank_order(self):
+        with caught(r"chunk 0 ends as \(x1 \+ x0\), which is not in rank order"):
+            verify_written(
+                [[Send(1, WHOLE), Reduce((0,), WHOLE)]],
+                [[Reduce((1, 0), WHOLE)]],
+                collective="scan",
+            )
+
+    def test_an_exclusive_scan_that_includes_its_own_rank(self):
+        with caught(r"rank 1, round 0: chunk 0 ends with .* \[0, 1\], not of \[0\]"):
+            verify_written(
+                [[Send(1, WHOLE)]], [[Reduce((0, 1), WHOLE)]], collective="exclusive_scan"
+            )
+
+    def test_reducing_data_that_should_only_move(self):
+        with caught("rank 1, round 0: Reduce.* is not a copy"):
+            verify_written([[Send(1, WHOLE)]], [[take_over(0, WHOLE)]], collective="broadcast")
+
+    @pytest.mark.parametrize("step", [Send(1, FIRST), Receive(1, FIRST), Reduce((0,), SECOND)])
+    def test_an_all_to_all_step_on_the_wrong_block(self, step):
+        with caught("rank 0, round 0: .* must name chunk . in an all-to-all"):
+            verify_written([[step]], [], collective="all_to_all", chunk_count=2)
+
+    def test_an_all_to_all_that_sends_a_block_twice(self):
+        with caught("rank 1, round 0: Receive.* does not write to the output"):
+            verify_written(
+                [[Send(1, SECOND)]] * 2,
+                [[Receive(0, FIRST)]] * 2,
+                collective="all_to_all",
+                chunk_count=2,
+            )
+
+    def test_a_range_of_chunks_in_pieces(self):
+        with caught("names several chunks, which Cut.PIECES does not allow"):
+            verify(find("gather", "tree")._replace(cut=Cut.PIECES), size=4)
+
+    def test_blocks_that_are_not_one_per_rank(self):
+        with caught("Cut.WINDOW needs one chunk per rank, not 1"):
+            verify(find("all_reduce", "tree")._replace(cut=Cut.WINDOW), size=4)
 
 
 @pytest.mark.parametrize(
@@ -181,8 +242,8 @@ class TestStates:
         ([Send(1, BOTH), Send(1, SECOND)], "neither equal nor disjoint"),
         ([Send(1, chunk(index)) for index in range(3)], "3 messages share one edge"),
         ([Receive(1, chunk(index)) for index in range(3)], "3 messages share one edge"),
-        ([Reduce((1,), FIRST)], "its own rank once"),
-        ([Reduce((0, 1, 0), FIRST)], "its own rank once"),
+        ([Reduce((), FIRST)], "must list some rank"),
+        ([Reduce((0, 1, 0), FIRST)], "its own at most once"),
         ([Send(0, FIRST)], "0 is not another rank"),
         ([Receive(-1, FIRST)], "-1 is not another rank"),
         ([Reduce((0, 2), FIRST)], "2 is not another rank"),
@@ -212,5 +273,8 @@ def test_dropping_any_step_of_a_real_algorithm(algorithm):
                 damaged[rank] = [[s for s in r if s is not dropped] for r in schedule.rounds]
                 with pytest.raises(ScheduleError):
                     verify_written(
-                        *damaged, collective=algorithm.collective, chunk_count=schedule.chunk_count
+                        *damaged,
+                        collective=algorithm.collective,
+                        chunk_count=schedule.chunk_count,
+                        single_hop=algorithm.single_hop,
                     )
