@@ -25,6 +25,10 @@ CASES = {
     "broadcast": (Workload("broadcast"), True, SIZES),
     "all_reduce_empty": (Workload("all_reduce", use_empty=True), True, FROM_64_KIB),
     "all_reduce_no_shm": (Workload("all_reduce"), False, SIZES),
+    "all_gather": (Workload("all_gather"), True, SIZES),
+    "all_to_all": (Workload("all_to_all"), True, SIZES),
+    "reduce_scatter": (Workload("reduce_scatter"), True, SIZES),
+    "all_reduce_many": (Workload("all_reduce_many"), True, ("200 KiB",)),
 }
 SAMPLES_PER_VISIT = 4
 FEWEST_SAMPLES = 7
@@ -74,7 +78,7 @@ def print_table(samples: Samples, ranks: int) -> None:
     print("| case | cores |", " | ".join(SIZES), "| mean | worst |")
     for case, distance in sorted({key[:2] for key in samples}):
         cells, speedups = [], []
-        for size in SIZES:
+        for size in SIZES if case != "all_reduce_many" else CASES[case][2]:
             pairs = samples.get((case, distance, size), [])
             if len(pairs) < FEWEST_SAMPLES:
                 cells.append("-")

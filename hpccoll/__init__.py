@@ -1,6 +1,7 @@
 """Collective communication for clusters. Importing it starts neither MPI nor CUDA."""
 
 from hpccoll.config import AllReduceStrategy, BroadcastStrategy, CollectiveConfig, ReduceStrategy
+from hpccoll.engine.work import Work
 from hpccoll.errors import (
     CollectiveTimeout,
     ConfigError,
@@ -9,6 +10,8 @@ from hpccoll.errors import (
     LaunchError,
     MismatchError,
 )
+from hpccoll.group.mesh import Mesh, init_model_parallel
+from hpccoll.group.plan import Plan
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.group.world import init
 
@@ -23,8 +26,12 @@ __all__ = [
     "GroupBrokenError",
     "HpccollError",
     "LaunchError",
+    "Mesh",
     "MismatchError",
+    "Plan",
     "ProcessGroup",
     "ReduceStrategy",
+    "Work",
     "init",
+    "init_model_parallel",
 ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays.dtypes import DType, native
+from hpccoll.arrays.dtypes import DType, native, travels_as_is
 
 
 class Buffer(NamedTuple):
@@ -16,7 +16,7 @@ class Buffer(NamedTuple):
     strides: tuple[int, ...]  # in bytes
     dtype: DType
     writable: bool
-    owner: Any  # keeps the memory alive; on the host, a NumPy view of it
+    owner: Any  # keeps the memory alive: a NumPy view on the host, the array itself on a GPU
     on_device: bool = False
     stream: int | None = None  # the CUDA stream on which the array may still be being written
 
@@ -33,11 +33,37 @@ class Buffer(NamedTuple):
         """Whether the engine can use it where it lies: C order, aligned, native byte order."""
         if self.size == 0:
             return True
+        if not self.on_device:
+            flags = self.owner.flags
+            return bool(flags.c_contiguous and flags.aligned and travels_as_is(self.dtype))
         dense = dense_strides(self.shape, self.dtype.itemsize)
         axes = zip(self.shape, self.strides, dense, strict=True)
         in_order = all(length == 1 or stride == wanted for length, stride, wanted in axes)
         is_aligned = self.address % self.dtype.alignment == 0
-        return in_order and is_aligned and native(self.dtype) == self.dtype
+        return in_order and is_aligned
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Buffer":
+        """Give a plain device buffer another shape."""
+        return self._replace(shape=shape, strides=dense_strides(shape, self.dtype.itemsize))
+
+    def part(self, start: int, stop: int) -> "Buffer":
+        """Return some elements of a flat, plain buffer."""
+        if not self.on_device:
+            return host_buffer(self.owner[start:stop])
+        address = self.address + start * self.dtype.itemsize
+        return self._replace(address=address).reshaped((stop - start,))
+
+    def shares_memory(self, other: "Buffer") -> bool:
+        return bool(np.shares_memory(_outline(self), _outline(other)))
+
+
+class Template(NamedTuple):
+    """What it takes to make an array like another, on this rank or on a different one."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    is_torch: bool
+    on_device: bool
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
@@ -59,22 +85,26 @@ def check_writable(buffer: Buffer, name: str) -> None:
         raise ValueError(f"{name} repeats its elements (a stride is 0), so it cannot hold a result")
 
 
-def check_output(out: Buffer, x: Buffer) -> None:
-    """Raise unless `out` can take a result that is like `x`."""
-    if out.on_device != x.on_device:
+def check_output(out: Buffer, like: Buffer | Template, size: int) -> None:
+    """Raise unless `out` can take a result of `size` elements."""
+    if out.on_device != like.on_device:
         raise TypeError("x and out must both be host arrays, or both be device arrays")
-    if native(out.dtype) != native(x.dtype):
-        raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {x.dtype}")
-    if out.size != x.size:
-        raise ValueError(f"out has {out.size} elements, but the result has {x.size}")
+    if native(out.dtype) != native(like.dtype):
+        raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {like.dtype}")
+    if out.size != size:
+        raise ValueError(f"out has {out.size} elements, but the result has {size}")
     check_writable(out, "out")
-    if not _are_same_elements(out, x) and np.shares_memory(_outline(out), _outline(x)):
+
+
+def check_apart(out: Buffer, x: Buffer, own_offset: int = 0) -> None:
+    """Allow no overlap but `x` itself, or the smaller one `own_offset` bytes into the larger."""
+    if (out.address, out.shape, out.strides) == (x.address, x.shape, x.strides):
+        return
+    inner, outer = (x, out) if x.size < out.size else (out, x)
+    if inner.address - outer.address == own_offset and x.is_plain and out.is_plain:
+        return
+    if out.shares_memory(x):
         raise ValueError("out overlaps x; pass x itself to work in place, or separate memory")
-
-
-def _are_same_elements(a: Buffer, b: Buffer) -> bool:
-    same_layout = (a.shape, a.strides) == (b.shape, b.strides) or (a.is_plain and b.is_plain)
-    return a.address == b.address and same_layout
 
 
 def _outline(buffer: Buffer) -> NDArray[Any]:
@@ -92,4 +122,4 @@ def view_of_addresses(buffer: Buffer) -> NDArray[np.void]:
         "strides": buffer.strides,
         "typestr": f"|V{buffer.dtype.itemsize}",
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=buffer.owner))

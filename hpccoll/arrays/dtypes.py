@@ -42,6 +42,33 @@ def native(dtype: DType) -> DType:
     return dtype.newbyteorder("=") if swapped else dtype
 
 
+def travels_as_is(dtype: DType) -> bool:
+    """A record's gaps may be fields that a view has left out, and must not be written."""
+    return dtype.isnative if dtype.fields is None else native(dtype) == dtype and _is_dense(dtype)
+
+
+def _is_dense(dtype: DType) -> bool:
+    if dtype.base.fields is None:
+        return True
+    fields = [field for field, *_ in dtype.base.fields.values()]
+    return sum(f.itemsize for f in fields) == dtype.base.itemsize and all(map(_is_dense, fields))
+
+
+def identity(op: str, dtype: DType) -> Any:
+    """Return the value that `op` leaves others unchanged by."""
+    if op in ("min", "max"):
+        lowest, highest = _extremes(dtype)
+        return np.array(highest if op == "min" else lowest, dtype)
+    value = np.array(op in ("prod", "land")).astype(dtype)
+    return ~value if op == "band" else value
+
+
+def _extremes(dtype: DType) -> tuple[float, float]:
+    if dtype in FLOATS:
+        return -np.inf, np.inf
+    return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def op_name(op: object, dtype: DType) -> str:
     """Return the name of the op that `op` stands for, if it can reduce elements of `dtype`."""
     name = op.lower() if isinstance(op, str) else _mpi_op_name(op)

@@ -27,5 +27,17 @@ def box(x: Any) -> NDArray[Any]:
         raise ValueError(f"x is {x}, which does not fit in int64") from None
 
 
+def as_array(x: Any) -> Any:
+    return box(x) if isinstance(x, SCALAR_TYPES) else x
+
+
 def unbox(array: NDArray[Any], like: object) -> Any:
     return array[()] if isinstance(like, np.generic) else array.item()
+
+
+def try_box(x: Any) -> Any:
+    """Return None for a scalar that `box` refuses."""
+    try:
+        return box(x)
+    except ValueError:
+        return None

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hpccoll.arrays.buffer import Buffer, host_buffer
+from hpccoll.arrays.buffer import Buffer, view_of_addresses
 from hpccoll.arrays.dtypes import DType
 
 
@@ -21,15 +21,14 @@ def describe(tensor: Any, name: str) -> Buffer:
     if not (tensor.is_cpu or tensor.is_cuda):
         raise TypeError(f"{name} is on the device {tensor.device}, which hpccoll cannot reach")
     dtype = _dtype_of(tensor, name)
+    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    buffer = Buffer(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, True, tensor)
     if tensor.is_cuda:
-        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
         stream = torch.cuda.current_stream(tensor.device).cuda_stream
-        shape = tuple(tensor.shape)
-        return Buffer(tensor.data_ptr(), shape, strides, dtype, True, tensor, True, stream)
-    tensor = tensor.detach()
-    if dtype.isbuiltin != 1:  # torch cannot hand NumPy the types of ml_dtypes, only their bits
-        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
-    return host_buffer(tensor.numpy().view(dtype))
+        return buffer._replace(on_device=True, stream=stream)
+    # `tensor.numpy()` knows no bfloat16, and would forbid resizing the tensor ever after.
+    view = view_of_addresses(buffer).view(dtype) if buffer.size else np.empty(buffer.shape, dtype)
+    return buffer._replace(owner=view)
 
 
 def _dtype_of(tensor: Any, name: str) -> DType:

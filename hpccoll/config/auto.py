@@ -1,5 +1,7 @@
 """What "auto" means. The thresholds were measured on 2 to 16 ranks."""
 
+from typing import NamedTuple
+
 KIB = 1024
 
 # Up to this many ranks, talking to every peer at once beats a logarithmic number of rounds.
@@ -12,6 +14,28 @@ LARGEST_ONE_SHOT_GROUP = 8
 TWO_SHOT_FROM_BYTES = 2 * KIB
 LATENCY_BOUND_BYTES = 16 * KIB
 DEVICE_LATENCY_BOUND_BYTES = 1024 * KIB
+
+
+class Choices(NamedTuple):
+    """For a small group by the message's length, and for a large one."""
+
+    short: str
+    long: str
+    long_over_mpi: str
+    large_group: str
+
+
+_SCANS = Choices("recursive_doubling", "ring", "ring", "recursive_doubling")
+CHOICES = {
+    "broadcast": Choices("direct", "direct", "ring", "tree"),
+    "all_gather": Choices("direct", "direct", "ring", "recursive_doubling"),
+    "gather": Choices("direct", "direct", "direct", "tree"),
+    "scatter": Choices("direct", "direct", "direct", "tree"),
+    "reduce_scatter": Choices("direct", "direct", "direct", "recursive_halving"),
+    "all_to_all": Choices("direct", "direct", "direct", "pairwise"),
+    "scan": _SCANS,
+    "exclusive_scan": _SCANS,
+}
 
 
 def is_small_group(size: int, shared_memory: bool) -> bool:
@@ -29,11 +53,24 @@ def fastest_all_reduce(nbytes: int, size: int, shared_memory: bool) -> str:
 def fastest_reduce(nbytes: int, size: int, shared_memory: bool) -> str:
     if not is_small_group(size, shared_memory):
         return "tree"
-    return "direct" if nbytes < LATENCY_BOUND_BYTES else "scatter_gather"
+    if nbytes < LATENCY_BOUND_BYTES:
+        return "direct"
+    # Between two nodes, sharing out the work would put half as much again on the wire.
+    return "scatter_gather" if shared_memory or size > 2 else "direct"
 
 
-def fastest_broadcast(nbytes: int, size: int, shared_memory: bool) -> str:
-    return "direct" if is_small_group(size, shared_memory) else "tree"
+def fastest(collective: str, nbytes: int, size: int, shared_memory: bool) -> str:
+    """`nbytes` is 0 for an all-to-all, whose ranks do not know each other's lengths."""
+    if collective == "all_reduce":
+        return fastest_all_reduce(nbytes, size, shared_memory)
+    if collective == "reduce":
+        return fastest_reduce(nbytes, size, shared_memory)
+    choices = CHOICES[collective]
+    if not is_small_group(size, shared_memory):
+        return choices.large_group
+    if nbytes < LATENCY_BOUND_BYTES:
+        return choices.short
+    return choices.long if shared_memory else choices.long_over_mpi
 
 
 def tree_or_ring(nbytes: int, tree_threshold_bytes: int) -> str:

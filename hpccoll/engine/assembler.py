@@ -3,7 +3,8 @@
 import ctypes
 from collections.abc import Mapping
 
-from hpccoll.engine.layout import GREETING_BYTES, NEVER, Flag, Instruction, Opcode, Place, Program
+from hpccoll.engine.extent import Extent
+from hpccoll.engine.layout import GREETING_BYTES, Cutting, Flag, Instruction, Opcode, Place, Program
 from hpccoll.engine.placement import Fold, PlacedRound, Placement, Span, Task, Transfer, place
 from hpccoll.engine.protocol import Protocol
 from hpccoll.engine.scratch import ScratchLayout
@@ -20,6 +21,7 @@ class HostProgram:
         for placed in placement.rounds:
             assembler.add_round(placed)
         self.instructions = (Instruction * len(assembler.instructions))(*assembler.instructions)
+        self.task = task
         self.lanes = protocol.lanes
         self.scratch_bytes = assembler.scratch.nbytes
         self._header = Program(
@@ -27,11 +29,25 @@ class HostProgram:
             end=ctypes.addressof(self.instructions) + ctypes.sizeof(self.instructions),
             signature=task.signature,
             itemsize=task.dtype.itemsize,
+            widest_itemsize=task.partial_dtype.itemsize,
             chunk_count=placement.chunk_count,
-            writes_output=task.writes_output,
+            writes_output=bool(task.output_chunks),
+            cutting=task.cutting,
             **protocol._asdict(),
         )
         self.address = ctypes.addressof(self._header)
+
+    def header_for(self, extent: Extent) -> Program:
+        """Return a copy of the header that describes one call. `extent` must outlive it."""
+        header = Program.from_buffer_copy(self._header)
+        header.signature = extent.sign(header.signature)
+        header.detail = extent.detail
+        if (blocks := extent.blocks) is not None:
+            header.input_bounds = ctypes.addressof(blocks.input_bounds)
+            header.output_bounds = ctypes.addressof(blocks.output_bounds)
+            header.input_origin, header.output_origin = blocks.origins(self.task)
+            header.agreed_bytes = extent.agreed_bytes(self.task)
+        return header
 
 
 class _Assembler:
@@ -41,7 +57,6 @@ class _Assembler:
         self.instructions: list[Instruction] = []
         self.scratch = ScratchLayout(protocol.segment_elements, placement)
         self._edges = edges
-        self._may_single_copy = protocol.single_copy_from != NEVER
         self._greeted: set[tuple[Opcode, int]] = set()
         self._lent, self._borrowed = _find_loans(task, placement, edges)
 
@@ -68,18 +83,18 @@ class _Assembler:
             self._add(Opcode.END_ROUND)
 
     def _add_shared_sends(self, placed: PlacedRound) -> bool:
-        copied: set[range] = set()
+        pieces: dict[range, int] = {}
         for send in placed.sends:
             if send.peer not in self._edges or _key(send) in self._borrowed:
                 continue
             flags = Flag.LOAN if _key(send) in self._lent else Flag.NONE
             if placed.overwrites(send.span):
                 flags |= Flag.OVERWRITTEN
-            if send.span.chunks in copied:
+            if send.span.chunks in pieces:
                 flags |= Flag.REPEAT
-            copied.add(send.span.chunks)
-            self._add(Opcode.SHARED_SEND, send.span, send.peer, flags=flags)
-        return bool(copied)
+            piece = pieces.setdefault(send.span.chunks, len(pieces))
+            self._add(Opcode.SHARED_SEND, send.span, send.peer, flags=flags, piece=piece)
+        return bool(pieces)
 
     def _add_mpi_receives(self, placed: PlacedRound) -> dict[Transfer, int]:
         """Post the round's receives, wait for them, and return where each operand lands."""
@@ -107,25 +122,13 @@ class _Assembler:
             elif operand in landings:
                 self._add(Opcode.OPERAND, operand.span, scratch_offset=landings[operand])
             else:
-                self._add(
-                    Opcode.SHARED_OPERAND,
-                    operand.span,
-                    operand.peer,
-                    flags=self._loan_flag(operand),
-                    scratch_offset=self._single_copy_landing(operand.span),
-                )
+                flags = Flag.LOAN if _key(operand) in self._borrowed else Flag.NONE
+                self._add(Opcode.SHARED_OPERAND, operand.span, operand.peer, flags=flags)
         kernel = reduction_kernel(fold.op, fold.source_dtype, fold.target.dtype) if fold.op else 0
         self._add(Opcode.REDUCE, fold.target, kernel=kernel)
         for message in fold.messages:
             if message.peer in self._edges:
-                flags = self._loan_flag(message)
-                self._add(Opcode.SHARED_RELEASE, fold.target, message.peer, flags=flags)
-
-    def _single_copy_landing(self, span: Span) -> int:
-        return self.scratch.reserve_span(span) if self._may_single_copy else 0
-
-    def _loan_flag(self, message: Transfer) -> Flag:
-        return Flag.LOAN if _key(message) in self._borrowed else Flag.NONE
+                self._add(Opcode.SHARED_RELEASE, peer=message.peer)
 
     def _add(self, opcode: Opcode, span: Span | None = None, peer: int = -1, **fields: int) -> None:
         instruction = Instruction(opcode=opcode, peer=peer, edge=self._edges.get(peer, 0), **fields)
@@ -152,7 +155,7 @@ def _find_loans(
     In a single-hop algorithm, a peer that returns the chunks it was sent has reduced them in one
     step. It can write the result over the operand, which saves a copy and a message.
     """
-    if not task.algorithm.single_hop:
+    if not task.algorithm.single_hop or task.cutting is not Cutting.EVEN:
         return set(), set()
     sends = [send for placed in placement.rounds for send in placed.sends if send.peer in edges]
     incoming = [message for placed in placement.rounds for message in placed.incoming()]

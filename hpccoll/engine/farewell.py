@@ -4,51 +4,63 @@ A rank that leaves its group to the garbage collector cannot wait there, yet its
 waiting in `close()`. It starts the same steps, and MPI carries them on.
 """
 
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 from mpi4py import MPI
 
+from hpccoll.engine.operation import Operation, Steps
 from hpccoll.engine.polling import poll
 from hpccoll.engine.watch import Watch
-from hpccoll.errors import MismatchError
+from hpccoll.errors import HpccollError, MismatchError
 
 DIAGNOSIS_SECONDS = 2.0
-DIAGNOSIS_POLL_SECONDS = 0.01
 # When all ranks are in close(), the last step takes microseconds and is worth waiting for.
 LAST_STEP_SECONDS = 1.0
 
 
-class Farewell:
-    """As an `Operation`, waits for all ranks and checks that they made the same calls."""
+class Farewell(Operation):
+    """Waits for all ranks and checks that they made the same calls."""
 
     def __init__(self, comm: MPI.Intracomm, watch: Watch, digest: int, is_abandoned: bool) -> None:
         self._comm = comm
         self._watch = watch
         # The maximum of the complements gives the minimum.
         self._maxima = np.array([digest, ~digest, is_abandoned], np.int64)
+        self._diagnosis_deadline = math.inf
         self._request: MPI.Request | None = None
 
-    def advance(self) -> bool:
-        if not poll(self._have_all_arrived):
+    def advance(self, patience: float) -> bool:
+        if not poll(self._have_all_arrived, patience):
             return False
-        highest, complement_of_lowest, _ = self._maxima
-        if highest != ~complement_of_lowest:
-            self._diagnose()
-        return True
-
-    def progress(self) -> int:
-        return 0
+        if not self._digests_differ():
+            return True
+        if time.monotonic() > self._diagnosis_deadline:
+            raise _unexplained_mismatch()
+        self._look_for_mismatch()
+        return False
 
     def awaited(self) -> set[int]:
         """Around the ring of neighbours, questions reach every rank."""
         rank, size = self._comm.rank, self._comm.size
         return {(rank - 1) % size, (rank + 1) % size} - {rank}
 
-    def free(self, comms: list[MPI.Intracomm]) -> Iterator[None]:
-        """Yield until `comms` are freed. A message left behind would reach a later group."""
-        yield from self._until(self._have_all_arrived)
+    def free(self, on_failure: Callable[[HpccollError], None]) -> Steps:
+        """Yield until the communicator is freed. A message left in it would reach a later group."""
+        try:
+            while not self._have_all_arrived():
+                self._watch.read_messages(set())  # a peer may be waiting in a call instead
+                yield
+            while self._digests_differ() and time.monotonic() < self._diagnosis_deadline:
+                self._look_for_mismatch()
+                yield
+            if self._digests_differ():
+                raise _unexplained_mismatch()
+        except HpccollError as error:
+            on_failure(error)
+            return
         sent = np.array([self._watch.sent[peer] for peer in range(self._comm.size)], np.int64)
         expected = np.zeros(1, np.int64)
         yield from self._until(self._comm.Ireduce_scatter_block(sent, expected).Test)
@@ -58,10 +70,9 @@ class Farewell:
             return self._watch.received == expected.item() and self._watch.has_sent_all()
 
         yield from self._until(is_drained)
-        for comm in comms:
-            comm.free()
+        self._comm.Free()
 
-    def _until(self, is_done: Callable[[], bool]) -> Iterator[None]:
+    def _until(self, is_done: Callable[[], bool]) -> Steps:
         *_, some_rank_abandoned = self._maxima
         if not some_rank_abandoned:
             poll(is_done, LAST_STEP_SECONDS)
@@ -71,12 +82,21 @@ class Farewell:
     def _have_all_arrived(self) -> bool:
         if self._request is None:
             self._request = self._comm.Iallreduce(MPI.IN_PLACE, self._maxima, MPI.MAX)
-        return self._request.Test()
+        has_completed = self._request.Test()
+        if has_completed:
+            deadline = time.monotonic() + DIAGNOSIS_SECONDS
+            self._diagnosis_deadline = min(self._diagnosis_deadline, deadline)
+        return has_completed
 
-    def _diagnose(self) -> None:
-        deadline = time.monotonic() + DIAGNOSIS_SECONDS
-        while time.monotonic() < deadline:
-            self._watch.ask(self.awaited())
-            self._watch.read_messages(set())
-            time.sleep(DIAGNOSIS_POLL_SECONDS)
-        raise MismatchError("the ranks did not all make the same calls before closing the group")
+    def _digests_differ(self) -> bool:
+        highest, complement_of_lowest, _ = self._maxima
+        return bool(highest != ~complement_of_lowest)
+
+    def _look_for_mismatch(self) -> None:
+        """Some pair of neighbours must differ, and can say in which call."""
+        self._watch.ask(self.awaited())
+        self._watch.read_messages(set())
+
+
+def _unexplained_mismatch() -> MismatchError:
+    return MismatchError("the ranks did not all make the same calls before closing the group")

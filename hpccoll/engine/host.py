@@ -21,7 +21,6 @@ from hpccoll.engine.layout import (
     Lane,
     Opcode,
     Stack,
-    Status,
 )
 from hpccoll.engine.mailboxes import Mailboxes, has_message
 from hpccoll.engine.node import Node
@@ -44,6 +43,8 @@ def copy_record(fingerprint: Fingerprint) -> CallRecord:
 class HostEngine:
     def __init__(self, comm: MPI.Intracomm, node: Node, mailboxes: Mailboxes | None) -> None:
         self.mailboxes = mailboxes
+        self.rank = comm.rank
+        self.size = comm.size
         self._comm = comm
         self._run = _RunFunction(machine_code.run_address())
         self._allocations: list[Any] = []
@@ -72,18 +73,16 @@ class HostEngine:
     def release_scratch(self) -> None:
         self._scratch = [np.empty(0, np.uint8)] * LANES
 
-    def start(self, program: int, source: int = 0, target: int = 0, elements: int = 0) -> Status:
+    def run(self, program: int, source: int, target: int, units: int, patience: int) -> int:
         self.state.state = layout.State.RUNNING  # while the GIL still keeps other threads out
-        patience = layout.PATIENCE_NANOSECONDS
-        return Status(self._run(self.address, program, source, target, elements, patience))
+        return int(self._run(self.address, program, source, target, units, patience))
 
-    def resume(self) -> Status:
-        return Status(self._run(self.address, layout.RESUME, 0, 0, 0, layout.PATIENCE_NANOSECONDS))
-
-    def record(self, signature: int, nbytes: int = 0) -> None:
+    def record(self, signature: int, nbytes: int = 0, detail: int = 0) -> None:
         """Number and fingerprint a call that this engine does not carry."""
-        nothing = layout.Program(signature=signature, itemsize=1, window_from=layout.NEVER)
-        self.start(ctypes.addressof(nothing), elements=nbytes)
+        nothing = layout.Program(
+            signature=signature, detail=detail, itemsize=1, window_from=layout.NEVER
+        )
+        self.run(ctypes.addressof(nothing), 0, 0, nbytes, patience=0)
 
     def recent_calls(self) -> list[CallRecord]:
         return sorted(copy_record(entry) for entry in self._history if entry.number > 0)

@@ -31,6 +31,8 @@ SIZE_CLASSES = 64  # a count's size class is its bit length
 WINDOW_SLOTS = 1024
 WINDOW_OFFSET_BITS = 48  # a reference into a window is its slot, followed by this many bits
 NO_REFERENCE = -1
+NO_ARRAY = -1  # in place of an element count
+NO_ROOT = -1
 NEVER = 2**62  # a threshold that no message reaches
 
 # On the MPI link, the first message of a call on each edge is a greeting: the call's fingerprint,
@@ -39,6 +41,7 @@ GREETING_PAYLOAD_BYTES = 2048
 TAGS_PER_LANE = 2  # one for greetings, one for payloads
 WATCH_TAG = 100
 UNUSED_TAG = 101  # probing for it makes MPI progress and never finds a message
+FIRST_USER_TAG = 128  # point-to-point tags are moved up by this much
 MPI_STATUS_BYTES = 64  # more than any MPI needs
 
 
@@ -64,6 +67,18 @@ class Place(IntEnum):
     LANDING = 3  # one incoming operand, elsewhere in the lane's scratch
 
 
+class Cutting(IntEnum):
+    """How segments and chunks relate. The first three are those of `schedules.steps.Cut`."""
+
+    EVEN = 0  # a segment is a stretch of the message, cut into equal chunks
+    WINDOW = 1  # a segment is a stretch of the joined blocks, and a chunk is a block
+    PIECES = 2  # a segment is a piece of every block
+    RAGGED = 3  # the same, but only the two ends of an edge know its block's length
+
+
+_EVEN, _WINDOW = Cutting.EVEN.value, Cutting.WINDOW.value  # as Numba likes them
+
+
 class Opcode(IntEnum):
     SHARED_SEND = 0
     SHARED_RECEIVE = 1
@@ -75,7 +90,7 @@ class Opcode(IntEnum):
     MPI_AWAIT_SENDS = 7
     MPI_AWAIT_RECEIVES = 8
     OPERAND = 9
-    REDUCE = 10
+    REDUCE = 10  # with no kernel, copy the one operand
     END_ROUND = 11
 
 
@@ -93,7 +108,7 @@ class Form(IntEnum):
     INLINE = 0
     FRAME = 1
     WINDOW = 2  # in the sender's `empty()` array
-    PRIVATE = 3  # in the sender's own memory, for the kernel to copy
+    PRIVATE = 3  # in the sender's own memory, for the kernel to copy; never an operand
     WITHDRAWN = 4  # nowhere: it was lent by a call that has since failed
 
 
@@ -177,6 +192,14 @@ class Frame(ctypes.Structure):
 
 
 @struct
+class Span(ctypes.Structure):
+    address: int
+    nbytes: int
+    frame_offset: int  # where it goes in a frame
+    fingerprint: Fingerprint  # that its message carries
+
+
+@struct
 class Lane(ctypes.Structure):
     index: int
     instruction: int  # the next one to run, or 0 when the lane has no segment left
@@ -184,6 +207,7 @@ class Lane(ctypes.Structure):
     first_element: int
     elements: int
     chunk_elements: int
+    span: Span  # of the instruction at hand
     awaited: int  # the rank that the lane last had to wait for
     scratch: int
     operands: Stack  # of addresses
@@ -213,6 +237,7 @@ class Instruction(ctypes.Structure):
     end_chunk: int
     itemsize: int
     scratch_offset: int  # of a landing, or of an outgoing greeting
+    piece: int  # how many other payloads come before this one in the round's frame
     kernel: int
 
 
@@ -222,6 +247,7 @@ class Program(ctypes.Structure):
     end: int
     signature: int
     itemsize: int
+    widest_itemsize: int  # half types may share a frame with their float32 partial results
     chunk_count: int
     segment_elements: int
     lanes: int
@@ -229,6 +255,15 @@ class Program(ctypes.Structure):
     single_copy_from: int  # bytes from which the kernel copies a message
     stream_from: int  # bytes from which a frame is filled past the cache
     writes_output: int
+
+    cutting: int
+    # The rest describes one call's blocks, in a copy of the program made for that call.
+    input_bounds: int  # an array of where each block starts, and where the last one ends
+    output_bounds: int
+    input_origin: int  # the bound at which this rank's array starts
+    output_origin: int
+    agreed_bytes: int  # the length that all ranks know, for the fingerprint
+    detail: int  # a hash of whatever else they must agree on
 
 
 @struct
@@ -272,6 +307,7 @@ class Engine(ctypes.Structure):
 
     culprit: int  # the peer in a failure
     culprit_fingerprint: Fingerprint
+    expected_bytes: int
     error_code: int
 
 
@@ -282,7 +318,7 @@ class Shortcut(ctypes.Structure):
     next: int
     collective: int
     op: int
-    root: int
+    root: int  # by value
     algorithm: int
     dtype: int
     fewest_elements: int
@@ -292,10 +328,35 @@ class Shortcut(ctypes.Structure):
 
 
 @struct
+class Prepared(ctypes.Structure):
+    """A program with its lengths fixed, which only needs arrays that fit."""
+
+    program: int
+    units: int
+    dtype: int
+    itemsize: int
+    input_elements: int
+    output_elements: int
+    allows_in_place: int
+
+
+@struct
+class Process(ctypes.Structure):
+    """What all groups of a process share. It is only touched under the GIL."""
+
+    patience: int  # nanoseconds that one call may keep the others waiting
+    threads_inside: int
+    is_exclusive: int  # MPI lets only one thread in at a time
+
+
+@struct
 class Entry(ctypes.Structure):
     engine: int
     run: int
+    process: int
+    is_queueing: int  # earlier calls are unfinished, so a new one must take its turn
     ndarray: int
+    long: int  # the type `int`
     none: int
     in_flight: int  # a list, to which the arrays of an unfinished call are added
     shortcuts: int  # for each size class of element counts, the first Shortcut of a list
@@ -309,6 +370,33 @@ class EntryArguments(ctypes.Structure):
     op: int
     root: int
     algorithm: int
+
+
+@struct
+class LaunchArguments(ctypes.Structure):
+    prepared: int
+    x: int
+    out: int
+
+
+@struct
+class Bucket(ctypes.Structure):
+    """One buffer that holds a list of arrays, end to end."""
+
+    address: int
+    capacity: int
+    dtype: int
+    itemsize: int
+    is_unpacking: int
+    elements: int
+    lengths: int  # an array of each array's element count
+    most_arrays: int
+
+
+@struct
+class BucketArguments(ctypes.Structure):
+    bucket: int
+    arrays: int
 
 
 @struct
@@ -345,6 +433,7 @@ ARRAY_WRITEABLE = 0x400
 
 # How long compiled code keeps control before Python gets to see signals and deadlines.
 PATIENCE_NANOSECONDS = 50_000_000
+BRIEF_NANOSECONDS = 50_000  # its turn, when other calls are under way too
 RESUME = 0  # in place of a program: go on with the call under way
 
 
@@ -352,6 +441,23 @@ def chunk_elements(segment_elements: int, chunk_count: int) -> int:
     """Return the length of a segment's chunks. The last ones may be shorter, or empty."""
     granules = -(-segment_elements // (chunk_count * CHUNK_GRANULE))
     return granules * CHUNK_GRANULE
+
+
+def span_limits(
+    cutting: int, first_element: int, elements: int, low: int, high: int
+) -> tuple[int, int]:
+    """Return the first element of a span in a segment, and the one after its last.
+
+    `low` and `high` are the bounds of the span's chunks: in the segment when the cut is even, and
+    otherwise in the joined blocks.
+    """
+    if cutting == _EVEN:
+        return first_element + min(low, elements), first_element + min(high, elements)
+    if cutting == _WINDOW:
+        end = first_element + elements
+        return min(max(low, first_element), end), min(max(high, first_element), end)
+    start = min(low + first_element, high)
+    return start, min(start + elements, high)
 
 
 def cell_offset(sequence: int) -> int:

@@ -18,6 +18,7 @@ class Links(NamedTuple):
     single_copy: bool
     mpi: bool
     cuda_aware: bool
+    largest_node: int = 1
 
     def describe(self, on_device: bool) -> str:
         if on_device:
@@ -34,12 +35,13 @@ def connect(
     is_alone = local_size == 1 or not config.shared_memory
     single_copy = config.shared_memory and node.allows_single_copy()
     cuda_aware = mpi_is_cuda_aware() if config.cuda_aware is None else config.cuda_aware
-    facts = np.array([is_alone, single_copy, cuda_aware])
-    comm.Allreduce(MPI.IN_PLACE, facts, MPI.LAND)
-    all_are_alone, single_copy, cuda_aware = facts.tolist()
+    facts = np.array([not is_alone, not single_copy, not cuda_aware, local_size])
+    comm.Allreduce(MPI.IN_PLACE, facts, MPI.MAX)
+    some_have_company, some_cannot_copy, some_are_unaware, largest_node = facts.tolist()
+    cuda_aware = not some_are_unaware
 
-    memory = None if all_are_alone else share(comm, node, bytes_per_rank(local_size))
+    memory = share(comm, node, bytes_per_rank(local_size)) if some_have_company else None
     if memory is None:
         return None, Links(False, False, mpi=comm.size > 1, cuda_aware=cuda_aware)
-    links = Links(True, single_copy, mpi=local_size < comm.size, cuda_aware=cuda_aware)
+    links = Links(True, not some_cannot_copy, local_size < comm.size, cuda_aware, largest_node)
     return Mailboxes(memory, node, comm.rank), links

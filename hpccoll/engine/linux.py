@@ -45,13 +45,10 @@ def has_split_last_level_cache() -> bool:
 
 
 def can_reach(pid: int, address: int, expected: bytes) -> bool:
-    """Return whether this process may read and write another's memory, which holds `expected`."""
+    """Return whether this process may read another's memory, which holds `expected`."""
     seen = ctypes.create_string_buffer(len(expected))
     here = ctypes.byref(IoVector(ctypes.addressof(seen), len(expected)))
     there = ctypes.byref(IoVector(address, len(expected)))
     one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
     _libc.process_vm_readv(pid, here, one, there, one, no_flags)
-    # In another PID namespace the number names a stranger, which must not be written to.
-    if seen.raw != expected:
-        return False
-    return bool(_libc.process_vm_writev(pid, here, one, there, one, no_flags) == len(expected))
+    return seen.raw == expected  # in another PID namespace, the number names a stranger

@@ -22,13 +22,13 @@ def run_address() -> int:
     return native.load("engine", _SOURCES, build)
 
 
-def entry_address() -> int:
+def entry_address(name: str) -> int:
     def build() -> Any:
         from hpccoll.engine.compiled import entry, machine
 
-        return machine.export(entry.enter)
+        return machine.export(getattr(entry, name))
 
-    return native.load("entry", _SOURCES, build)
+    return native.load(name, _SOURCES, build)
 
 
 @cache

@@ -27,11 +27,16 @@ def find_mismatch(
 
 
 def unexpected_message(
-    rank: int, ours: Sequence[CallRecord], peer: int, theirs: CallRecord
+    rank: int, ours: Sequence[CallRecord], peer: int, theirs: CallRecord, expected_bytes: int
 ) -> MismatchError:
     """Return the error for a message whose fingerprint is not that of the call under way."""
     if error := find_mismatch(rank, ours, peer, [theirs]):
         return error
+    if theirs.digest == ours[-1].digest:
+        return MismatchError(
+            f"ranks disagree about the counts of call {theirs.number}, {theirs}: rank {peer} sends "
+            f"{theirs.nbytes} bytes to rank {rank}, which expects {expected_bytes}"
+        )
     calls = [(rank, call) for call in ours[-CALLS_SHOWN:]]
     return _error(f"ranks {rank} and {peer} are out of step", [*calls, (peer, theirs)])
 

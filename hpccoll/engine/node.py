@@ -61,12 +61,17 @@ def share(comm: MPI.Intracomm, node: Node, nbytes: int) -> SharedMemory | None:
         sizes = [round_up(requests[rank][1], mmap.PAGESIZE) for rank in node.ranks]
         offsets = list(itertools.accumulate(sizes, initial=0))
         mapping = _attach(leader_offer, offsets, node.ranks.index(comm.rank))
-        if comm.allreduce(mapping is None) or mapping is None:
+        if is_true_anywhere(comm, mapping is None) or mapping is None:
             return None
         return SharedMemory(mapping, offsets)
     finally:
         if descriptor is not None:
             os.close(descriptor)
+
+
+def is_true_anywhere(comm: MPI.Intracomm, fact: bool) -> bool:
+    # mpi4py's pickling allreduce would cost a hidden duplicate of the communicator.
+    return any(comm.allgather(fact))
 
 
 def _create() -> tuple[int | None, _Offer | None]:

@@ -4,14 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpccoll.arrays.dtypes import FLOAT32, HALVES, DType
-from hpccoll.engine.layout import Place
+from hpccoll.engine.layout import Cutting, Place
+from hpccoll.schedules import registry
 from hpccoll.schedules.registry import Algorithm
-from hpccoll.schedules.steps import Position, Receive, Reduce, Round, Schedule, Send
-
-
-def gets_result(collective: str, is_root: bool) -> bool:
-    """Return whether the collective writes to this rank's array."""
-    return {"reduce": is_root, "broadcast": not is_root}.get(collective, True)
+from hpccoll.schedules.steps import Position, Receive, Reduce, Round, Schedule, Send, chunk
 
 
 class Task(NamedTuple):
@@ -30,15 +26,32 @@ class Task(NamedTuple):
         return FLOAT32 if must_widen else self.dtype
 
     @property
-    def fan_in(self) -> int:
-        """How many whole messages the busiest rank of a direct reduction takes in at once."""
-        size = self.position.size
-        is_direct = self.algorithm.single_hop and self.algorithm.chunk_count(size) == 1
-        return max(size - 1, 1) if is_direct and self.op is not None else 1
+    def cutting(self) -> Cutting:
+        is_ragged = self.algorithm.collective == "all_to_all"
+        return Cutting.RAGGED if is_ragged else Cutting[self.algorithm.cut.name]
 
     @property
-    def writes_output(self) -> bool:
-        return gets_result(self.algorithm.collective, self.position.rank == self.position.root)
+    def chunk_count(self) -> int:
+        size = self.position.size
+        return self.algorithm.chunk_count(size) if size > 1 else 1
+
+    @property
+    def input_chunks(self) -> range:
+        return registry.input_chunks(self.algorithm.collective, self.position, self.chunk_count)
+
+    @property
+    def output_chunks(self) -> range:
+        return registry.output_chunks(self.algorithm.collective, self.position, self.chunk_count)
+
+    @property
+    def fan_in(self) -> int:
+        """How many segments' worth the busiest rank keeps in scratch for a reduction."""
+        size = self.position.size
+        if self.op is None:
+            return 1
+        if self.cutting is Cutting.PIECES:
+            return size
+        return max(size - 1, 1) if self.algorithm.single_hop and self.chunk_count == 1 else 1
 
 
 class Span(NamedTuple):
@@ -55,7 +68,7 @@ class Transfer(NamedTuple):
 class Fold(NamedTuple):
     """One run of a kernel. An operand is a local span, or a message into a landing."""
 
-    op: str | None  # None in a barrier, which has no elements
+    op: str | None  # None copies the one operand, or in a barrier has no elements
     operands: list[Span | Transfer]
     target: Span
 
@@ -72,6 +85,7 @@ class Fold(NamedTuple):
 class PlacedRound(NamedTuple):
     sends: list[Transfer]
     arrivals: list[Transfer | Fold]  # in the order in which their messages match
+    may_be_in_place: bool
 
     @property
     def folds(self) -> list[Fold]:
@@ -83,10 +97,13 @@ class PlacedRound(NamedTuple):
 
     def overwrites(self, sent: Span) -> bool:
         """Whether the round may change `sent`. In place, the output is the input."""
+        if sent.place is Place.INPUT and not self.may_be_in_place:
+            return False
         return any(_may_alias(fold.target, sent) for fold in self.folds)
 
 
 class Placement(NamedTuple):
+    cutting: Cutting
     chunk_count: int
     rounds: list[PlacedRound]
 
@@ -98,39 +115,44 @@ def _may_alias(a: Span, b: Span) -> bool:
 
 def place(task: Task) -> Placement:
     schedule = task.algorithm.schedule(task.position)
-    return Placement(schedule.chunk_count, list(_Placer(task, schedule).rounds()))
+    return Placement(task.cutting, schedule.chunk_count, list(_Placer(task, schedule).rounds()))
 
 
 class _Placer:
     def __init__(self, task: Task, schedule: Schedule) -> None:
         self._task = task
         self._schedule = schedule
+        self._outputs = task.output_chunks
+        self._may_be_in_place = task.cutting is Cutting.EVEN
         self._places = [Place.INPUT] * schedule.chunk_count
         self._last_written = [0] * schedule.chunk_count
         for index, steps in enumerate(schedule.rounds):
             for step in steps:
                 if not isinstance(step, Send):
-                    for chunk in step.chunks:
-                        self._last_written[chunk] = index
+                    for written in step.chunks:
+                        self._last_written[written] = index
 
     def rounds(self) -> Iterator[PlacedRound]:
         if self._task.partial_dtype != self._task.dtype:
-            everything = range(self._schedule.chunk_count)
-            contribution = self._current(everything)
-            widening = Fold("sum", [contribution], self._move(everything, Place.PARTIAL))
-            yield PlacedRound([], [widening])
+            yield PlacedRound([], list(self._widenings()), self._may_be_in_place)
         for index, steps in enumerate(self._schedule.rounds):
             yield self._round(index, steps)
 
+    def _widenings(self) -> Iterator[Fold]:
+        inputs = self._task.input_chunks
+        for chunks in map(chunk, inputs) if self._task.cutting is Cutting.PIECES else [inputs]:
+            contribution = self._current(chunks)
+            yield Fold("sum", [contribution], self._move(chunks, Place.PARTIAL))
+
     def _round(self, index: int, steps: Round) -> PlacedRound:
-        sends = [Transfer(s.peer, self._current(s.chunks)) for s in steps if isinstance(s, Send)]
+        sends = [Transfer(s.peer, self._sent(s.chunks)) for s in steps if isinstance(s, Send)]
         arrivals: list[Transfer | Fold] = []
         for step in steps:
             if isinstance(step, Receive):
-                arrivals.append(Transfer(step.peer, self._move(step.chunks, Place.OUTPUT)))
+                arrivals.append(Transfer(step.peer, self._written(index, step.chunks)))
             elif isinstance(step, Reduce):
                 arrivals.append(self._fold(index, step))
-        return PlacedRound(sends, arrivals)
+        return PlacedRound(sends, arrivals, self._may_be_in_place)
 
     def _fold(self, index: int, step: Reduce) -> Fold:
         task = self._task
@@ -139,12 +161,19 @@ class _Placer:
         operands: list[Span | Transfer] = [
             own if rank == task.position.rank else Transfer(rank, landing) for rank in step.ranks
         ]
-        op = task.op
-        if task.writes_output and self._last_written[step.chunks.start] == index:
-            return Fold(op, operands, self._move(step.chunks, Place.OUTPUT))
-        if op == "mean" and not task.algorithm.single_hop:
-            op = "sum"  # only the fold that finishes a value divides
-        return Fold(op, operands, self._move(step.chunks, Place.PARTIAL))
+        target = self._written(index, step.chunks)
+        finishes = target.place is Place.OUTPUT or task.algorithm.single_hop
+        return Fold("sum" if task.op == "mean" and not finishes else task.op, operands, target)
+
+    def _sent(self, chunks: range) -> Span:
+        if self._task.cutting is Cutting.RAGGED:  # the input's chunks are not the output's
+            return Span(Place.INPUT, chunks, self._task.dtype)
+        return self._current(chunks)
+
+    def _written(self, index: int, chunks: range) -> Span:
+        is_wanted = chunks.start in self._outputs and chunks[-1] in self._outputs
+        is_result = is_wanted and self._last_written[chunks.start] == index
+        return self._move(chunks, Place.OUTPUT if is_result else Place.PARTIAL)
 
     def _current(self, chunks: range) -> Span:
         where = self._places[chunks.start]

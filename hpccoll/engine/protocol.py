@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hpccoll.engine.layout import FRAME_BYTES, NEVER
+from hpccoll.engine.layout import FRAME_BYTES, LANES, NEVER, Cutting
 from hpccoll.engine.links import Links
 from hpccoll.engine.linux import has_split_last_level_cache
 from hpccoll.engine.placement import Task
@@ -14,7 +14,9 @@ SHARED_MESSAGE_BYTES = 32 * KIB
 # Below this, copying a message costs less than waiting for its receiver to finish with it.
 WINDOW_FROM_BYTES = 4 * KIB
 STREAM_FROM_BYTES = 4 * KIB
-SINGLE_COPY_FROM_BYTES = 64 * KIB
+SINGLE_COPY_FROM_BYTES = 256 * KIB
+SINGLE_COPY_RANKS = 2  # more readers contend for the kernel's locks on the pages
+LANES_ON_ONE_LINK = 2
 MPI_SEGMENT_BYTES = 1024 * KIB
 # A rank that hears from all others at once keeps this much of their data on each lane.
 FAN_IN_BYTES = 2048 * KIB
@@ -29,25 +31,35 @@ class Protocol(NamedTuple):
     stream_from: int = NEVER
 
 
-def choose_protocol(task: Task, nbytes: int, links: Links) -> Protocol:
-    """Choose for the size class whose smallest message has `nbytes`."""
-
+def choose_protocol(task: Task, links: Links) -> Protocol:
     def elements(segment_bytes: int) -> int:
         fair_share = max(FAN_IN_BYTES // task.fan_in, SMALLEST_SEGMENT_BYTES)
         return whole_granules(min(segment_bytes, fair_share) // task.partial_dtype.itemsize)
 
     if not links.shared_memory:
-        return Protocol(elements(MPI_SEGMENT_BYTES), lanes=2)
-    chunk_count = task.algorithm.chunk_count(task.position.size)
-    segment_bytes = (
-        FRAME_BYTES if links.mpi else min(SHARED_MESSAGE_BYTES * chunk_count, FRAME_BYTES)
-    )
+        return Protocol(elements(MPI_SEGMENT_BYTES), LANES_ON_ONE_LINK)
     # Refilling a frame that a distant core has just read means taking back every line of it.
     # Streaming stores do not wait for that. A frame that is lent comes back by itself.
-    is_one_way = chunk_count == 1
+    is_one_way = task.chunk_count == 1 or task.cutting is not Cutting.EVEN
+    may_stream = is_one_way and has_split_last_level_cache()
+    # Where all ranks send and receive at once, two copies cannot be shared between two cores.
+    is_exchange = task.algorithm.collective in ("all_gather", "all_to_all")
+    single_copy = is_exchange and links.single_copy and links.largest_node <= SINGLE_COPY_RANKS
+
+    segment_bytes = FRAME_BYTES // _payloads_per_frame(task, links)
+    if not (links.mpi or single_copy):
+        messages = task.chunk_count if task.cutting <= Cutting.WINDOW else 1
+        segment_bytes = min(segment_bytes, SHARED_MESSAGE_BYTES * messages)
     return Protocol(
         elements(segment_bytes),
-        lanes=2,
+        LANES if links.mpi else LANES_ON_ONE_LINK,
         window_from=WINDOW_FROM_BYTES,
-        stream_from=STREAM_FROM_BYTES if is_one_way and has_split_last_level_cache() else NEVER,
+        single_copy_from=SINGLE_COPY_FROM_BYTES if single_copy else NEVER,
+        stream_from=STREAM_FROM_BYTES if may_stream else NEVER,
     )
+
+
+def _payloads_per_frame(task: Task, links: Links) -> int:
+    """A direct algorithm that deals blocks out has a piece for each neighbour in one round."""
+    deals = task.algorithm.collective in ("scatter", "reduce_scatter", "all_to_all")
+    return max(links.largest_node - 1, 1) if deals and task.algorithm.name == "direct" else 1

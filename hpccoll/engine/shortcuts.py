@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpccoll.engine import layout, machine_code
+from hpccoll.engine import layout, machine_code, scheduler
 from hpccoll.engine.assembler import HostProgram
 from hpccoll.engine.layout import SIZE_CLASSES, ArrayHeader, Entry, Shortcut, Status
 
@@ -16,11 +16,10 @@ METH_FASTCALL = 0x80
 
 
 class Arguments(NamedTuple):
-    """The objects that a user passed. They are matched by identity, which needs no hashing."""
+    """Immutable objects that a user passed, matched by identity, which needs no hashing."""
 
     collective: str
     op: object
-    root: object
     algorithm: object
     dtype: object
 
@@ -35,26 +34,39 @@ class _MethodDefinition(ctypes.Structure):
 
 
 class Shortcuts:
-    """`enter(collective, x, out, op, root, algorithm)` tries a call, and returns its `Status`."""
+    """A group's builtins. See `compiled/entry.py` for their arguments."""
 
     def __init__(self, engine_address: int, in_flight: list[Any]) -> None:
         self._heads = (ctypes.c_int64 * SIZE_CLASSES)()
         # Holding the arguments keeps other objects from taking on their identities.
         self._filed: dict[object, tuple[Shortcut, Arguments, HostProgram]] = {}
-        self._entry = Entry(
+        self.entry = Entry(
             engine=engine_address,
             run=machine_code.run_address(),
+            process=ctypes.addressof(scheduler.process),
             ndarray=id(np.ndarray),
+            long=id(int),
             none=id(None),
             in_flight=id(in_flight),
             shortcuts=ctypes.addressof(self._heads),
         )
         self.is_available = array_header_is_as_expected()
-        self.enter = _builtin(ctypes.addressof(self._entry)) if self.is_available else _decline
+        self.enter = self.builtin("enter")
+        self.launch = self.builtin("launch")
 
-    def add(self, arguments: Arguments, counts: range, units: int, program: HostProgram) -> None:
+    def builtin(self, name: str) -> Callable[..., int]:
+        return _builtin(name, ctypes.addressof(self.entry)) if self.is_available else _decline
+
+    def add(
+        self,
+        arguments: Arguments,
+        root: int | None,
+        counts: range,
+        units: int,
+        program: HostProgram,
+    ) -> None:
         """File `program` for element counts of one size class, each element being `units` long."""
-        key = (counts, *map(id, arguments))
+        key = (root, counts, *map(id, arguments))
         if not self.is_available or key in self._filed:
             return
         if len(self._filed) == MOST_SHORTCUTS:
@@ -62,6 +74,7 @@ class Shortcuts:
         size_class = counts.start.bit_length()
         shortcut = Shortcut(
             next=self._heads[size_class],
+            root=layout.NO_ROOT if root is None else root,
             fewest_elements=counts.start,
             most_elements=counts[-1],
             units_per_element=units,
@@ -81,15 +94,17 @@ def _decline(*_arguments: object) -> int:
 
 
 @cache
-def _definition() -> _MethodDefinition:
-    return _MethodDefinition(b"enter", machine_code.entry_address(), METH_FASTCALL, None)
+def _definition(name: str) -> _MethodDefinition:
+    return _MethodDefinition(name.encode(), machine_code.entry_address(name), METH_FASTCALL, None)
 
 
-def _builtin(entry_address: int) -> Callable[..., int]:
+def _builtin(name: str, entry_address: int) -> Callable[..., int]:
     pointer, python_object = ctypes.c_void_p, ctypes.py_object
     prototype = ctypes.PYFUNCTYPE(python_object, pointer, python_object, pointer)
     new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    builtin: Callable[..., int] = new_builtin(ctypes.addressof(_definition()), entry_address, None)
+    builtin: Callable[..., int] = new_builtin(
+        ctypes.addressof(_definition(name)), entry_address, None
+    )
     return builtin
 
 

@@ -7,12 +7,22 @@ from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType
 from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES
 
 REFUSED = "a call that was refused for a bad argument"
-CALLS = (*COLLECTIVES, "barrier", "split", "empty", "close", REFUSED)
+_WITH_ARRAYS = (*COLLECTIVES, "all_reduce_many")
+_WITHOUT_ARRAYS = ("barrier", "split", "empty", "plan", "close")
+_WITH_OBJECTS = ("broadcast_object", "gather_object", "all_gather_object")
+# Some calls open with an exchange of lengths, which is numbered as a call of its own.
+_OPENINGS = tuple(f"{call} (counts)" for call in ("all_gather", "gather", "scatter", "all_to_all"))
+CALLS = (*_WITH_ARRAYS, *_WITHOUT_ARRAYS, *_WITH_OBJECTS, *_OPENINGS, REFUSED)
 _OPS = (None, *OPS)
-_ALGORITHMS = (None, *sorted({algorithm.name for algorithm in ALGORITHMS}))
+_ALGORITHMS = (
+    None,
+    *sorted({algorithm.name for algorithm in ALGORITHMS}),
+    "reproducible",
+    "two_level",
+)
 
-# From the lowest bits up. The root comes last, and has the 27 bits that remain.
-_FIELD_BITS = {"call": 5, "op": 4, "algorithm": 5, "on_device": 1, "dtype": 21}
+# From the lowest bits up. The root comes last, and has the 24 bits that remain.
+_FIELD_BITS = {"counts": 8, "call": 5, "op": 4, "algorithm": 5, "on_device": 1, "dtype": 16}
 _OTHER_DTYPE_CODES = (1 << _FIELD_BITS["dtype"]) - len(REDUCIBLE)
 
 
@@ -37,6 +47,7 @@ def encode(
     on_device: bool = False,
 ) -> int:
     codes: dict[str, int] = {
+        "counts": 0,
         "call": CALLS.index(call),
         "op": _OPS.index(op),
         "algorithm": _ALGORITHMS.index(algorithm),
@@ -47,6 +58,11 @@ def encode(
     for field, bits in reversed(_FIELD_BITS.items()):
         signature = signature << bits | codes[field]
     return signature
+
+
+def with_counts(signature: int, detail: int) -> int:
+    """Add a few bits of a call's `detail`, so that a mismatch in it shows in the message."""
+    return signature | (detail % ((1 << _FIELD_BITS["counts"]) - 1) + 1 if detail else 0)
 
 
 def _dtype_code(dtype: DType) -> int:
@@ -66,22 +82,26 @@ def _describe(signature: int, nbytes: int) -> str:
     codes = {}
     for field, bits in _FIELD_BITS.items():
         signature, codes[field] = divmod(signature, 2**bits)
-    call = CALLS[codes["call"]]
-    if call not in COLLECTIVES:
-        return call if call == REFUSED else f"{call}()"
-    details = [_describe_array(codes["dtype"], nbytes)]
+    call: str = CALLS[codes["call"]]
+    if call == REFUSED:
+        return call
+    details = [_describe_array(call, codes["dtype"], nbytes)] if call in _WITH_ARRAYS else []
+    if codes["counts"]:
+        details.append(f"counts and shape #{codes['counts']:02x}")
     if codes["on_device"]:
         details.append("on the GPU")
     if op := _OPS[codes["op"]]:
         details.append(f"op={op}")
     if root_plus_one := signature:
         details.append(f"root={root_plus_one - 1}")
-    details.append(f"algorithm={_ALGORITHMS[codes['algorithm']]}")
+    if call in _WITH_ARRAYS:
+        details.append(f"algorithm={_ALGORITHMS[codes['algorithm']]}")
     return f"{call}({', '.join(details)})"
 
 
-def _describe_array(code: int, nbytes: int) -> str:
+def _describe_array(call: str, code: int, nbytes: int) -> str:
     if code >= len(REDUCIBLE):
-        return f"{nbytes} bytes of dtype #{code:x}"
-    dtype = REDUCIBLE[code]
-    return f"{nbytes // dtype.itemsize} x {dtype}"
+        length, dtype_name = f"{nbytes} bytes of", f"dtype #{code:x}"
+    else:
+        length, dtype_name = f"{nbytes // REDUCIBLE[code].itemsize} x", REDUCIBLE[code].name
+    return dtype_name if call == "all_to_all" else f"{length} {dtype_name}"

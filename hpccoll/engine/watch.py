@@ -8,33 +8,49 @@ peers that it awaits what they have called, out of band, and they answer when th
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from mpi4py import MPI
 
 from hpccoll.config import CollectiveConfig
 from hpccoll.engine.layout import WATCH_TAG
 from hpccoll.engine.mismatch import find_mismatch
+from hpccoll.engine.operation import Operation
 from hpccoll.engine.signature import CallRecord
 from hpccoll.errors import CollectiveTimeout, GroupBrokenError, HpccollError, MismatchError
 
 FIRST_QUESTION_SECONDS = 0.2
 LONGEST_PAUSE_SECONDS = 2.0  # between questions, which start often and back off
+LOOK_EVERY_SECONDS = 0.04
+LONGEST_GAP_SECONDS = 1.0
 MOST_RANKS_NAMED = 16
 
 
-class Operation(Protocol):
-    """A call under way."""
+class Vigil:
+    """How long an operation has been waited for since it last got further."""
 
-    def advance(self) -> bool:
-        """Work on it for a fraction of a second, and return whether it is done."""
+    def __init__(self, operation: Operation) -> None:
+        self.operation = operation
+        self.waited = 0.0
+        self.next_question = FIRST_QUESTION_SECONDS
+        self.has_warned = False
+        self._progress = operation.progress()
+        self._last_look = time.monotonic()
 
-    def progress(self) -> int:
-        """Return a number that changes whenever the call gets further."""
-
-    def awaited(self) -> set[int]:
-        """Return the peers that it is waiting for."""
+    def is_due(self, is_waited_for: bool) -> bool:
+        """Add up the time, and return whether the watch should take a look."""
+        now = time.monotonic()
+        if now - self._last_look < LOOK_EVERY_SECONDS:
+            return False
+        if self.operation.progress() != self._progress:
+            self._progress = self.operation.progress()
+            self.waited, self.next_question, self.has_warned = 0.0, FIRST_QUESTION_SECONDS, False
+        elif is_waited_for:
+            # A long gap is time that the program spent computing, not waiting.
+            self.waited += min(now - self._last_look, LONGEST_GAP_SECONDS)
+        self._last_look = now
+        return True
 
 
 class Report(NamedTuple):
@@ -69,34 +85,37 @@ class Watch:
         self._answers: dict[int, Report] = {}
         self._was_notified = False
 
-    def wait(self, operation: Operation) -> None:
-        self._answers.clear()
-        progress = None
-        while not operation.advance():
-            now = time.monotonic()
-            if operation.progress() != progress:
-                progress = operation.progress()
-                since, next_question, has_warned = now, FIRST_QUESTION_SECONDS, False
-            waited = now - since
-            awaited = operation.awaited()
-            self.read_messages(awaited)
-            if waited >= next_question:
-                self.ask(awaited)
-                next_question = waited + min(waited, LONGEST_PAUSE_SECONDS)
-            if _has_passed(self._config.timeout, waited):
-                missing = self._missing(awaited)
-                raise CollectiveTimeout(self._describe_wait(waited, missing, awaited), missing)
-            if _has_passed(self._config.warn_after, waited) and not has_warned:
-                has_warned = True
-                warning = self._describe_wait(waited, self._missing(awaited), awaited)
-                sys.stderr.write(f"hpccoll: {warning}\n")
-                sys.stderr.flush()
+    def look(self, vigil: Vigil) -> None:
+        """Talk to peers about a call that is taking long, and warn or raise when it is time."""
+        operation, waited = vigil.operation, vigil.waited
+        awaited = operation.awaited()
+        self.read_messages(awaited if operation.label is None else set())
+        if waited >= vigil.next_question:
+            self.ask(awaited)
+            vigil.next_question = waited + min(waited, LONGEST_PAUSE_SECONDS)
+        is_timeout = _has_passed(self._config.timeout, waited)
+        must_warn = _has_passed(self._config.warn_after, waited) and not vigil.has_warned
+        if not (is_timeout or must_warn):
+            return
+        missing = self._missing(awaited) if operation.label is None else awaited
+        description = self._describe_wait(operation, waited, missing or awaited)
+        if is_timeout:
+            raise CollectiveTimeout(description, missing)
+        vigil.has_warned = True
+        sys.stderr.write(f"hpccoll: {description}\n")
+        sys.stderr.flush()
 
     def ask(self, peers: Iterable[int]) -> None:
         # One open question per peer, so that a rank that never waits does not pile them up.
         for peer in set(peers) - self._unanswered:
             self._unanswered.add(peer)
             self._send(Report(True, self._recent_calls(), frozenset()), peer)
+
+    def tell_all(self) -> None:
+        """Leave every peer this rank's calls, for when it will not be there to be asked."""
+        for peer in range(self._comm.size):
+            if peer != self._comm.rank:
+                self._send(Report(False, self._recent_calls(), frozenset()), peer)
 
     def read_messages(self, awaited: set[int]) -> None:
         """Answer questions, and raise if a message shows that the group is broken."""
@@ -115,7 +134,7 @@ class Watch:
                 self._unanswered.discard(peer)
 
     def discard_messages(self) -> None:
-        while self._comm != MPI.COMM_NULL and self._receive():
+        while self._receive(MPI.ANY_TAG):
             pass
 
     def has_sent_all(self) -> bool:
@@ -127,7 +146,9 @@ class Watch:
         if self._was_notified:
             return
         missing = error.missing_ranks if isinstance(error, CollectiveTimeout) else []
-        notice = Notice(self._recent_calls()[-1].number, type(error).__name__, str(error), missing)
+        notice = Notice(
+            _last_number(self._recent_calls()), type(error).__name__, str(error), missing
+        )
         for peer in range(self._comm.size):
             if peer != self._comm.rank:
                 self._send(notice, peer)
@@ -138,9 +159,9 @@ class Watch:
         self._requests.append(self._comm.isend(message, peer, WATCH_TAG))
         self.sent[peer] += 1
 
-    def _receive(self) -> tuple[int, Report | Notice] | None:
+    def _receive(self, tag: int = WATCH_TAG) -> tuple[int, Report | Notice] | None:
         status = MPI.Status()
-        handle = self._comm.improbe(MPI.ANY_SOURCE, WATCH_TAG, status)
+        handle = self._comm.improbe(MPI.ANY_SOURCE, tag, status)
         if handle is None:
             return None
         self.received += 1
@@ -148,21 +169,21 @@ class Watch:
 
     def _missing(self, awaited: set[int]) -> frozenset[int]:
         """Follow the waits: a peer that has reached this call is itself held up by others."""
-        number = self._recent_calls()[-1].number
+        number = _last_number(self._recent_calls())
+        answers = self._answers.items()
+        arrived = {peer: report for peer, report in answers if _last_number(report.calls) >= number}
         missing: set[int] = set()
         for peer in awaited:
-            answer = self._answers.get(peer)
-            has_arrived = answer is not None and answer.calls[-1].number >= number
-            missing |= answer.missing if answer and has_arrived else {peer}
-        arrived = {peer for peer, a in self._answers.items() if a.calls[-1].number >= number}
-        return frozenset(missing - arrived - {self._comm.rank})
+            missing |= arrived[peer].missing if peer in arrived else {peer}
+        return frozenset(missing - arrived.keys() - {self._comm.rank})
 
-    def _describe_wait(self, waited: float, missing: frozenset[int], awaited: set[int]) -> str:
-        call = self._recent_calls()[-1]
-        return (
-            f"rank {self._comm.rank} has waited {waited:.1f} s for "
-            f"{name_ranks(missing or awaited)} in call {call.number}, {call}"
-        )
+    def _describe_wait(self, operation: Operation, waited: float, ranks: Collection[int]) -> str:
+        label = operation.label
+        if label is None:
+            call = self._recent_calls()[-1]
+            label = f"call {call.number}, {call}"
+        whom = name_ranks(ranks) if ranks else "its GPU"
+        return f"rank {self._comm.rank} has waited {waited:.1f} s for {whom} in {label}"
 
     def _error_from(self, notice: Notice, peer: int) -> HpccollError:
         if notice.kind == MismatchError.__name__:
@@ -172,6 +193,10 @@ class Watch:
             return CollectiveTimeout(notice.message, notice.missing)
         cause = f"{notice.kind}: {notice.message}".removesuffix(": ")
         return GroupBrokenError(f"rank {peer} left call {notice.number} with {cause}")
+
+
+def _last_number(calls: Sequence[CallRecord]) -> int:
+    return calls[-1].number if calls else 0
 
 
 def _has_passed(limit: float | None, waited: float) -> bool:

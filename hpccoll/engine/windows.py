@@ -16,7 +16,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from hpccoll.engine.layout import WINDOW_SLOTS, Stack, Window
-from hpccoll.engine.node import Node, SharedMemory, share
+from hpccoll.engine.node import Node, SharedMemory, is_true_anywhere, share
 
 HEADER_BYTES = mmap.PAGESIZE  # opens each rank's part, and holds its "dropped" flag
 
@@ -82,14 +82,16 @@ _tables: weakref.WeakSet[WindowTable] = weakref.WeakSet()
 def allocate(comm: MPI.Intracomm, node: Node, nbytes: int) -> NDArray[np.uint8] | None:
     """Return bytes that the node's other ranks can reach, or None on every rank. Collective."""
     release_dropped()
-    taken = comm.allreduce(sum(1 << slot for slot in list(_windows)), op=MPI.BOR)
-    slot = next((slot for slot in range(WINDOW_SLOTS) if not taken >> slot & 1), None)
+    taken = np.zeros(WINDOW_SLOTS, bool)
+    taken[list(_windows)] = True
+    comm.Allreduce(MPI.IN_PLACE, taken, MPI.LOR)
+    slot = None if taken.all() else int(taken.argmin())
     if slot is None or (memory := share(comm, node, HEADER_BYTES + nbytes)) is None:
         return None
     window = _NodeWindow(memory, node)
     part = _Part(window, node.ranks.index(comm.rank), nbytes)
     # Another thread may have taken the slot meanwhile.
-    return None if comm.allreduce(not _register(slot, window)) else np.asarray(part)
+    return None if is_true_anywhere(comm, not _register(slot, window)) else np.asarray(part)
 
 
 def _register(slot: int, window: _NodeWindow) -> bool:

@@ -1,16 +1,23 @@
 """`explain`: what a call would run, worked out without communicating."""
 
+import inspect
+import math
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
 from hpccoll.engine.cuda import program
 from hpccoll.engine.protocol import choose_protocol
+from hpccoll.group.counts import check_counts
 from hpccoll.group.membership import Membership
-from hpccoll.group.request import check_request
+from hpccoll.group.order import fix_order
+from hpccoll.group.planner import meeting
+from hpccoll.group.recipes import NAMES
+from hpccoll.group.request import Request, check_algorithm, check_request
 from hpccoll.schedules import cost
-from hpccoll.schedules.registry import COLLECTIVES
 
 # Round figures for a current server and a 100 Gbit/s network, not measurements of this machine.
 SHARED_MEMORY = cost.Link(latency=0.5e-6, bandwidth=10e9)
@@ -20,13 +27,6 @@ GPU_DIRECT = cost.Link(latency=100e-6, bandwidth=20e9)
 GPU_STAGED = cost.Link(latency=100e-6, bandwidth=5e9)
 REDUCE_BANDWIDTH = 15e9
 GPU_REDUCE_BANDWIDTH = 500e9
-
-_KEYWORDS = {
-    "all_reduce": {"op", "out", "algorithm"},
-    "reduce": {"op", "root", "out", "algorithm"},
-    "broadcast": {"root", "algorithm"},
-    "barrier": set(),
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,27 +40,45 @@ class Explanation:
         return "\n".join(self._lines)
 
 
-def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanation:
-    if name not in _KEYWORDS:
-        raise ValueError(f"name must be one of {', '.join(_KEYWORDS)}, not {name!r}")
-    if unknown := kwargs.keys() - _KEYWORDS[name]:
+def _request(group: Membership, name: str, x: Any, kwargs: dict[str, Any]) -> tuple[Request, int]:
+    """Return what the call asks for, and the bytes that the choice of algorithm goes by."""
+    if name not in NAMES:
+        raise ValueError(f"name must be one of {', '.join(NAMES)}, not {name!r}")
+    accepted = inspect.signature(getattr(group.recipes, name)).parameters
+    if unknown := kwargs.keys() - {*accepted, "async_op"}:
         raise TypeError(f"{name} takes no argument {min(unknown)!r}")
-    size = len(group.topology.node_of)
-    on_device = False
-    if name in COLLECTIVES:
-        buffer = describe(scalars.box(x) if isinstance(x, scalars.SCALAR_TYPES) else x, "x")
-        op, root = kwargs.get("op", "sum"), kwargs.get("root", 0)
-        request = check_request(name, buffer, op, root, kwargs.get("algorithm"), size)
-        task, nbytes = group.planner.task(request, buffer.size), buffer.nbytes
-        on_device = buffer.on_device
-    else:
-        task, nbytes = group.planner.meeting_task(name), 0
+    algorithm = kwargs.get("algorithm")
+    algorithm = fix_order(algorithm) if kwargs.get("reproducible") else algorithm
+    if name == "barrier":
+        return meeting(name)._replace(algorithm=check_algorithm("all_reduce", algorithm)), 0
 
+    arrays = list(x) if name == "all_reduce_many" else [scalars.as_array(x)]
+    buffers = [describe(array, "x") for array in arrays or [np.empty(0)]]
+    nbytes = sum(buffer.nbytes for buffer in buffers)
+    size = len(group.topology.node_of)
+    collective = "exclusive_scan" if kwargs.get("exclusive") else name.removesuffix("_many")
+    op, root = kwargs.get("op", "sum"), kwargs.get("root", 0)
+    request = check_request(collective, buffers[0], op, root, algorithm, size)
+    if name not in ("all_gather", "gather"):
+        return request, nbytes
+    counts = kwargs.get("counts")
+    if counts is None or isinstance(counts, str):
+        return request, nbytes * size
+    row_bytes = math.prod(buffers[0].shape[1:]) * request.dtype.itemsize
+    return request, sum(check_counts("counts", counts, size)) * row_bytes
+
+
+def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanation:
+    request, nbytes = _request(group, name, x, kwargs)
+    task = group.planner.task(request, 0 if name == "all_to_all" else nbytes)
+    on_device = request.on_device
+    levels = group.planner.selector.levels.get(task.algorithm, "one")
+    size = len(group.topology.node_of)
     links = group.endpoint.links
     if on_device:
         elements, lanes = program.segment_elements(task, links.cuda_aware), program.DEVICE_LANES
     else:
-        elements, lanes, *_ = choose_protocol(task, nbytes, links)
+        elements, lanes, *_ = choose_protocol(task, links)
     segment_bytes = elements * task.dtype.itemsize
     link = SHARED_MEMORY if links.shared_memory else MPI_ON_ONE_NODE
     link = NETWORK if group.topology.num_nodes > 1 else link
@@ -72,7 +90,7 @@ def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanati
     )
     lines = (
         f"{name} of {nbytes} bytes: {task.algorithm.name}",
-        f"  levels:    one, over {size} rank(s) on {group.topology.num_nodes} node(s)",
+        f"  levels:    {levels}, over {size} rank(s) on {group.topology.num_nodes} node(s)",
         f"  links:     {links.describe(on_device)}",
         f"  segments:  up to {segment_bytes} bytes, on {lanes} lane(s)",
         f"  predicted: {seconds * 1e6:.1f} us, on typical hardware",

@@ -11,7 +11,7 @@ from mpi4py import MPI
 import hpccoll
 from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
-from hpccoll.engine import shutdown
+from hpccoll.engine import scheduler, shutdown
 from hpccoll.engine.polling import poll
 from hpccoll.errors import CollectiveTimeout, ConfigError, LaunchError
 from hpccoll.group import topology
@@ -70,6 +70,8 @@ def _resolve(config: object, is_world: bool) -> CollectiveConfig | Exception:
     try:
         resolved = config or config_from_environment(with_layout=is_world)
         resolved.validate()
+        if resolved.progress_thread and not scheduler.allows_threads():
+            raise ConfigError("progress_thread needs MPI to be started with MPI_THREAD_MULTIPLE")
     except ConfigError as error:
         return error
     return resolved
@@ -81,10 +83,15 @@ def _duplicate(comm: MPI.Intracomm, config: CollectiveConfig) -> MPI.Intracomm:
     timeout = math.inf if config.timeout is None else config.timeout
     warn_after = math.inf if config.warn_after is None else config.warn_after
     waiting = f"rank {comm.rank} has waited {{:g}} s for all ranks to create the group"
-    if not poll(request.Test, min(warn_after, timeout)):
+
+    def is_done() -> bool:
+        scheduler.run_until(request.Test, None, block=False)  # peers may be waiting for other work
+        return request.Test()
+
+    if not poll(is_done, min(warn_after, timeout)):
         if warn_after < timeout:
             print(f"hpccoll: {waiting.format(warn_after)}", file=sys.stderr, flush=True)
-        if not poll(request.Test, timeout - min(warn_after, timeout)):
+        if not poll(is_done, timeout - min(warn_after, timeout)):
             shutdown.keep_broken((duplicate, request))
             raise CollectiveTimeout(waiting.format(timeout))
     duplicate.Set_errhandler(MPI.ERRORS_RETURN)

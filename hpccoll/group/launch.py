@@ -8,7 +8,9 @@ from types import TracebackType
 
 from mpi4py import MPI
 
+from hpccoll.engine import shutdown
 from hpccoll.errors import LaunchError
+from hpccoll.group import forks
 
 # SLURM_NTASKS is not among them: it is also set for a single process inside a batch script.
 LAUNCHER_OF_SIZE_VARIABLE = {
@@ -23,12 +25,14 @@ OUTPUT_GRACE_SECONDS = 0.1
 def start() -> MPI.Intracomm:
     if not MPI.Is_initialized():
         MPI.Init_thread()
+        shutdown.must_finalize = True
     if MPI.Is_finalized():
         raise LaunchError("MPI has been finalised, and cannot be started again")
     if MPI.COMM_WORLD.size == 1:
         _check_lone_process()
     else:
         _abort_on_uncaught_exception()
+    forks.protect_parent()
     return MPI.COMM_WORLD
 
 

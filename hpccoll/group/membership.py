@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,15 @@ from hpccoll.arrays.dtypes import DType
 from hpccoll.config import CollectiveConfig
 from hpccoll.engine import windows
 from hpccoll.engine.endpoint import Endpoint
+from hpccoll.group import objects
+from hpccoll.group.call import Call, resolve
 from hpccoll.group.dispatch import Dispatcher
 from hpccoll.group.founding import Origin, found
+from hpccoll.group.fusion import LeanFusion
+from hpccoll.group.messaging import Messaging
 from hpccoll.group.planner import Planner
+from hpccoll.group.recipes import NAMES, Recipes
+from hpccoll.group.repeats import Repeats
 from hpccoll.group.request import check_integer
 
 COLORS = range(2**31)
@@ -27,15 +35,49 @@ class Membership:
     def __init__(self, user_comm: MPI.Intracomm, config: object, origin: Origin) -> None:
         comm, self.config, self.topology = found(user_comm, config, origin)
         self.endpoint = Endpoint(comm, self.config, self.topology.local)
-        self.planner = Planner(self.endpoint, self.config, self.topology.num_nodes)
-        self.dispatcher = Dispatcher(self.endpoint, self.planner)
+        self.planner = Planner(self.endpoint, self.config, self.topology.nodes)
+        self.recipes = Recipes(self.endpoint, self.planner)
+        self.dispatcher = Dispatcher(self.endpoint, self.recipes)
+        self.repeats = Repeats(self.endpoint, self.recipes, self.dispatcher)
+        self.messaging = Messaging(self.endpoint)
+        self._free_user_comm = None
         if origin.parent is not None:
-            self.endpoint.free_with_group(user_comm)
+            # The program may keep the communicator for longer than it keeps the group.
+            self._free_user_comm = weakref.finalize(user_comm, MPI.Intracomm(user_comm).free)
+            self._free_user_comm.atexit = False
 
-    def meet(self, call: str) -> None:
+    @cached_property
+    def lean_fusion(self) -> LeanFusion:
+        return LeanFusion(self.endpoint, self.recipes.elementwise, self.dispatcher.launch)
+
+    def meet(self, call: str, detail: int = 0) -> None:
         """Wait for all ranks under the engine's checks and deadlines, which MPI's calls lack."""
-        self.endpoint.check_usable()
-        self.endpoint.run(self.planner.meeting(call), 0, 0, 0, keep=None)
+        self.endpoint.run(self.recipes.meeting(call, detail=detail).job())
+
+    def plan(self, name: str, *args: Any, **kwargs: Any) -> Call:
+        with self.endpoint.refusing_on_error():
+            if name not in NAMES:
+                raise ValueError(f"name must be one of {', '.join(NAMES)}, not {name!r}")
+            resolution = getattr(self.recipes, name)(*args, **kwargs)
+        call: Call = self.endpoint.run(resolve(resolution))
+        self.meet("plan", call.fingerprint())
+        return call
+
+    def broadcast_object(self, obj: Any, root: Any) -> Any:
+        with self.endpoint.refusing_on_error():
+            root = check_integer("root", root, range(self.endpoint.host.size))
+            content = objects.dump(obj) if root == self.endpoint.host.rank else None
+        job = objects.broadcast(self.recipes.elementwise, "broadcast_object", content, root)
+        received = self.endpoint.run(job)
+        return objects.load(received) if content is None else obj
+
+    def gather_objects(self, collective: str, obj: Any, root: Any) -> list[Any] | None:
+        with self.endpoint.refusing_on_error():
+            if collective == "gather":
+                root = check_integer("root", root, range(self.endpoint.host.size))
+            job = objects.gather(self.recipes.rows, collective, objects.dump(obj), root)
+        joined, counts = self.endpoint.run(job)
+        return None if joined is None else objects.load_all(joined, counts)
 
     def empty(self, shape: Any, dtype: Any) -> NDArray[Any]:
         with self.endpoint.refusing_on_error():
@@ -63,12 +105,11 @@ class Membership:
         config = dataclasses.replace(self.config, num_devices=None, num_nodes=None)
         return MPI.Intracomm(comm), config, Origin(parent=self.topology, parent_rank=rank)
 
-    def close(self) -> None:
+    def close(self, user_comm: MPI.Intracomm) -> None:
         self.endpoint.close()
         windows.release_dropped()
-
-    def abandon(self) -> None:
-        self.endpoint.abandon()
+        if self._free_user_comm is not None and self._free_user_comm.detach():
+            user_comm.free()
 
 
 def _check_dtype(dtype: Any) -> DType:

@@ -1,109 +1,83 @@
 """Turns requests into tasks and programs, and remembers a bounded number of them."""
 
 import bisect
-from typing import NamedTuple
+from typing import TypeAlias
 
 from hpccoll.arrays.dtypes import BYTE
-from hpccoll.config import CollectiveConfig, auto
+from hpccoll.config import CollectiveConfig
 from hpccoll.engine import signature
 from hpccoll.engine.assembler import HostProgram
 from hpccoll.engine.cuda.program import DeviceProgram
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.placement import Task
+from hpccoll.engine.protocol import choose_protocol
 from hpccoll.group.request import Request
-from hpccoll.group.selection import select
-from hpccoll.schedules import registry
+from hpccoll.group.selection import Selector
+from hpccoll.schedules.hierarchy import Nodes
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import Position
 
-MOST_PLANS = 256
+MOST_PROGRAMS = 256
+
+AnyProgram: TypeAlias = HostProgram | DeviceProgram
 
 
-class Plan(NamedTuple):
-    program: HostProgram | DeviceProgram
-    counts: range  # the element counts that it serves
-    units: int  # of the program, per element
-
-
-def size_class(count: int) -> range:
-    """Return the counts of the same bit length. One program serves them all."""
-    return range(1 << count.bit_length() >> 1, 1 << count.bit_length())
+def meeting(call: str) -> Request:
+    """Return a barrier, which is an all-reduce of nothing, signed as `call`."""
+    return Request(call, "all_reduce", BYTE)
 
 
 class Planner:
-    def __init__(self, endpoint: Endpoint, config: CollectiveConfig, num_nodes: int) -> None:
+    def __init__(self, endpoint: Endpoint, config: CollectiveConfig, nodes: Nodes) -> None:
+        self.selector = Selector(config, nodes)
         self._endpoint = endpoint
-        self._config = config
-        self._num_nodes = num_nodes
-        self._rank = endpoint.comm.rank
-        self._size = endpoint.comm.size
-        self._plans: dict[tuple[Request, int], list[Plan]] = {}
-        self._meetings: dict[str, HostProgram] = {}
+        self._position = Position(endpoint.comm.rank, endpoint.comm.size, arity=config.tree_arity)
+        self._programs: dict[tuple[Request, Algorithm], AnyProgram] = {}
 
-    def plan(self, request: Request, count: int) -> Plan:
-        key = (request, count.bit_length())
-        for plan in self._plans.get(key, ()):
-            if count in plan.counts:
-                return plan
-        if len(self._plans) >= MOST_PLANS:
-            del self._plans[next(iter(self._plans))]
-        task = self.task(request, count)
-        smallest_bytes = size_class(count).start * request.dtype.itemsize
-        program: HostProgram | DeviceProgram
-        if request.on_device:
-            program = self._endpoint.compile_for_device(task)
-        else:
-            program = self._endpoint.compile(task, smallest_bytes)
-        plan = Plan(
-            program,
-            self._counts_with_same_algorithm(request, count),
-            units=request.dtype.itemsize // task.dtype.itemsize,
-        )
-        self._plans.setdefault(key, []).append(plan)
-        return plan
+    def program(self, request: Request, nbytes: int) -> AnyProgram:
+        """Programs do not depend on lengths, so a new length costs only the choice of algorithm."""
+        key = (request, self._algorithm(request, nbytes))
+        program = self._programs.get(key)
+        if program is None:
+            if len(self._programs) >= MOST_PROGRAMS:
+                self._programs.clear()
+            program = self._programs[key] = self._compile(self.task(request, nbytes), request)
+        return program
 
-    def meeting(self, call: str) -> HostProgram:
-        if call not in self._meetings:
-            self._meetings[call] = self._endpoint.compile(self.meeting_task(call), 0)
-        return self._meetings[call]
-
-    def meeting_task(self, call: str) -> Task:
-        """Return a barrier, which is an all-reduce of nothing, signed as `call`."""
-        name = auto.fastest_all_reduce(0, self._size, not self._endpoint.links.mpi)
-        algorithm = registry.find("all_reduce", name)
-        return Task(algorithm, Position(self._rank, self._size), None, BYTE, signature.encode(call))
-
-    def task(self, request: Request, count: int) -> Task:
-        algorithm = self._algorithm(request, count)
+    def task(self, request: Request, nbytes: int) -> Task:
+        call, _, dtype, op, root, _, on_device = request
+        algorithm = self._algorithm(request, nbytes)
         return Task(
             algorithm,
-            Position(self._rank, self._size, request.root or 0, self._config.tree_arity),
-            request.op,
-            BYTE if request.op is None else request.dtype,
-            signature.encode(
-                request.collective,
-                request.op,
-                request.dtype,
-                request.root,
-                algorithm.name,
-                request.on_device,
-            ),
+            self._position._replace(root=root or 0),
+            op,
+            BYTE if op is None else dtype,
+            signature.encode(call, op, dtype, root, algorithm.name, on_device),
         )
 
-    def _algorithm(self, request: Request, count: int) -> Algorithm:
-        nbytes = count * request.dtype.itemsize
-        return request.algorithm or select(
-            request.collective, nbytes, self._size, self._num_nodes, self._config, request.on_device
-        )
-
-    def _counts_with_same_algorithm(self, request: Request, count: int) -> range:
-        """Narrow the size class where a threshold falls inside it."""
+    def counts_like(self, request: Request, count: int) -> range:
+        """Return the element counts of the same bit length that get the same algorithm."""
+        itemsize = request.dtype.itemsize
+        chosen = self._algorithm(request, count * itemsize)
 
         def is_same(other: int) -> bool:
-            return self._algorithm(request, other) is self._algorithm(request, count)
+            return self._algorithm(request, other * itemsize) is chosen
 
-        counts = size_class(count)
-        below, above = range(counts.start, count), range(count, counts.stop)
+        end = 1 << count.bit_length()
+        if is_same(end >> 1) and is_same(end - 1):
+            return range(end >> 1, end)
+        below, above = range(end >> 1, count), range(count, end)
         start = below.start + bisect.bisect_left(below, True, key=is_same)
         stop = above.start + bisect.bisect_left(above, True, key=lambda other: not is_same(other))
         return range(start, stop)
+
+    def _algorithm(self, request: Request, nbytes: int) -> Algorithm:
+        chosen = request.algorithm
+        return chosen or self.selector.select(request.collective, nbytes, request.on_device)
+
+    def _compile(self, task: Task, request: Request) -> AnyProgram:
+        links, mailboxes = self._endpoint.links, self._endpoint.host.mailboxes
+        if request.on_device:
+            return DeviceProgram(task, is_direct=links.cuda_aware)
+        edges = mailboxes.edge_of if mailboxes else {}
+        return HostProgram(task, choose_protocol(task, links), edges)

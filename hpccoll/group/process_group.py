@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
+
+from numpy import ndarray
+
+from hpccoll.group.order import fix_order
+from hpccoll.group.plan import Plan
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterable, Sequence
 
     from mpi4py import MPI
     from numpy.typing import DTypeLike, NDArray
@@ -15,11 +20,12 @@ if TYPE_CHECKING:
     from hpccoll.group.explanation import Explanation
     from hpccoll.group.founding import Origin
 
-Value = TypeVar("Value")
-Output = TypeVar("Output")
+    Counts: TypeAlias = Sequence[SupportsIndex] | NDArray[Any]
+
 
 # The lean entry matches these by identity. A status of 0 from it means that the call is done.
 ALL_REDUCE, REDUCE, BROADCAST = "all_reduce", "reduce", "broadcast"
+SCAN, EXCLUSIVE_SCAN = "scan", "exclusive_scan"
 
 
 class ProcessGroup:
@@ -27,6 +33,8 @@ class ProcessGroup:
 
     Making one is collective. It works on a duplicate of `comm`, so its messages never meet the
     program's. Without `config`, it reads HPCCOLL_CONFIG and the HPCCOLL_<FIELD> variables.
+
+    Collectives run the named `algorithm` if given one. With `async_op=True` they return a `Work`.
 
     Attributes:
         rank, size: This rank's number in the group, and how many there are.
@@ -53,7 +61,11 @@ class ProcessGroup:
         self._membership = membership = Membership(comm, config, origin)
         self._enter = membership.endpoint.shortcuts.enter
         self._complete = membership.dispatcher.complete
-        weakref.finalize(self, membership.abandon).atexit = False
+        self._interrupt = membership.endpoint.interrupt
+        self._submit = membership.dispatcher.submit
+        self._recipes = membership.recipes
+        self._repeats = membership.repeats
+        weakref.finalize(self, membership.endpoint.abandon).atexit = False
 
         topology = membership.topology
         self.comm = comm
@@ -65,24 +77,30 @@ class ProcessGroup:
         self.node = topology.node_of[self.rank]
         self.num_nodes = topology.num_nodes
 
-    @overload
     def all_reduce(
-        self, x: Value, op: str | MPI.Op = ..., *, out: None = ..., algorithm: str | None = ...
-    ) -> Value: ...
-    @overload
-    def all_reduce(
-        self, x: Any, op: str | MPI.Op = ..., *, out: Output, algorithm: str | None = ...
-    ) -> Output: ...
-    def all_reduce(
-        self, x: Any, op: str | MPI.Op = "sum", *, out: Any = None, algorithm: str | None = None
+        self,
+        x: Any,
+        op: str | MPI.Op = "sum",
+        *,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
     ) -> Any:
         """Combine every rank's `x` with `op`, and give all ranks the same bits.
 
         The result goes to `x`, or to `out` with `x` untouched, and is returned. A scalar gives a
-        scalar of the same type.
+        scalar of the same type. With `reproducible`, rounding depends only on the group's size.
         """
-        if status := self._enter(ALL_REDUCE, x, out, op, None, algorithm):
-            return self._complete(status, ALL_REDUCE, x, out, op, None, algorithm)
+        choice = fix_order(algorithm) if reproducible else algorithm
+        if async_op:
+            return self._start(ALL_REDUCE, x, out, op, None, choice)
+        try:
+            if status := self._enter(ALL_REDUCE, x, out, op, None, choice):
+                return self._complete(status, ALL_REDUCE, x, out, op, None, choice)
+        except BaseException as error:
+            self._interrupt(error)
+            raise
         return x if out is None else out
 
     def reduce(
@@ -92,23 +110,252 @@ class ProcessGroup:
         *,
         root: int = 0,
         out: Any = None,
+        reproducible: bool = False,
         algorithm: str | None = None,
+        async_op: bool = False,
     ) -> Any:
         """Like `all_reduce` on `root`. Elsewhere it writes nothing and returns None."""
+        choice = fix_order(algorithm) if reproducible else algorithm
+        if async_op:
+            return self._start(REDUCE, x, out, op, root, choice)
         result = x if out is None else out
-        if status := self._enter(REDUCE, x, out, op, root, algorithm):
-            result = self._complete(status, REDUCE, x, out, op, root, algorithm)
+        try:
+            if status := self._enter(REDUCE, x, out, op, root, choice):
+                result = self._complete(status, REDUCE, x, out, op, root, choice)
+        except BaseException as error:
+            self._interrupt(error)
+            raise
         return result if root == self.rank else None
 
-    def broadcast(self, x: Value, *, root: int = 0, algorithm: str | None = None) -> Value:
+    def broadcast(
+        self, x: Any, *, root: int = 0, algorithm: str | None = None, async_op: bool = False
+    ) -> Any:
         """Copy `root`'s `x` into every other rank's, and return it."""
-        if status := self._enter(BROADCAST, x, None, None, root, algorithm):
-            x = self._complete(status, BROADCAST, x, None, None, root, algorithm)
+        if async_op:
+            return self._start(BROADCAST, x, None, None, root, algorithm)
+        try:
+            if status := self._enter(BROADCAST, x, None, None, root, algorithm):
+                return self._complete(status, BROADCAST, x, None, None, root, algorithm)
+        except BaseException as error:
+            self._interrupt(error)
+            raise
         return x
 
-    def barrier(self) -> None:
+    def scan(
+        self,
+        x: Any,
+        op: str | MPI.Op = "sum",
+        *,
+        exclusive: bool = False,
+        out: Any = None,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combine the `x` of ranks up to this one, or with `exclusive` of those before it.
+
+        The result goes to `x` or `out`. An exclusive scan gives rank 0 the op's identity.
+        """
+        collective = EXCLUSIVE_SCAN if exclusive else SCAN
+        if async_op:
+            return self._start(collective, x, out, op, None, algorithm)
+        try:
+            status = self._enter(collective, x, out, op, None, algorithm)
+            return self._complete(status, collective, x, out, op, None, algorithm)
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+
+    def all_gather(
+        self,
+        x: Any,
+        *,
+        counts: Counts | str | None = None,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Return every rank's rows, joined in rank order.
+
+        Ranks with different numbers of rows give all of them as `counts`, or `counts="auto"`.
+        """
+        is_simple = counts is None and algorithm is None and not (return_counts or async_op)
+        if type(x) is ndarray and is_simple:
+            return self._repeats.all_gather(x, out)
+        return self._submit(
+            self._recipes.all_gather,
+            x,
+            counts=counts,
+            out=out,
+            return_counts=return_counts,
+            algorithm=algorithm,
+            async_op=async_op,
+        )
+
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        counts: Counts | str | None = None,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like `all_gather` on `root`. Elsewhere it returns None."""
+        return self._submit(
+            self._recipes.gather,
+            x,
+            root=root,
+            counts=counts,
+            out=out,
+            return_counts=return_counts,
+            algorithm=algorithm,
+            async_op=async_op,
+        )
+
+    def scatter(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        counts: Counts | None = None,
+        out: Any = None,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Return this rank's rows of `root`'s `x`. The other ranks pass None."""
+        return self._submit(
+            self._recipes.scatter,
+            x,
+            root=root,
+            counts=counts,
+            out=out,
+            algorithm=algorithm,
+            async_op=async_op,
+        )
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: str | MPI.Op = "sum",
+        *,
+        counts: Counts | None = None,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Return this rank's rows of what `all_reduce` would give."""
+        is_simple = counts is None and algorithm is None and not (reproducible or async_op)
+        if type(x) is ndarray and type(op) is str and is_simple:
+            return self._repeats.reduce_scatter(x, op, out)
+        return self._submit(
+            self._recipes.reduce_scatter,
+            x,
+            op,
+            counts=counts,
+            out=out,
+            reproducible=reproducible,
+            algorithm=algorithm,
+            async_op=async_op,
+        )
+
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        send_counts: Counts | None = None,
+        recv_counts: Counts | None = None,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Send each rank its rows of `x`, and return the rows sent here, in rank order."""
+        has_counts = send_counts is not None or recv_counts is not None or return_counts
+        is_simple = algorithm is None and not (has_counts or async_op)
+        if type(x) is ndarray and is_simple and x.ndim and not x.dtype.hasobject:
+            return self._repeats.all_to_all(x, out)
+        return self._submit(
+            self._recipes.all_to_all,
+            x,
+            send_counts=send_counts,
+            recv_counts=recv_counts,
+            out=out,
+            return_counts=return_counts,
+            algorithm=algorithm,
+            async_op=async_op,
+        )
+
+    def barrier(self, *, algorithm: str | None = None, async_op: bool = False) -> Any:
         """Return once every rank has called it."""
-        self._membership.meet("barrier")
+        if algorithm is None and not async_op:
+            return self._repeats.barrier()
+        return self._submit(self._recipes.barrier, algorithm=algorithm, async_op=async_op)
+
+    def all_reduce_many(
+        self,
+        arrays: Iterable[Any],
+        op: str | MPI.Op = "sum",
+        *,
+        reproducible: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """All-reduce each array in place, in few messages. Shapes and dtypes may differ."""
+        choice = fix_order(algorithm) if reproducible else algorithm
+        is_simple = isinstance(arrays, list | tuple) and algorithm is None and not async_op
+        if (
+            is_simple
+            and type(op) is str
+            and self._membership.lean_fusion.run([*arrays], op, choice)
+        ):
+            return arrays
+        return self._submit(
+            self._recipes.all_reduce_many, arrays, op, algorithm=choice, async_op=async_op
+        )
+
+    def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
+        """Return `root`'s `obj`, which may be anything that pickles."""
+        return self._membership.broadcast_object(obj, root)
+
+    def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
+        """Return every rank's `obj` on `root`, and None elsewhere."""
+        return self._membership.gather_objects("gather", obj, root)
+
+    def all_gather_object(self, obj: Any) -> list[Any]:
+        """Return every rank's `obj`."""
+        return self._membership.gather_objects("all_gather", obj, None) or []
+
+    def send(self, x: Any, dest: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
+        """Send `x` to `dest`, or do nothing if that is None. It may block until received."""
+        return self._membership.messaging.send(x, dest, tag, async_op)
+
+    def recv(self, x: Any, source: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
+        """Receive into `x` and return it. With None, return a new array like the sender's."""
+        return self._membership.messaging.recv(x, source, tag, async_op)
+
+    def sendrecv(
+        self,
+        x: Any,
+        dest: int | None,
+        out: Any,
+        source: int | None,
+        *,
+        tag: int = 0,
+        async_op: bool = False,
+    ) -> Any:
+        """Send `x` and receive into `out` at once, so that neither waits for the other."""
+        return self._membership.messaging.sendrecv(x, dest, out, source, tag, async_op)
+
+    def plan(self, name: str, /, *args: Any, **kwargs: Any) -> Plan:
+        """Prepare the collective called `name` on fixed buffers, to be run often. Collective."""
+        return Plan(self, self._membership.dispatcher, self._membership.plan(name, *args, **kwargs))
+
+    def _start(self, *arguments: Any) -> Any:
+        return self._submit(self._recipes.elementwise.prepare, *arguments, async_op=True)
 
     def empty(
         self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike
@@ -135,7 +382,7 @@ class ProcessGroup:
 
     def close(self) -> None:
         """Release the group. Collective, and raises any mismatch that no call has reported."""
-        self._membership.close()
+        self._membership.close(self.comm)
 
     def __enter__(self) -> Self:
         return self
@@ -145,7 +392,7 @@ class ProcessGroup:
         if kind is None:
             self.close()
         else:
-            self._membership.abandon()
+            self._membership.endpoint.abandon(tell_peers=True)
 
     def __repr__(self) -> str:
         return f"<ProcessGroup: rank {self.rank} of {self.size}, on {self.num_nodes} node(s)>"

@@ -4,32 +4,40 @@ import operator
 from typing import Any, NamedTuple
 
 from hpccoll.arrays import dtypes
-from hpccoll.arrays.buffer import Buffer
+from hpccoll.arrays.buffer import Buffer, Template
 from hpccoll.arrays.dtypes import DType
+from hpccoll.group.order import Order
 from hpccoll.group.selection import AUTO
 from hpccoll.schedules import registry
 from hpccoll.schedules.registry import Algorithm
 
+ROOTED = ("reduce", "broadcast", "gather", "scatter")
+
 
 class Request(NamedTuple):
+    call: str  # as the user knows it, which may be built on another collective
     collective: str
     dtype: DType
-    op: str | None
-    root: int | None
-    algorithm: Algorithm | None
-    on_device: bool
+    op: str | None = None
+    root: int | None = None
+    algorithm: Algorithm | None = None
+    on_device: bool = False
 
 
 def check_request(
-    collective: str, x: Buffer, op: object, root: object, algorithm: object, size: int
+    collective: str, x: Buffer | Template, op: object, root: object, algorithm: object, size: int
 ) -> Request:
     dtype = dtypes.native(x.dtype)
+    op_name = dtypes.op_name(op, dtype) if collective in registry.REDUCING else None
+    if op_name == "mean" and collective.endswith("scan"):
+        raise TypeError("op 'mean' is not defined for a scan")
     return Request(
         collective,
+        collective,
         dtype,
-        None if collective == "broadcast" else dtypes.op_name(op, dtype),
-        None if collective == "all_reduce" else check_integer("root", root, range(size)),
-        _check_algorithm(collective, algorithm),
+        op_name,
+        check_integer("root", root, range(size)) if collective in ROOTED else None,
+        check_algorithm(collective, algorithm),
         x.on_device,
     )
 
@@ -37,15 +45,22 @@ def check_request(
 def check_integer(name: str, value: Any, allowed: range) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    number = operator.index(value)
+    try:
+        number = operator.index(value)
+    except TypeError as error:
+        raise TypeError(f"{name} must be an integer: {error}") from None
     if number not in allowed:
         raise ValueError(f"{name} must be from {allowed[0]} to {allowed[-1]}, not {number}")
     return number
 
 
-def _check_algorithm(collective: str, algorithm: object) -> Algorithm | None:
+def check_algorithm(collective: str, algorithm: object) -> Algorithm | None:
     if algorithm is None:
         return None
+    if algorithm is Order.REPRODUCIBLE:
+        return registry.reproducible(collective)
+    if algorithm is Order.CONFLICTING:
+        raise ValueError("reproducible=True fixes the algorithm, so algorithm must be None")
     if not isinstance(algorithm, str):
         raise TypeError(f"algorithm must be a name or None, not {type(algorithm).__name__}")
     name = algorithm.lower()

@@ -22,8 +22,12 @@ class Member(NamedTuple):
 
 class Topology(NamedTuple):
     node_of: tuple[int, ...]  # by rank; nodes are numbered in the order of their first ranks
-    num_nodes: int
+    nodes: tuple[tuple[int, ...], ...]
     local: Node
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.nodes)
 
 
 def introduce(comm: MPI.Intracomm, inherited: Topology | None, parent_rank: int) -> Member:
@@ -57,7 +61,7 @@ def arrange(
     local_ranks = nodes[node_of[rank]]
     processes = tuple(members[member].process for member in local_ranks)
     local = Node(tuple(local_ranks), processes, oversubscribed)
-    return Topology(tuple(node_of), len(nodes), local)
+    return Topology(tuple(node_of), tuple(map(tuple, nodes)), local)
 
 
 def _ranks_by_key(keys: Sequence[Hashable]) -> list[list[int]]:

@@ -113,9 +113,9 @@ def test_different_lengths_are_a_mismatch_and_write_nothing(gpu, group):
 def test_host_against_device_is_a_mismatch(gpu, shared_memory):
     config = hpccoll.CollectiveConfig(shared_memory=shared_memory, timeout=60)
     x = np.ones(4, np.float32)
-    with hpccoll.ProcessGroup(hpccoll.init().comm, config) as group:
-        with pytest.raises(hpccoll.MismatchError, match="on the GPU"):
-            group.all_reduce(x if group.rank == 0 else gpu.put(x))
+    group = hpccoll.ProcessGroup(hpccoll.init().comm, config)
+    with pytest.raises(hpccoll.MismatchError, match="on the GPU"):
+        group.all_reduce(x if group.rank == 0 else gpu.put(x))
 
 
 def test_an_absent_rank_is_a_timeout(gpu):

@@ -21,7 +21,7 @@ POISON = 0xA5
 CALLERS_STREAM = 7
 # How often a stream says that it is busy, so that asking is not mistaken for waiting, and work on
 # other streams can overtake the slow kinds.
-POLLS_TAKEN = {"copy": 1, "kernel": 1, "pack": 20, "caller": 20}
+POLLS_TAKEN = {"event": 0, "copy": 1, "kernel": 1, "pack": 20, "caller": 20}
 
 
 class StandInRuntime:
@@ -65,6 +65,9 @@ class StandInRuntime:
         block = np.full(nbytes, POISON, np.uint8)
         return Memory(block.ctypes.data, nbytes, block)
 
+    def new_array(self, shape, dtype):
+        return StandInArray(self.adopt(np.empty(shape, dtype)))
+
     def new_stream(self):
         return next(self._handles)
 
@@ -80,6 +83,15 @@ class StandInRuntime:
             self.log.append(kind)
             work()
         return True
+
+    def record(self, stream):
+        happened = []
+        self.enqueue(stream, "event", lambda: happened.append(True))
+        return stream, happened
+
+    def has_happened(self, event):
+        stream, happened = event
+        return bool(happened) or self.is_idle(stream)
 
     def forget_queued_work(self):
         self._queues.clear()

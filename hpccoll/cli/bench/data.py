@@ -52,11 +52,17 @@ def reduction(op: str, size: int, count: int, dtype: DType) -> NDArray[Any]:
     return result / size if op == "mean" else result
 
 
-def count_wrong(result: NDArray[Any], expected: NDArray[Any], roundings: int) -> int:
-    """Count the elements that are further from `expected` than `roundings` can explain."""
+def count_wrong(
+    result: NDArray[Any], expected: NDArray[Any], roundings: int, start: int = 0
+) -> int:
+    """Count the elements that are further from `expected` than `roundings` can explain.
+
+    `result` begins at element `start` of an array that repeats `expected`.
+    """
+    expected = np.roll(expected, -start)
     wrong = 0
-    for start in range(0, result.size, PERIOD):
-        period = result[start : start + PERIOD].astype(expected.dtype)
+    for first in range(0, result.size, PERIOD):
+        period = result[first : first + PERIOD].astype(expected.dtype)
         wanted = expected[: period.size]
         if result.dtype in INTEGERS:
             is_right = period == wanted

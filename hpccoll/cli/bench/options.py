@@ -7,6 +7,7 @@ from typing import Any
 
 import hpccoll
 from hpccoll.arrays import dtypes
+from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.config.units import parse_size
 from hpccoll.group.world import DEVICES
 from hpccoll.schedules import registry
@@ -21,11 +22,11 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser(
         "bench",
         help="time and check a collective",
-        description="Time and check a collective, in place. Start it with mpiexec or srun.",
+        description="Time and check a collective. Start it with mpiexec or srun.",
     )
     parser.set_defaults(command=partial(_run, parser))
     add = parser.add_argument
-    add("collective", nargs="?", default="all_reduce", choices=registry.COLLECTIVES)
+    add("collective", nargs="?", default="all_reduce", choices=BENCHMARKS)
     add("-b", "--minbytes", type=_size, default="8", help="smallest size (default: 8)")
     add("-e", "--maxbytes", type=_size, default="64M", help="largest size (default: 64M)")
     add("-f", "--stepfactor", type=_at_least(2), default=2, help="between sizes (default: 2)")
@@ -62,10 +63,15 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError(f"-b is {options.minbytes} bytes, more than -e, {options.maxbytes}")
     if options.empty and options.device != "cpu":
         raise ValueError("--empty gives host arrays, so it cannot go with --device cuda")
+    benchmark = BENCHMARKS[options.collective]
     if options.algorithm != "auto":
-        registry.find(options.collective, options.algorithm)
-    if options.collective == "broadcast":
+        if benchmark.schedules is None:
+            raise ValueError(f"{options.collective} has no choice of --algorithm")
+        registry.find(benchmark.schedules, options.algorithm)
+    if not benchmark.reduces:
         return
+    if options.collective == "scan" and options.op == "mean":
+        raise TypeError("-o mean is not defined for scan")
     if dtype not in dtypes.DTYPES_OF_OP[options.op]:
         raise TypeError(f"-o {options.op} is not defined for -d {dtype}")
     if options.compare and not _mpi_defines(options.op, dtype):

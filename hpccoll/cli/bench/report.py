@@ -6,6 +6,8 @@ import sys
 import time
 from typing import Any, NamedTuple
 
+from hpccoll.cli.bench.collectives import BENCHMARKS
+
 PROGRESS_SECONDS = 5.0
 MICROSECONDS = 1e6
 GIGA = 1e9
@@ -38,7 +40,7 @@ COMPARISON_COLUMNS = (
 
 def rates(collective: str, size: int, nbytes: int, seconds: float) -> dict[str, float]:
     """Bus bandwidth scales the rate to what a link must carry, so group sizes can be compared."""
-    bus_factor = 2 * (size - 1) / size if collective == "all_reduce" else 1
+    bus_factor = BENCHMARKS[collective].bus_factor(size)
     algbw = nbytes / seconds / GIGA
     return {
         "time_us": seconds * MICROSECONDS,

@@ -7,6 +7,7 @@ from typing import Any
 
 import hpccoll
 from hpccoll.cli.bench import gpu
+from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.cli.bench.options import DTYPES
 from hpccoll.cli.bench.report import MICROSECONDS, Report, rates
 from hpccoll.cli.bench.trial import Trial, Workload, slowest
@@ -22,7 +23,7 @@ def run(world: hpccoll.ProcessGroup, options: argparse.Namespace) -> int:
     dtype = DTYPES[options.datatype]
     workload = Workload(options.collective, dtype, options.op, algorithm, options.empty, on_device)
     report = Report(_setting(world, workload), options.compare, options.json, world.rank)
-    for count in _counts(options, dtype.itemsize):
+    for count in _counts(options, dtype.itemsize, world.size):
         report.add(_measure(world, workload, count, options, report))
     return 1 if report.finish() else 0
 
@@ -40,11 +41,12 @@ def _setting(world: hpccoll.ProcessGroup, workload: Workload) -> dict[str, Any]:
     }
 
 
-def _counts(options: argparse.Namespace, itemsize: int) -> list[int]:
+def _counts(options: argparse.Namespace, itemsize: int, size: int) -> list[int]:
+    benchmark = BENCHMARKS[options.collective]
     counts = []
     nbytes = options.minbytes
     while nbytes <= options.maxbytes:
-        counts.append(nbytes // itemsize)
+        counts.append(benchmark.usable_count(nbytes // itemsize, size))
         nbytes = max(nbytes * options.stepfactor, 1)
     return sorted(set(counts))
 
@@ -66,14 +68,12 @@ def _measure(
     timed = slowest(world.comm, samples[options.warmup_iters :])
     seconds, *mpi_seconds = (float(statistics.median(column)) for column in timed.T)
 
-    op = {} if workload.collective == "broadcast" else {"op": workload.op}
-    chosen = world.explain(workload.collective, trial.ours.x, algorithm=workload.algorithm, **op)
     row = {
         "size": trial.nbytes,
-        "count": count,
+        "count": trial.count,
         "type": workload.dtype.name,
-        "redop": op.get("op", "none"),
-        "algorithm": chosen.algorithm,
+        "redop": workload.op if BENCHMARKS[workload.collective].reduces else "none",
+        "algorithm": trial.algorithm(),
         **rates(workload.collective, world.size, trial.nbytes, seconds),
         "wrong": trial.count_wrong(),
     }

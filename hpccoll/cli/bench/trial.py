@@ -8,8 +8,10 @@ import numpy as np
 from mpi4py import MPI
 
 from hpccoll import ProcessGroup
-from hpccoll.arrays.dtypes import FLOAT32, HALVES, DType
-from hpccoll.cli.bench import data, gpu
+from hpccoll.arrays.dtypes import FLOAT32, DType
+from hpccoll.cli.bench import calls, data, gpu
+from hpccoll.cli.bench.checker import Checker
+from hpccoll.cli.bench.collectives import BENCHMARKS
 
 # A shorter call is timed in batches, since the clock and the barrier would blur a single one.
 TIMED_ALONE_FROM_BYTES = 64 * 1024
@@ -27,25 +29,38 @@ class Workload(NamedTuple):
 
 class Contender(NamedTuple):
     x: Any
+    out: Any
     call: Callable[[int], object]  # takes the root
 
 
 class Trial:
     def __init__(self, group: ProcessGroup, workload: Workload, count: int) -> None:
+        """`count` is that of the larger array, as in nccl-tests."""
         self._group = group
         self._workload = workload
-        self._input = np.resize(data.contribution(group.rank, count, workload.dtype), count)
-        if workload.on_device:
-            self._input = gpu.upload(self._input)
-        self.nbytes = self._input.nbytes
+        self._benchmark = benchmark = BENCHMARKS[workload.collective]
+        self.count = benchmark.usable_count(count, group.size)
+        self.nbytes = self.count * workload.dtype.itemsize
         self._calls = 1 if self.nbytes >= TIMED_ALONE_FROM_BYTES else BATCH_CALLS
-        # MPI always gets an ordinary array, which may have huge pages where a shared one has not.
-        ordinary = self._input.copy()
-        x = group.empty(count, workload.dtype) if workload.use_empty else ordinary
-        self.ours = Contender(x, _our_call(group, workload, x))
-        self.mpi = Contender(ordinary, _mpi_call(group.comm, workload, ordinary))
-        for root in range(group.size if workload.collective != "all_reduce" else 1):
-            self.ours.call(root)  # each root has a plan of its own, made on first use
+        inputs, outputs = benchmark.lengths(self.count, group.size)
+        self._input = np.resize(data.contribution(group.rank, inputs, workload.dtype), inputs)
+        blank = np.zeros(outputs, workload.dtype)
+        if workload.on_device:
+            self._input, blank = gpu.upload(self._input), gpu.upload(blank)
+
+        # MPI always gets ordinary arrays, which may have huge pages where shared ones have not.
+        ordinary = self._input.copy(), blank
+        arrays = ordinary
+        if workload.use_empty:
+            arrays = group.empty(inputs, workload.dtype), group.empty(outputs, workload.dtype)
+        our_call = calls.ours(group, workload.collective, *arrays, workload.op, workload.algorithm)
+        self.ours = Contender(*arrays, our_call)
+        self.mpi = Contender(
+            *ordinary, calls.mpi(group.comm, workload.collective, *ordinary, workload.op)
+        )
+        self.ours.x[...] = self._input
+        for root in range(group.size if benchmark.is_rooted else 1):
+            our_call(root)  # each root has a program of its own, made on first use
 
     def sample(self, contender: Contender, first_root: int) -> float:
         """Return this rank's seconds per call, on a freshly written buffer."""
@@ -60,21 +75,26 @@ class Trial:
             call(root)
         return (time.perf_counter() - start) / self._calls
 
+    def algorithm(self) -> str:
+        name = self._workload.collective
+        if self._benchmark.schedules is None:
+            return "none"
+        x = [self.ours.x] if name == "all_reduce_many" else self.ours.x
+        op = {"op": self._workload.op} if self._benchmark.reduces else {}
+        return self._group.explain(name, x, algorithm=self._workload.algorithm, **op).algorithm
+
     def count_wrong(self) -> int:
         """Run hpccoll's call once more, and return the wrong elements over all ranks."""
-        group, workload, x = self._group, self._workload, self.ours.x
+        group, workload = self._group, self._workload
+        x, out, call = self.ours
         root = group.size - 1
         x[...] = self._input
-        self.ours.call(root)
-        x = x.get() if workload.on_device else x
-        if workload.collective == "broadcast":
-            expected, roundings = data.contribution(root, x.size, x.dtype), 0
-        elif workload.collective == "reduce" and group.rank != root:
-            expected, roundings = data.contribution(group.rank, x.size, x.dtype), 0
-        else:
-            expected = data.reduction(workload.op, group.size, x.size, x.dtype)
-            roundings = 1 if x.dtype in HALVES else 2 * group.size
-        return int(group.comm.allreduce(data.count_wrong(x, expected, roundings)))
+        out[...] = 0
+        call(root)
+        if workload.on_device:
+            x, out = x.get(), out.get()
+        checker = Checker(group.rank, group.size, root, workload.op, x)
+        return sum(group.comm.allgather(checker.count_wrong(workload.collective, out)))
 
 
 def slowest(comm: MPI.Intracomm, seconds: Any) -> Any:
@@ -82,23 +102,3 @@ def slowest(comm: MPI.Intracomm, seconds: Any) -> Any:
     times = np.array(seconds)
     comm.Allreduce(MPI.IN_PLACE, times, MPI.MAX)
     return times
-
-
-def _our_call(group: ProcessGroup, workload: Workload, x: Any) -> Callable[[int], object]:
-    op, algorithm = workload.op, workload.algorithm
-    if workload.collective == "all_reduce":
-        return lambda root: group.all_reduce(x, op, algorithm=algorithm)
-    if workload.collective == "reduce":
-        return lambda root: group.reduce(x, op, root=root, algorithm=algorithm)
-    return lambda root: group.broadcast(x, root=root, algorithm=algorithm)
-
-
-def _mpi_call(comm: MPI.Intracomm, workload: Workload, x: Any) -> Callable[[int], object]:
-    op = getattr(MPI, workload.op.upper(), MPI.OP_NULL)
-    in_place, rank = MPI.IN_PLACE, comm.rank
-    if workload.collective == "all_reduce":
-        return lambda root: comm.Allreduce(in_place, x, op)
-    if workload.collective == "reduce":
-        return lambda root: comm.Reduce(in_place if root == rank else x, x, op, root)
-    message = x.view(np.uint16) if workload.dtype in HALVES else x
-    return lambda root: comm.Bcast(message, root)

@@ -9,6 +9,7 @@ from hpccoll.engine.compiled.machine import (
     copy,
     copy_line,
     fence_streams,
+    load,
     store,
     stream_line,
 )
@@ -28,35 +29,51 @@ MISMATCH = layout.Status.MISMATCH.value
 INPUT = layout.Place.INPUT.value
 OUTPUT = layout.Place.OUTPUT.value
 PARTIAL = layout.Place.PARTIAL.value
+EVEN = layout.Cutting.EVEN.value
+PIECES = layout.Cutting.PIECES.value
+RAGGED = layout.Cutting.RAGGED.value
+
 SHORT_COPY_BYTES = 2048
 
 engine_at = accessor(Engine)
 fingerprint_at = accessor(Fingerprint)
 program_at = accessor(layout.Program)
+span_limits = compiled(layout.span_limits)
 
 
 @compiled
-def span_offset(lane: Lane, instruction: Instruction) -> int:
-    """Return the bytes from the start of the segment to the instruction's first chunk."""
-    return min(instruction.first_chunk * lane.chunk_elements, lane.elements) * instruction.itemsize
+def resolve_span(engine: Engine, lane: Lane, instruction: Instruction) -> None:
+    """Fill in `lane.span`."""
+    program = program_at(engine.program)
+    is_input = instruction.place == INPUT
+    if program.cutting == EVEN:
+        low = instruction.first_chunk * lane.chunk_elements
+        high = instruction.end_chunk * lane.chunk_elements
+    else:
+        bounds = program.input_bounds if is_input else program.output_bounds
+        low = load(bounds, instruction.first_chunk)
+        high = load(bounds, instruction.end_chunk)
+    start, stop = span_limits(program.cutting, lane.first_element, lane.elements, low, high)
 
+    span = lane.span
+    itemsize = instruction.itemsize
+    span.nbytes = (stop - start) * itemsize
+    partial_index = frame_index = start - lane.first_element
+    if program.cutting >= PIECES:
+        frame_index = instruction.piece * program.segment_elements
+        partial_index = instruction.first_chunk * program.segment_elements
+    span.frame_offset = frame_index * program.widest_itemsize
+    if program.cutting == RAGGED:
+        span.fingerprint.nbytes = (high - low) * itemsize
 
-@compiled
-def span_bytes(lane: Lane, instruction: Instruction) -> int:
-    end = min(instruction.end_chunk * lane.chunk_elements, lane.elements) * instruction.itemsize
-    return end - span_offset(lane, instruction)
-
-
-@compiled
-def span_address(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    offset = span_offset(lane, instruction)
-    if instruction.place == INPUT:
-        return engine.input + lane.first_element * instruction.itemsize + offset
-    if instruction.place == OUTPUT:
-        return engine.output + lane.first_element * instruction.itemsize + offset
-    if instruction.place == PARTIAL:
-        return lane.scratch + offset
-    return lane.scratch + instruction.scratch_offset
+    if is_input:
+        span.address = engine.input + (start - program.input_origin) * itemsize
+    elif instruction.place == OUTPUT:
+        span.address = engine.output + (start - program.output_origin) * itemsize
+    elif instruction.place == PARTIAL:
+        span.address = lane.scratch + partial_index * itemsize
+    else:
+        span.address = lane.scratch + instruction.scratch_offset
 
 
 @compiled
@@ -85,11 +102,12 @@ def push(stack: Stack, address: int) -> None:
 
 
 @compiled
-def check_fingerprint(engine: Engine, theirs: Fingerprint, peer: int) -> int:
-    ours = engine.fingerprint
+def check_fingerprint(engine: Engine, lane: Lane, theirs: Fingerprint, peer: int) -> int:
+    ours = lane.span.fingerprint
     # The length is compared by itself too, so that memory safety never rests on a hash.
     if theirs.digest == ours.digest and theirs.nbytes == ours.nbytes:
         return DONE
     engine.culprit = peer
+    engine.expected_bytes = ours.nbytes
     copy(address_of(engine.culprit_fingerprint), address_of(theirs), FINGERPRINT_BYTES)
     return MISMATCH

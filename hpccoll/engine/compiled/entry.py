@@ -1,37 +1,57 @@
-"""The lean entry: a CPython builtin that takes a plain NumPy array straight to the engine.
+"""The lean entry: CPython builtins that take plain NumPy arrays straight to the engine.
 
-It declines whatever it has no shortcut for, and whatever might be an error.
+Each is a METH_FASTCALL function, bound to the address of an `Entry`, that returns a `Status`. They
+decline whatever they have not been prepared for, and whatever might be an error.
 """
 
 from hpccoll.engine import layout
-from hpccoll.engine.compiled.common import DONE, WAITING, engine_at, program_at
-from hpccoll.engine.compiled.machine import accessor, bit_length, c_function, call, compiled, load
+from hpccoll.engine.compiled.common import DONE, WAITING, copy_payload, engine_at, program_at
+from hpccoll.engine.compiled.machine import (
+    accessor,
+    bit_length,
+    c_function,
+    call,
+    compiled,
+    load,
+    store,
+    two_stack_words,
+)
 from hpccoll.engine.layout import (
     ARRAY_ALIGNED,
     ARRAY_C_CONTIGUOUS,
     ARRAY_WRITEABLE,
     C_INT_MASK,
-    PATIENCE_NANOSECONDS,
+    NO_ARRAY,
+    NO_ROOT,
     RESUME,
     ArrayHeader,
+    BucketArguments,
     Entry,
     EntryArguments,
+    LaunchArguments,
 )
 
 DECLINED = layout.Status.DECLINED.value
 IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
 PLAIN = ARRAY_C_CONTIGUOUS | ARRAY_ALIGNED
-ARGUMENT_COUNT = len(EntryArguments.__annotations__)
 # A shorter call is over in microseconds, too soon to be worth releasing the GIL for.
 LONG_CALL_BYTES = 64 * 1024
 
 arguments_at = accessor(EntryArguments)
 array_at = accessor(ArrayHeader)
+bucket_at = accessor(layout.Bucket)
+bucket_arguments_at = accessor(BucketArguments)
 entry_at = accessor(Entry)
+launch_arguments_at = accessor(LaunchArguments)
+prepared_at = accessor(layout.Prepared)
+process_at = accessor(layout.Process)
 shortcut_at = accessor(layout.Shortcut)
 long_as_address = c_function("PyLong_AsVoidPtr")
 list_append = c_function("PyList_Append")
+list_item = c_function("PyList_GetItem")
+list_size = c_function("PyList_Size")
+long_as_long = c_function("PyLong_AsLongAndOverflow")
 new_long = c_function("PyLong_FromLong")
 release_gil = c_function("PyEval_SaveThread")
 acquire_gil = c_function("PyEval_RestoreThread")
@@ -52,6 +72,13 @@ def element_count(array: ArrayHeader) -> int:
 
 @compiled
 def find_shortcut(entry: Entry, arguments: EntryArguments, dtype: int, elements: int) -> int:
+    root = NO_ROOT
+    if array_at(arguments.root).type == entry.long:
+        root = long_as_long(arguments.root, two_stack_words())  # on overflow, -1 without an error
+        if root < 0:
+            return 0
+    elif arguments.root != entry.none:
+        return 0
     address = load(entry.shortcuts, bit_length(elements))
     while address != 0:
         shortcut = shortcut_at(address)
@@ -59,7 +86,7 @@ def find_shortcut(entry: Entry, arguments: EntryArguments, dtype: int, elements:
             shortcut.collective == arguments.collective
             and shortcut.dtype == dtype
             and shortcut.op == arguments.op
-            and shortcut.root == arguments.root
+            and shortcut.root == root
             and shortcut.algorithm == arguments.algorithm
             and shortcut.fewest_elements <= elements <= shortcut.most_elements
         ):
@@ -69,11 +96,18 @@ def find_shortcut(entry: Entry, arguments: EntryArguments, dtype: int, elements:
 
 
 @compiled
-def is_fit_output(entry: Entry, out: ArrayHeader, x: ArrayHeader, nbytes: int) -> bool:
-    if not is_plain(entry, out) or not out.flags & ARRAY_WRITEABLE:
+def fits(entry: Entry, array: ArrayHeader, dtype: int, elements: int, must_write: bool) -> bool:
+    if not is_plain(entry, array) or (must_write and not array.flags & ARRAY_WRITEABLE):
         return False
-    overlaps = 0 < abs(out.data - x.data) < nbytes
-    return out.dtype == x.dtype and element_count(out) == element_count(x) and not overlaps
+    return array.dtype == dtype and element_count(array) == elements
+
+
+@compiled
+def is_free(entry: Entry) -> bool:
+    process = process_at(entry.process)
+    if entry.is_queueing or (process.is_exclusive and process.threads_inside > 0):
+        return False
+    return engine_at(entry.engine).state == IDLE
 
 
 @compiled
@@ -84,43 +118,114 @@ def run(entry: Entry, program: int, source: int, target: int, units: int) -> int
         if status != WAITING:
             return status
         program = RESUME
+    process = process_at(entry.process)
+    patience = process.patience
+    process.threads_inside += 1
     thread = release_gil()
-    status = call(entry.run, entry.engine, program, source, target, units, PATIENCE_NANOSECONDS)
+    status = call(entry.run, entry.engine, program, source, target, units, patience)
     acquire_gil(thread)
+    process.threads_inside -= 1
     return status
 
 
 @compiled
-def try_call(entry: Entry, arguments: EntryArguments) -> int:
+def keep_if_unfinished(entry: Entry, status: int, x: int, out: int) -> int:
+    """An interrupt can strike before Python takes over, and peers may still use the arrays."""
+    if status != DONE:
+        list_append(entry.in_flight, x)
+        list_append(entry.in_flight, out)
+    return status
+
+
+@compiled
+def try_shortcut(entry: Entry, arguments: EntryArguments) -> int:
     x = array_at(arguments.x)
-    if engine_at(entry.engine).state != IDLE or not is_plain(entry, x):
+    if not is_free(entry) or not is_plain(entry, x):
         return DECLINED
     elements = element_count(x)
     found = find_shortcut(entry, arguments, x.dtype, elements)
     if found == 0:
         return DECLINED
     shortcut = shortcut_at(found)
-    program = shortcut.program
+    program = program_at(shortcut.program)
     units = elements * shortcut.units_per_element
-    nbytes = units * program_at(program).itemsize
     target = x.data
-    if program_at(program).writes_output:
+    if program.writes_output:
         out = x if arguments.out == entry.none else array_at(arguments.out)
-        if not is_fit_output(entry, out, x, nbytes):
+        if not fits(entry, out, x.dtype, elements, True):
+            return DECLINED
+        if 0 < abs(out.data - x.data) < units * program.itemsize:
             return DECLINED
         target = out.data
-
-    status = run(entry, program, x.data, target, units)
-    if status != DONE:
-        # An interrupt can strike before Python takes over, and peers may still use the arrays.
-        list_append(entry.in_flight, arguments.x)
-        list_append(entry.in_flight, arguments.out)
-    return status
+    status = run(entry, shortcut.program, x.data, target, units)
+    return keep_if_unfinished(entry, status, arguments.x, arguments.out)
 
 
-def enter(bound_to: int, arguments: int, argument_count: int) -> int:
-    """A METH_FASTCALL function, bound to the address of an `Entry`, that returns a `Status`."""
-    status = DECLINED
-    if argument_count == ARGUMENT_COUNT:
-        status = try_call(entry_at(long_as_address(bound_to)), arguments_at(arguments))
-    return new_long(status)
+@compiled
+def try_prepared(entry: Entry, arguments: LaunchArguments) -> int:
+    if not is_free(entry):
+        return DECLINED
+    prepared = prepared_at(long_as_address(arguments.prepared))
+    source = target = 0
+    if prepared.input_elements != NO_ARRAY:
+        x = array_at(arguments.x)
+        if not fits(entry, x, prepared.dtype, prepared.input_elements, False):
+            return DECLINED
+        source = x.data
+    if prepared.output_elements != NO_ARRAY:
+        out = array_at(arguments.out)
+        if not fits(entry, out, prepared.dtype, prepared.output_elements, True):
+            return DECLINED
+        target = out.data
+    source_end = source + prepared.input_elements * prepared.itemsize
+    target_end = target + prepared.output_elements * prepared.itemsize
+    is_in_place = prepared.allows_in_place and source == target
+    if source < target_end and target < source_end and not is_in_place:
+        return DECLINED
+    status = run(entry, prepared.program, source, target, prepared.units)
+    return keep_if_unfinished(entry, status, arguments.x, arguments.out)
+
+
+@compiled
+def try_bucket(entry: Entry, arguments: BucketArguments) -> int:
+    bucket = bucket_at(long_as_address(arguments.bucket))
+    count = list_size(arguments.arrays)
+    if count > bucket.most_arrays:
+        return DECLINED
+    bucket.elements = 0
+    for index in range(count):
+        array = array_at(list_item(arguments.arrays, index))
+        if not is_plain(entry, array):
+            return DECLINED
+        elements = element_count(array)
+        offset = bucket.elements * bucket.itemsize
+        nbytes = elements * bucket.itemsize
+        if (
+            not fits(entry, array, bucket.dtype, elements, True)
+            or offset + nbytes > bucket.capacity
+        ):
+            return DECLINED
+        if bucket.is_unpacking:
+            copy_payload(array.data, bucket.address + offset, nbytes, False)
+        else:
+            copy_payload(bucket.address + offset, array.data, nbytes, False)
+        store(bucket.lengths, index, elements)
+        bucket.elements += elements
+    return DONE
+
+
+def enter(bound_to: int, arguments: int, _count: int) -> int:
+    """enter(collective, x, out, op, root, algorithm) runs the call, if it has a shortcut."""
+    return new_long(try_shortcut(entry_at(long_as_address(bound_to)), arguments_at(arguments)))
+
+
+def launch(bound_to: int, arguments: int, _count: int) -> int:
+    """launch(address of a Prepared, x, out) runs it, if the arrays fit."""
+    entry = entry_at(long_as_address(bound_to))
+    return new_long(try_prepared(entry, launch_arguments_at(arguments)))
+
+
+def move_bucket(bound_to: int, arguments: int, _count: int) -> int:
+    """move_bucket(address of a Bucket, list of arrays) packs them, or unpacks them."""
+    entry = entry_at(long_as_address(bound_to))
+    return new_long(try_bucket(entry, bucket_arguments_at(arguments)))

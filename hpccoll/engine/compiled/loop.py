@@ -8,15 +8,17 @@ from hpccoll.engine import layout
 from hpccoll.engine.compiled import mpi_link, shared_link
 from hpccoll.engine.compiled.common import (
     DONE,
+    EVEN,
+    RAGGED,
     WAITING,
+    copy_payload,
     engine_at,
     fingerprint_at,
     program_at,
     push,
-    span_address,
-    span_bytes,
+    resolve_span,
 )
-from hpccoll.engine.compiled.machine import accessor, address_of, call, compiled, copy, pause
+from hpccoll.engine.compiled.machine import accessor, address_of, call, compiled, copy, load, pause
 from hpccoll.engine.compiled.system import now, sched_yield
 from hpccoll.engine.layout import (
     FINGERPRINT_BYTES,
@@ -40,6 +42,7 @@ MPI_AWAIT_SENDS = layout.Opcode.MPI_AWAIT_SENDS.value
 MPI_AWAIT_RECEIVES = layout.Opcode.MPI_AWAIT_RECEIVES.value
 OPERAND = layout.Opcode.OPERAND.value
 REDUCE = layout.Opcode.REDUCE.value
+LOAN = layout.Flag.LOAN.value
 IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
 INSTRUCTION_BYTES = ctypes.sizeof(Instruction)
@@ -60,12 +63,12 @@ def mix(digest: int, word: int) -> np.int64:
 
 
 @compiled
-def record_call(engine: Engine, nbytes: int, signature: int) -> None:
+def record_call(engine: Engine, program: Program, nbytes: int) -> None:
     fingerprint = engine.fingerprint
     fingerprint.number += 1
     fingerprint.nbytes = nbytes
-    fingerprint.signature = signature
-    for word in (fingerprint.number, nbytes, signature):
+    fingerprint.signature = program.signature
+    for word in (fingerprint.number, nbytes, program.signature, program.detail):
         fingerprint.digest = int(mix(fingerprint.digest, word))
     record = fingerprint_at(engine.history, fingerprint.number % HISTORY_LENGTH)
     copy(address_of(record), address_of(fingerprint), FINGERPRINT_BYTES)
@@ -89,7 +92,7 @@ def begin(engine: Engine) -> None:
     program = program_at(engine.program)
     nbytes = engine.elements * program.itemsize
     engine.state = RUNNING
-    record_call(engine, nbytes, program.signature)
+    record_call(engine, program, nbytes if program.cutting == EVEN else program.agreed_bytes)
     engine.input_reference = NO_REFERENCE
     engine.output_reference = NO_REFERENCE
     if nbytes >= program.window_from:
@@ -100,6 +103,7 @@ def begin(engine: Engine) -> None:
     for index in range(program.lanes):
         lane = lane_at(engine.lanes, index)
         lane.segment = index
+        copy(address_of(lane.span.fingerprint), address_of(engine.fingerprint), FINGERPRINT_BYTES)
         if not start_segment(engine, program, lane):
             break
         engine.busy_lanes += 1
@@ -109,29 +113,44 @@ def begin(engine: Engine) -> None:
 def reduce(engine: Engine, lane: Lane, instruction: Instruction) -> None:
     operands = lane.operands
     targets = lane.targets
-    push(targets, span_address(engine, lane, instruction))
-    count = span_bytes(lane, instruction) // instruction.itemsize
-    if count > 0:  # a barrier has no kernel
-        kernel = instruction.kernel
+    span = lane.span
+    kernel = instruction.kernel
+    if kernel != 0:
+        push(targets, span.address)
+        count = span.nbytes // instruction.itemsize
         divisor = engine.size
         call(kernel, operands.items, operands.count, targets.items, targets.count, count, divisor)
+    else:
+        copy_payload(span.address, load(operands.items, 0), span.nbytes, False)
     operands.count = 0
     targets.count = 0
 
 
 @compiled
+def is_past_its_block(engine: Engine, lane: Lane, opcode: int) -> bool:
+    """Ragged edges end at different segments, and neither end knows when the others do."""
+    is_message = opcode in (SHARED_SEND, SHARED_RECEIVE, MPI_SEND, MPI_RECEIVE)
+    is_ragged = program_at(engine.program).cutting == RAGGED
+    return is_ragged and is_message and lane.segment > 0 and lane.span.nbytes == 0
+
+
+@compiled
 def execute(engine: Engine, lane: Lane, instruction: Instruction) -> int:
     opcode = instruction.opcode
+    resolve_span(engine, lane, instruction)
+    if is_past_its_block(engine, lane, opcode):
+        return DONE
+    edge = shared_link.edge_at(lane.edges, instruction.edge)
     if opcode == SHARED_SEND:
-        return shared_link.send(engine, lane, instruction)
+        return shared_link.send(engine, lane, edge, instruction)
     if opcode == SHARED_RECEIVE:
-        return shared_link.receive(engine, lane, instruction)
+        return shared_link.receive(engine, lane, edge)
     if opcode == SHARED_OPERAND:
-        return shared_link.add_operand(engine, lane, instruction)
+        return shared_link.add_operand(engine, lane, edge, instruction.flags & LOAN != 0)
     if opcode == SHARED_RELEASE:
-        return shared_link.release(engine, lane, instruction)
+        return shared_link.release(lane, edge)
     if opcode == SHARED_COLLECT:
-        return shared_link.collect(engine, lane, instruction)
+        return shared_link.collect(lane, edge)
     if opcode == MPI_SEND:
         return mpi_link.send(engine, lane, instruction)
     if opcode == MPI_RECEIVE:
@@ -141,7 +160,7 @@ def execute(engine: Engine, lane: Lane, instruction: Instruction) -> int:
     if opcode == MPI_AWAIT_RECEIVES:
         return mpi_link.complete(engine, lane, lane.receives)
     if opcode == OPERAND:
-        push(lane.operands, span_address(engine, lane, instruction))
+        push(lane.operands, lane.span.address)
         return DONE
     if opcode == REDUCE:
         reduce(engine, lane, instruction)

@@ -10,8 +10,6 @@ from hpccoll.engine.compiled.common import (
     WAITING,
     check_fingerprint,
     fingerprint_at,
-    span_address,
-    span_bytes,
 )
 from hpccoll.engine.compiled.machine import (
     accessor,
@@ -102,13 +100,13 @@ def greets(lane: Lane, instruction: Instruction) -> bool:
 
 @compiled
 def send(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    source = span_address(engine, lane, instruction)
-    nbytes = span_bytes(lane, instruction)
+    source = lane.span.address
+    nbytes = lane.span.nbytes
     greeting_tag = lane.index * TAGS_PER_LANE
     if greets(lane, instruction):
         greeting = lane.scratch + instruction.scratch_offset
         enclosed = nbytes if nbytes <= GREETING_PAYLOAD_BYTES else 0
-        copy(greeting, address_of(engine.fingerprint), FINGERPRINT_BYTES)
+        copy(greeting, address_of(lane.span.fingerprint), FINGERPRINT_BYTES)
         copy(greeting + FINGERPRINT_BYTES, source, enclosed)
         request = new_request(lane.sends, instruction.peer)
         length = FINGERPRINT_BYTES + enclosed
@@ -133,13 +131,13 @@ def await_greeting(engine: Engine, lane: Lane, peer: int) -> int:
     if status != DONE:
         return status
     lane.expects_greeting = False
-    return check_fingerprint(engine, fingerprint_at(lane.greeting), peer)
+    return check_fingerprint(engine, lane, fingerprint_at(lane.greeting), peer)
 
 
 @compiled
 def receive(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    target = span_address(engine, lane, instruction)
-    nbytes = span_bytes(lane, instruction)
+    target = lane.span.address
+    nbytes = lane.span.nbytes
     if greets(lane, instruction):
         status = await_greeting(engine, lane, instruction.peer)
         if status != DONE:

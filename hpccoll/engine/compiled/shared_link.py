@@ -14,9 +14,6 @@ from hpccoll.engine.compiled.common import (
     copy_payload,
     program_at,
     push,
-    span_address,
-    span_bytes,
-    span_offset,
 )
 from hpccoll.engine.compiled.machine import (
     accessor,
@@ -26,7 +23,7 @@ from hpccoll.engine.compiled.machine import (
     load_acquire,
     store_release,
 )
-from hpccoll.engine.compiled.system import copy_across
+from hpccoll.engine.compiled.system import read_across
 from hpccoll.engine.layout import (
     CELLS_PER_MAILBOX,
     FINGERPRINT_BYTES,
@@ -126,11 +123,10 @@ def choose_form(engine: Engine, instruction: Instruction, nbytes: int) -> int:
 
 
 @compiled
-def send(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    edge = edge_at(lane.edges, instruction.edge)
+def send(engine: Engine, lane: Lane, edge: Edge, instruction: Instruction) -> int:
     if not is_released(lane, edge, edge.sent + 1 - CELLS_PER_MAILBOX):
         return WAITING
-    nbytes = span_bytes(lane, instruction)
+    nbytes = lane.span.nbytes
     form = choose_form(engine, instruction, nbytes)
     frame = frame_at(lane.frames, lane.frame_index)
     if form == FRAME and not lane.holds_frame:
@@ -140,12 +136,12 @@ def send(engine: Engine, lane: Lane, instruction: Instruction) -> int:
 
     edge.sent += 1
     cell = cell_at(edge.outbox + cell_offset(edge.sent))
-    source = span_address(engine, lane, instruction)
+    source = lane.span.address
     if form == INLINE:
         edge.loan = address_of(cell) + INLINE_OFFSET
         copy(edge.loan, source, nbytes)
     elif form == FRAME:
-        edge.loan = frame.address + span_offset(lane, instruction)
+        edge.loan = frame.address + lane.span.frame_offset
         if not instruction.flags & REPEAT:
             copy_payload(
                 edge.loan, source, nbytes, nbytes >= program_at(engine.program).stream_from
@@ -158,7 +154,7 @@ def send(engine: Engine, lane: Lane, instruction: Instruction) -> int:
         if not instruction.flags & LOAN:
             add_claim(lane.borrowers, edge)
     cell.form = form
-    copy(address_of(cell.fingerprint), address_of(engine.fingerprint), FINGERPRINT_BYTES)
+    copy(address_of(cell.fingerprint), address_of(lane.span.fingerprint), FINGERPRINT_BYTES)
     store_release(address_of(cell), edge.sent)
     return DONE
 
@@ -167,14 +163,12 @@ def send(engine: Engine, lane: Lane, instruction: Instruction) -> int:
 def point_at_arrays(
     engine: Engine, instruction: Instruction, cell: Cell, source: int, form: int
 ) -> None:
-    # Only spans of the input are lent, and the result belongs at the same offset of the output.
-    offset = source - engine.input
     if form == PRIVATE:
         cell.payload = source
-        cell.reply = engine.output + offset
     elif instruction.place == INPUT:
-        cell.payload = engine.input_reference + offset
-        cell.reply = engine.output_reference + offset
+        cell.payload = engine.input_reference + (source - engine.input)
+        # If it is a loan, the result belongs at the same offset of the output.
+        cell.reply = engine.output_reference + (source - engine.input)
     else:
         cell.payload = engine.output_reference + (source - engine.output)
 
@@ -190,98 +184,70 @@ def await_message(engine: Engine, lane: Lane, edge: Edge) -> int:
     if load_acquire(address_of(cell)) <= edge.received:
         lane.awaited = edge.rank
         return WAITING
-    return check_fingerprint(engine, cell.fingerprint, edge.rank)
+    return check_fingerprint(engine, lane, cell.fingerprint, edge.rank)
 
 
 @compiled
-def locate(engine: Engine, edge: Edge, landing: int, nbytes: int) -> int:
-    """Return where the next message can be read, or 0. A private one is copied to `landing`."""
-    cell = next_cell(edge)
-    form = cell.form
+def payload_address(engine: Engine, cell: Cell, form: int) -> int:
+    """Return where a payload that this process has mapped is."""
     if form == INLINE:
         return address_of(cell) + INLINE_OFFSET
     if form == FRAME:
         return engine.shared + cell.payload
-    if form == WINDOW:
-        return resolve(engine, cell.payload)
-    if form == PRIVATE and copy_across(edge.pid, landing, cell.payload, nbytes, False):
-        return landing
-    return 0
+    return resolve(engine, cell.payload)
 
 
 @compiled
-def unreachable(engine: Engine, lane: Lane, edge: Edge) -> int:
-    """Stop at a message whose payload is gone. A sender that withdrew it will say why."""
-    lane.awaited = edge.rank
-    engine.culprit = edge.rank
-    return WAITING if next_cell(edge).form == WITHDRAWN else SINGLE_COPY_FAILED
-
-
-@compiled
-def hand_back(engine: Engine, lane: Lane, edge: Edge) -> int:
+def release(lane: Lane, edge: Edge) -> int:
+    """Hand a message back. If it was withdrawn meanwhile, wait for its sender to say why."""
     if next_cell(edge).form == WITHDRAWN:
-        return unreachable(engine, lane, edge)
+        lane.awaited = edge.rank
+        return WAITING
     edge.received += 1
     store_release(edge.inbox, edge.received)
     return DONE
 
 
 @compiled
-def receive(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    edge = edge_at(lane.edges, instruction.edge)
+def receive(engine: Engine, lane: Lane, edge: Edge) -> int:
     status = await_message(engine, lane, edge)
     if status != DONE:
         return status
-    target = span_address(engine, lane, instruction)
-    nbytes = span_bytes(lane, instruction)
-    source = locate(engine, edge, target, nbytes)
-    if source == 0:
-        return unreachable(engine, lane, edge)
-    if source != target:
-        copy_payload(target, source, nbytes, False)
-    return hand_back(engine, lane, edge)
+    span = lane.span
+    cell = next_cell(edge)
+    form = cell.form
+    if form == PRIVATE:
+        if not read_across(edge.pid, span.address, cell.payload, span.nbytes):
+            engine.culprit = edge.rank
+            return SINGLE_COPY_FAILED
+    elif form != WITHDRAWN:
+        copy_payload(span.address, payload_address(engine, cell, form), span.nbytes, False)
+    return release(lane, edge)
 
 
 @compiled
-def add_operand(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    edge = edge_at(lane.edges, instruction.edge)
+def add_operand(engine: Engine, lane: Lane, edge: Edge, is_loan: bool) -> int:
     status = await_message(engine, lane, edge)
     if status != DONE:
         return status
-    landing = span_address(engine, lane, instruction)
-    source = locate(engine, edge, landing, span_bytes(lane, instruction))
-    if source == 0:
-        return unreachable(engine, lane, edge)
+    cell = next_cell(edge)
+    form = cell.form
+    if form == WITHDRAWN:
+        return release(lane, edge)
+    source = payload_address(engine, cell, form)
     push(lane.operands, source)
-    if instruction.flags & LOAN:
-        cell = next_cell(edge)
-        if cell.form == WINDOW:
-            push(lane.targets, resolve(engine, cell.reply))
-        elif cell.form != PRIVATE:
-            push(lane.targets, source)
+    if is_loan:
+        push(lane.targets, resolve(engine, cell.reply) if form == WINDOW else source)
     return DONE
 
 
 @compiled
-def release(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    """Finish with an operand. The instruction's span is the result that it went into."""
-    edge = edge_at(lane.edges, instruction.edge)
-    cell = next_cell(edge)
-    if instruction.flags & LOAN and cell.form == PRIVATE:
-        result = span_address(engine, lane, instruction)
-        if not copy_across(edge.pid, result, cell.reply, span_bytes(lane, instruction), True):
-            return unreachable(engine, lane, edge)
-    return hand_back(engine, lane, edge)
-
-
-@compiled
-def collect(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    edge = edge_at(lane.edges, instruction.edge)
+def collect(lane: Lane, edge: Edge) -> int:
     if not is_released(lane, edge, edge.sent):
         return WAITING
     if edge.loan != 0:
-        target = span_address(engine, lane, instruction)
-        copy_payload(target, edge.loan, span_bytes(lane, instruction), False)
+        target = lane.span.address
+        copy_payload(target, edge.loan, lane.span.nbytes, False)
     return DONE
 
 

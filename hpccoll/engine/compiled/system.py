@@ -18,7 +18,6 @@ timespec_at = accessor(Timespec)
 io_vector_at = accessor(IoVector)
 clock_gettime = c_function("clock_gettime")
 process_vm_readv = c_function("process_vm_readv")
-process_vm_writev = c_function("process_vm_writev")
 sched_yield = c_function("sched_yield")
 
 
@@ -30,14 +29,12 @@ def now() -> int:
 
 
 @compiled
-def copy_across(pid: int, local: int, remote: int, nbytes: int, outward: bool) -> bool:
-    """Have the kernel copy from another process, or to it. Return whether all of it was copied."""
+def read_across(pid: int, local: int, remote: int, nbytes: int) -> bool:
+    """Have the kernel copy from another process. Return whether all of it was copied."""
     here = io_vector_at(two_stack_words())
     here.address = local
     here.nbytes = nbytes
     there = io_vector_at(two_stack_words())
     there.address = remote
     there.nbytes = nbytes
-    if outward:
-        return process_vm_writev(pid, address_of(here), 1, address_of(there), 1, 0) == nbytes
     return process_vm_readv(pid, address_of(here), 1, address_of(there), 1, 0) == nbytes

@@ -9,6 +9,7 @@ import cupy
 from cupy.cuda import runtime as cudart
 
 from hpccoll.arrays.buffer import Buffer
+from hpccoll.arrays.dtypes import DType
 from hpccoll.engine.cuda.runtime import Kernel, Memory
 from hpccoll.errors import LaunchError
 from hpccoll_kernels.cuda import reduce
@@ -60,19 +61,28 @@ class CupyRuntime:
         memory = cupy.cuda.PinnedMemory(nbytes)
         return Memory(memory.ptr, nbytes, memory)
 
+    def new_array(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        return cupy.empty(shape, dtype)
+
     def new_stream(self) -> int:
         stream = cupy.cuda.Stream(non_blocking=True)
         self._streams[stream.ptr] = stream
         return int(stream.ptr)
 
     def is_idle(self, stream: int) -> bool:
-        status = cudart.streamQuery(stream)
-        if status not in (CUDA_SUCCESS, CUDA_NOT_READY):
-            raise cudart.CUDARuntimeError(status)
-        return bool(status == CUDA_SUCCESS)
+        return _is_ready(cudart.streamQuery(stream))
+
+    def record(self, stream: int) -> object:
+        event = cupy.cuda.Event(disable_timing=True)
+        cudart.eventRecord(event.ptr, stream)
+        return event
+
+    def has_happened(self, event: Any) -> bool:
+        return _is_ready(cudart.eventQuery(event.ptr))
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
-        cudart.memcpyAsync(target, source, nbytes, cudart.memcpyDefault, stream)
+        if nbytes:
+            cudart.memcpyAsync(target, source, nbytes, cudart.memcpyDefault, stream)
 
     def copy_strided(self, target: Buffer, source: Buffer, stream: int) -> None:
         offsets = (target.address, source.address, *target.strides, *source.strides)
@@ -85,6 +95,12 @@ class CupyRuntime:
     ) -> None:
         op, source_dtype, target_dtype, divisor = kernel
         reduce(op, source_dtype, target_dtype, sources, target, count, divisor, stream)
+
+
+def _is_ready(status: int) -> bool:
+    if status not in (CUDA_SUCCESS, CUDA_NOT_READY):
+        raise cudart.CUDARuntimeError(status)
+    return status == CUDA_SUCCESS
 
 
 def _as_words(buffer: Buffer, word_bytes: int) -> Any:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hpccoll.engine.cuda.runtime import Kernel
-from hpccoll.engine.layout import Place
+from hpccoll.engine.layout import Cutting, Place
 from hpccoll.engine.placement import Fold, PlacedRound, Span, Task, Transfer, place
 from hpccoll.engine.scratch import ScratchLayout, whole_granules
 
@@ -30,7 +30,7 @@ class Message(NamedTuple):
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: Kernel | None  # None copies the one operand
     operands: list[Slot]
     target: Slot
 
@@ -49,6 +49,7 @@ class DeviceProgram:
         self.is_direct = is_direct
         self.segment_elements = segment_elements(task, is_direct)
         placement = place(task)
+        self.cutting = placement.cutting
         self.chunk_count = placement.chunk_count
         self._device = ScratchLayout(self.segment_elements, placement)
         self._pinned = ScratchLayout(self.segment_elements, placement, holds_partials=False)
@@ -56,8 +57,9 @@ class DeviceProgram:
         self.rounds = [self._round(placed) for placed in placement.rounds]
         self.device_bytes = self._device.nbytes
         self.pinned_bytes = 0 if is_direct else self._pinned.nbytes
-        self.receivers = {send.peer for each in self.rounds for send in each.sends}
-        self.senders = {receive.peer for each in self.rounds for receive in each.receives}
+        # Each peer with one of its spans, which in an all-to-all is the only one.
+        self.receivers = {sent.peer: sent.slot.span for r in self.rounds for sent in r.sends}
+        self.senders = {due.peer: due.slot.span for r in self.rounds for due in r.receives}
 
     def _round(self, placed: PlacedRound) -> DeviceRound:
         self._device.start_round()
@@ -81,8 +83,9 @@ class DeviceProgram:
         return Message(transfer.peer, Slot(span, offset), self._pinned.reserve_span(span))
 
     def _launch(self, fold: Fold, receives: dict[Transfer, Message]) -> Launch:
-        assert fold.op is not None, "barriers run on the host"
-        kernel = Kernel(fold.op, fold.source_dtype, fold.target.dtype, self.task.position.size)
+        kernel = None
+        if fold.op is not None:
+            kernel = Kernel(fold.op, fold.source_dtype, fold.target.dtype, self.task.position.size)
         operands = [
             receives[operand].slot if isinstance(operand, Transfer) else Slot(operand)
             for operand in fold.operands
@@ -93,5 +96,6 @@ class DeviceProgram:
 def segment_elements(task: Task, is_direct: bool) -> int:
     """Share the segment's bytes among the whole messages that a rank may hold at once."""
     segment_bytes = DIRECT_SEGMENT_BYTES if is_direct else STAGED_SEGMENT_BYTES
-    segment_bytes = max(segment_bytes // task.fan_in, SMALLEST_SEGMENT_BYTES)
+    held = task.position.size if task.cutting >= Cutting.PIECES else task.fan_in
+    segment_bytes = max(segment_bytes // held, SMALLEST_SEGMENT_BYTES)
     return whole_granules(segment_bytes // task.partial_dtype.itemsize)

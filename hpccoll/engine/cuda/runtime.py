@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from hpccoll.arrays.buffer import Buffer
 from hpccoll.arrays.dtypes import DType
@@ -29,6 +29,8 @@ class Kernel(NamedTuple):
 class Runtime(Protocol):
     """Streams are `CUstream` handles. Work on one is only known to be done once it is idle."""
 
+    def __hash__(self) -> int: ...
+
     def device_count(self) -> int: ...
 
     def select_device(self, device: int) -> None:
@@ -45,9 +47,17 @@ class Runtime(Protocol):
 
     def allocate_pinned(self, nbytes: int) -> Memory: ...
 
+    def new_array(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """Return an array for the user to keep."""
+
     def new_stream(self) -> int: ...
 
     def is_idle(self, stream: int) -> bool: ...
+
+    def record(self, stream: int) -> object:
+        """Return an event that happens once the work now on `stream` is done."""
+
+    def has_happened(self, event: Any) -> bool: ...
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None: ...
 

@@ -1,13 +1,18 @@
-"""The streams and scratch memory that device calls borrow, pooled across all groups."""
+"""The streams and memory that device calls borrow, pooled across all groups.
+
+What a failed call has borrowed is never given back, since MPI or the GPU may still be using it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 
 from hpccoll.engine.cuda.program import DEVICE_LANES, MIB, DeviceProgram
 from hpccoll.engine.cuda.runtime import Memory, Runtime
 
-# A larger strided array is packed in memory of its own, which is freed after the call.
-LARGEST_POOLED_PACK_BYTES = 64 * MIB
+# A larger temporary array is freed after its call.
+LARGEST_POOLED_BYTES = 64 * MIB
+POOLED_TEMPORARIES = 2  # enough for one call's input and output
 _NOTHING = Memory(0, 0, None)
 
 
@@ -18,38 +23,46 @@ class LaneSpace:
         self.pinned = _NOTHING
 
 
-class Workspace:
+class Pool:
+    """One GPU's. All methods need that GPU to be the current one."""
+
     def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.lanes = [LaneSpace(runtime.new_stream()) for _ in range(DEVICE_LANES)]
-        self._pack = _NOTHING
+        self._runtime = runtime
+        self._idle_lanes: list[list[LaneSpace]] = []
+        self._temporaries: defaultdict[bool, list[Memory]] = defaultdict(list)
 
-    def reserve(self, program: DeviceProgram) -> None:
-        for lane in self.lanes:
-            lane.device = _grown(lane.device, program.device_bytes, self.runtime.allocate)
-            lane.pinned = _grown(lane.pinned, program.pinned_bytes, self.runtime.allocate_pinned)
+    def borrow_lanes(self, program: DeviceProgram | None = None) -> list[LaneSpace]:
+        try:
+            lanes = self._idle_lanes.pop()
+        except IndexError:
+            lanes = [LaneSpace(self._runtime.new_stream()) for _ in range(DEVICE_LANES)]
+        if program is not None:
+            for lane in lanes:
+                lane.device = _grown(lane.device, program.device_bytes, self._allocator(False))
+                lane.pinned = _grown(lane.pinned, program.pinned_bytes, self._allocator(True))
+        return lanes
 
-    def pack_memory(self, nbytes: int) -> Memory:
-        if nbytes > LARGEST_POOLED_PACK_BYTES:
-            return self.runtime.allocate(nbytes)
-        self._pack = _grown(self._pack, nbytes, self.runtime.allocate)
-        return self._pack
+    def return_lanes(self, lanes: list[LaneSpace]) -> None:
+        self._idle_lanes.append(lanes)
+
+    def borrow_memory(self, nbytes: int, pinned: bool) -> Memory:
+        idle = self._temporaries[pinned]
+        memory = idle.pop() if idle and nbytes <= LARGEST_POOLED_BYTES else _NOTHING
+        return _grown(memory, nbytes, self._allocator(pinned))
+
+    def return_memory(self, memory: Memory, pinned: bool) -> None:
+        idle = self._temporaries[pinned]
+        if memory.nbytes <= LARGEST_POOLED_BYTES and len(idle) < POOLED_TEMPORARIES:
+            idle.append(memory)
+
+    def _allocator(self, pinned: bool) -> Callable[[int], Memory]:
+        return self._runtime.allocate_pinned if pinned else self._runtime.allocate
 
 
 def _grown(memory: Memory, nbytes: int, allocate: Callable[[int], Memory]) -> Memory:
     return memory if memory.nbytes >= nbytes else allocate(nbytes)
 
 
-_idle: defaultdict[tuple[Runtime, int], list[Workspace]] = defaultdict(list)
-
-
-def borrow(runtime: Runtime, device: int) -> Workspace:
-    """There is one workspace per device, and another for each call that runs at the same time."""
-    try:
-        return _idle[runtime, device].pop()
-    except IndexError:
-        return Workspace(runtime)
-
-
-def give_back(workspace: Workspace, device: int) -> None:
-    _idle[workspace.runtime, device].append(workspace)
+@cache
+def pool_of(runtime: Runtime, _device: int) -> Pool:
+    return Pool(runtime)

@@ -1,0 +1,44 @@
+"""The two units of unfinished work: operations, and the jobs that string them together."""
+
+from collections.abc import Generator, Iterator
+from typing import Any, TypeAlias
+
+from hpccoll.engine.polling import poll
+
+Steps: TypeAlias = Iterator[None]  # yields wherever it would have to wait
+_FINISHED = object()
+
+
+class Operation:
+    """Something that has to be waited for, and whose failure breaks its group."""
+
+    label: str | None = None  # None stands for the group's current collective
+
+    def advance(self, patience: float) -> bool:
+        """Work on it for about `patience` seconds at most, and return whether it is done."""
+        raise NotImplementedError
+
+    def progress(self) -> int:
+        """Return a number that changes whenever it gets further."""
+        return 0
+
+    def awaited(self) -> set[int]:
+        """Return the peers that it is waiting for."""
+        return set()
+
+
+# A call is a generator of the operations that it needs, in turn, and returns the call's result.
+# An exception in it, such as counts that turn out not to fit, fails only that call.
+Job: TypeAlias = Generator[Operation, None, Any]
+
+
+def has_finished(steps: Steps) -> bool:
+    return next(steps, _FINISHED) is _FINISHED
+
+
+class Stepped(Operation):
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+
+    def advance(self, patience: float) -> bool:
+        return poll(lambda: has_finished(self._steps), patience)

@@ -1,0 +1,187 @@
+"""A group's unfinished calls.
+
+Collectives form one queue, and run in the order started. Each peer, tag and direction of
+point-to-point traffic forms another. The heads of all queues advance side by side.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from hpccoll.engine import scheduler
+from hpccoll.engine.layout import Entry
+from hpccoll.engine.operation import Job, Operation
+from hpccoll.engine.watch import Vigil, Watch
+from hpccoll.errors import GroupBrokenError
+
+COLLECTIVES = "collectives"
+
+
+class Ticket:
+    def __init__(self, job: Job) -> None:
+        self.job: Job | None = job
+        self.vigil: Vigil | None = None
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def is_finished(self) -> bool:
+        return self.job is None
+
+    def finish(self, result: Any = None, error: BaseException | None = None) -> None:
+        self.result, self.error = result, error
+        self.job = self.vigil = None
+
+
+class Queues:
+    def __init__(
+        self,
+        watch: Watch,
+        entry: Entry,
+        wants_thread: bool,
+        on_refusal: Callable[[], None],
+        on_failure: Callable[[BaseException, list[Any]], None],
+    ) -> None:
+        """`on_failure` also gets the unfinished jobs, whose memory must never be freed."""
+        self.wants_thread = wants_thread
+        self.has_reported_failure = False
+        self._has_failed = False
+        self.waiting_thread: int | None = None
+        self.when_idle: Callable[[], None] | None = None
+        self._watch = watch
+        self._entry = entry
+        self._on_refusal = on_refusal
+        self._on_failure = on_failure
+        self._queues: dict[Hashable, deque[Ticket]] = {}
+        self._queues_lock = threading.RLock()  # held only for moments
+        self._turn = threading.RLock()  # held by the thread that is advancing
+
+    def is_idle(self) -> bool:
+        return not self._queues
+
+    def add(self, job: Job, queue: Hashable = COLLECTIVES) -> Ticket:
+        ticket = Ticket(job)
+        with self._queues_lock:
+            self._queues.setdefault(queue, deque()).append(ticket)
+            self._entry.is_queueing = COLLECTIVES in self._queues
+            scheduler.add(self)
+        return ticket
+
+    def get_going(self) -> None:
+        """Post what can be posted, for a caller that will not wait yet."""
+        if self.wants_thread:
+            scheduler.wake_thread()
+        else:
+            self.advance(scheduler.BRIEF_SECONDS, is_waited_for=False)
+
+    def wait(self, ticket: Ticket) -> Any:
+        self._run_until(ticket.is_finished, block=True)
+        self._report(ticket)
+        return ticket.result
+
+    def test(self, ticket: Ticket) -> bool:
+        self._run_until(ticket.is_finished, block=False)
+        is_finished = ticket.is_finished()
+        self._report(ticket)
+        return is_finished
+
+    def _report(self, ticket: Ticket) -> None:
+        if ticket.error is not None:
+            self.has_reported_failure = self._has_failed
+            raise ticket.error
+
+    def wait_for_all(self) -> None:
+        self._run_until(self.is_idle, block=True)
+
+    def _run_until(self, is_done: Callable[[], bool], block: bool) -> None:
+        scheduler.check_thread()
+        self.waiting_thread = threading.get_ident()
+        try:
+            scheduler.run_until(is_done, self, block)
+        except BaseException as error:
+            if not is_done():  # an interrupt leaves the call half made
+                self.fail(error, is_reported=True)
+            raise
+        finally:
+            self.waiting_thread = None
+
+    def advance(self, patience: float, is_waited_for: bool) -> None:
+        if not self._turn.acquire(timeout=scheduler.BACKGROUND_PAUSE_SECONDS):
+            return
+        try:
+            queues = list(self._queues.items())
+            share = patience if len(queues) == 1 else scheduler.BRIEF_SECONDS
+            for name, queue in queues:
+                while queue and self._advance_ticket(queue[0], name, share, is_waited_for):
+                    if self._remove_head(name, queue) or is_waited_for:
+                        break  # the waiter may want this very call, and not the next
+        except BaseException as error:
+            self.fail(error, is_reported=not isinstance(error, Exception))
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._turn.release()
+        if self.when_idle is not None and self.is_idle():
+            when_idle, self.when_idle = self.when_idle, None
+            when_idle()
+
+    def _advance_ticket(
+        self, ticket: Ticket, name: Hashable, patience: float, is_waited_for: bool
+    ) -> bool:
+        while not ticket.is_finished():
+            if ticket.vigil is None:
+                operation = self._next_operation(ticket, name)
+                ticket.vigil = None if operation is None else Vigil(operation)
+            elif ticket.vigil.operation.advance(patience):
+                ticket.vigil = None
+            else:
+                if ticket.vigil.is_due(is_waited_for):
+                    self._watch.look(ticket.vigil)
+                return False
+        return True
+
+    def _next_operation(self, ticket: Ticket, name: Hashable) -> Operation | None:
+        assert ticket.job is not None
+        try:
+            return next(ticket.job)
+        except StopIteration as end:
+            ticket.finish(end.value)
+        except Exception as error:
+            if name != COLLECTIVES:
+                raise  # half a message may have been taken
+            self._on_refusal()
+            ticket.finish(error=error)
+        return None
+
+    def _remove_head(self, name: Hashable, queue: deque[Ticket]) -> bool:
+        """Return whether the queue is now gone."""
+        with self._queues_lock:
+            queue.popleft()
+            if queue:
+                return False
+            del self._queues[name]
+            self._entry.is_queueing = COLLECTIVES in self._queues
+            if not self._queues:
+                scheduler.remove(self)
+            return True
+
+    def fail(self, error: BaseException, is_reported: bool) -> None:
+        """Break the group. The calls under way get `error`, and those behind them its echo."""
+        with self._turn, self._queues_lock:
+            self._has_failed = True
+            self.has_reported_failure |= is_reported
+            queues, self._queues = self._queues, {}
+            scheduler.remove(self)
+            tickets = [ticket for queue in queues.values() for ticket in queue]
+            remains = [(ticket.job, ticket.vigil) for ticket in tickets]
+            heads = [queue[0] for queue in queues.values() if isinstance(error, Exception)]
+            for ticket in tickets:
+                if not ticket.is_finished():
+                    ticket.finish(error=error if ticket in heads else broken_by(error))
+            self._on_failure(error, remains)
+
+
+def broken_by(cause: BaseException) -> GroupBrokenError:
+    error = GroupBrokenError(f"the group broke earlier, with {cause!r}")
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,104 @@
+"""Advances the unfinished work of all of a process's groups, from waits or from a thread.
+
+Two ranks may wait for calls on different groups in different orders, so no wait may work on its
+own call alone.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Protocol
+
+from mpi4py import MPI
+
+from hpccoll.engine.layout import BRIEF_NANOSECONDS, PATIENCE_NANOSECONDS, Process
+
+NANOSECONDS = 1e9
+PATIENCE_SECONDS = PATIENCE_NANOSECONDS / NANOSECONDS
+BRIEF_SECONDS = BRIEF_NANOSECONDS / NANOSECONDS
+# Long against the wait for the GIL between turns, and short enough to hand over to a waiter.
+BACKGROUND_SECONDS = 0.005
+BACKGROUND_PAUSE_SECONDS = 0.001
+
+process = Process(patience=PATIENCE_NANOSECONDS)
+
+
+class Busy(Protocol):
+    """A group with unfinished work."""
+
+    wants_thread: bool
+
+    def advance(self, patience: float, is_waited_for: bool) -> None: ...
+
+
+_busy: dict[Busy, None] = {}
+_has_background_work = threading.Event()
+
+
+def allows_threads() -> bool:
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
+def add(group: Busy) -> None:
+    _busy[group] = None
+    process.patience = BRIEF_NANOSECONDS
+
+
+def remove(group: Busy) -> None:
+    _busy.pop(group, None)
+    if not _busy:
+        process.patience = PATIENCE_NANOSECONDS
+
+
+def check_thread() -> None:
+    if process.is_exclusive and process.threads_inside > 0:
+        raise RuntimeError(
+            "two threads are in hpccoll calls at once, which needs MPI_THREAD_MULTIPLE; "
+            "MPI was started with a lower thread level"
+        )
+
+
+def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> None:
+    process.threads_inside += 1
+    try:
+        while not (block and is_done()):
+            groups = list(_busy)
+            patience = PATIENCE_SECONDS if block and len(groups) == 1 else BRIEF_SECONDS
+            for group in groups:
+                group.advance(patience, is_waited_for=waiter in (group, None))
+            if not block:
+                return
+    finally:
+        process.threads_inside -= 1
+
+
+def finish_all() -> None:
+    """Peers may be waiting for calls that this process started and never waited for."""
+    run_until(lambda: not _busy, None, block=True)
+
+
+def forget_all() -> None:
+    _busy.clear()
+
+
+def wake_thread() -> None:
+    _start_thread(os.getpid())
+    _has_background_work.set()
+
+
+@cache
+def _start_thread(_pid: int) -> None:
+    threading.Thread(target=_work_in_background, name="hpccoll-progress", daemon=True).start()
+
+
+def _work_in_background() -> None:
+    while _has_background_work.wait():
+        _has_background_work.clear()
+        while groups := [group for group in list(_busy) if group.wants_thread]:
+            if process.threads_inside > 0:  # a waiter does the work, and needs the core
+                time.sleep(BACKGROUND_PAUSE_SECONDS)
+                continue
+            for group in groups:
+                group.advance(BACKGROUND_SECONDS / len(groups), is_waited_for=False)

@@ -1,0 +1,33 @@
+"""The handle on a call that has been started. Importing it does not start MPI."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Generator, Sequence
+
+    from hpccoll.engine.queues import Queues, Ticket
+
+
+class Work:
+    """A call under way. Leave its arrays alone until it is done. Dropping it does not cancel it."""
+
+    def __init__(self, queues: Queues, tickets: Sequence[Ticket]) -> None:
+        self._queues = queues
+        self._tickets = tickets  # the first holds the result
+
+    def wait(self) -> Any:
+        """Return the call's result, or raise its error. All other unfinished work advances too."""
+        for ticket in self._tickets:
+            self._queues.wait(ticket)
+        return self._tickets[0].result
+
+    def done(self) -> bool:
+        """Advance all unfinished work without blocking. If the call has failed, raise its error."""
+        return all(self._queues.test(ticket) for ticket in self._tickets)
+
+    def __await__(self) -> Generator[None, None, Any]:
+        while not self.done():
+            yield  # asyncio runs its other tasks, and comes straight back
+        return self.wait()

@@ -1,0 +1,175 @@
+"""Every collective by its public name and arguments, prepared but not yet run."""
+
+from collections.abc import Generator
+from typing import Any
+
+from hpccoll.engine.endpoint import Endpoint
+from hpccoll.engine.extent import Extent
+from hpccoll.engine.operation import Operation
+from hpccoll.group import objects
+from hpccoll.group.call import Call, EngineCall, Resolution
+from hpccoll.group.counts import check_counts, divide_rows, rows_of
+from hpccoll.group.elementwise import Elementwise
+from hpccoll.group.fusion import FusedCall
+from hpccoll.group.order import fix_order
+from hpccoll.group.planner import Planner, meeting
+from hpccoll.group.request import check_algorithm, check_integer, check_request
+from hpccoll.group.rows import Operands, Rows
+
+NAMES = (
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "scan",
+    "all_gather",
+    "gather",
+    "scatter",
+    "reduce_scatter",
+    "all_to_all",
+    "barrier",
+    "all_reduce_many",
+)
+
+
+class Recipes:
+    def __init__(self, endpoint: Endpoint, planner: Planner) -> None:
+        self.elementwise = Elementwise(endpoint, planner)
+        self.rows = Rows(endpoint, planner)
+        self._endpoint = endpoint
+        self._planner = planner
+        self._rank = endpoint.comm.rank
+        self._size = endpoint.comm.size
+
+    def all_reduce(
+        self,
+        x: Any,
+        op: Any = "sum",
+        *,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: Any = None,
+    ) -> Call:
+        algorithm = fix_order(algorithm) if reproducible else algorithm
+        return self.elementwise.prepare("all_reduce", x, out, op, None, algorithm)
+
+    def reduce(
+        self,
+        x: Any,
+        op: Any = "sum",
+        *,
+        root: Any = 0,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: Any = None,
+    ) -> Call:
+        algorithm = fix_order(algorithm) if reproducible else algorithm
+        return self.elementwise.prepare("reduce", x, out, op, root, algorithm)
+
+    def broadcast(self, x: Any, *, root: Any = 0, algorithm: Any = None) -> Call:
+        return self.elementwise.prepare("broadcast", x, None, None, root, algorithm)
+
+    def scan(
+        self,
+        x: Any,
+        op: Any = "sum",
+        *,
+        exclusive: bool = False,
+        out: Any = None,
+        algorithm: Any = None,
+    ) -> Call:
+        collective = "exclusive_scan" if exclusive else "scan"
+        return self.elementwise.prepare(collective, x, out, op, None, algorithm)
+
+    def all_gather(
+        self,
+        x: Any,
+        *,
+        counts: Any = None,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: Any = None,
+    ) -> Resolution:
+        operands = self.rows.operands("all_gather", x, out, None, None, algorithm)
+        return self.rows.join(operands._replace(return_counts=return_counts), counts)
+
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: Any = 0,
+        counts: Any = None,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: Any = None,
+    ) -> Resolution:
+        operands = self.rows.operands("gather", x, out, None, root, algorithm)
+        return self.rows.join(operands._replace(return_counts=return_counts), counts)
+
+    def scatter(
+        self, x: Any, *, root: Any = 0, counts: Any = None, out: Any = None, algorithm: Any = None
+    ) -> Resolution:
+        """Only the root knows the array, so it first describes it to the others."""
+        root = check_integer("root", root, range(self._size))
+        check_algorithm("scatter", algorithm)
+        given = None if counts is None else check_counts("counts", counts, self._size)
+        source = description = None
+        if self._rank == root:
+            _, template, source, *_ = self.rows.operands("scatter", x, out, None, root, algorithm)
+            description = objects.dump(
+                (template, divide_rows("counts", given, rows_of(template), self._size))
+            )
+
+        def after_description() -> Generator[Operation, None, Call]:
+            content = yield from objects.broadcast(
+                self.elementwise, "scatter (counts)", description, root
+            )
+            template, roots_counts = objects.load(content)
+            request = check_request("scatter", template, None, root, algorithm, self._size)
+            # Counts that differ from the root's go ahead, and are caught as a mismatch.
+            rows = given or roots_counts
+            return self.rows.call(Operands(request, template, source, out), rows, rows)
+
+        return after_description()
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: Any = "sum",
+        *,
+        counts: Any = None,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: Any = None,
+    ) -> Call:
+        algorithm = fix_order(algorithm) if reproducible else algorithm
+        operands = self.rows.operands("reduce_scatter", x, out, op, None, algorithm)
+        counts = divide_rows("counts", counts, rows_of(operands.template), self._size)
+        return self.rows.call(operands, counts, counts)
+
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        send_counts: Any = None,
+        recv_counts: Any = None,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: Any = None,
+    ) -> Resolution:
+        operands = self.rows.operands("all_to_all", x, out, None, None, algorithm)
+        operands = operands._replace(return_counts=return_counts)
+        return self.rows.all_to_all(operands, send_counts, recv_counts)
+
+    def barrier(self, *, algorithm: Any = None) -> Call:
+        return self.meeting("barrier", algorithm)
+
+    def all_reduce_many(
+        self, arrays: Any, op: Any = "sum", *, reproducible: bool = False, algorithm: Any = None
+    ) -> Call:
+        algorithm = fix_order(algorithm) if reproducible else algorithm
+        return FusedCall(self._endpoint, self.elementwise, arrays, op, algorithm)
+
+    def meeting(self, call: str, algorithm: Any = None, detail: int = 0) -> EngineCall:
+        request = meeting(call)._replace(algorithm=check_algorithm("all_reduce", algorithm))
+        program = self._planner.program(request, 0)
+        return EngineCall(self._endpoint, program, Extent(0, detail=detail), None, None)

@@ -1,0 +1,130 @@
+"""Checks the collectives that deal out or join blocks of rows."""
+
+import math
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpccoll.arrays import scalars
+from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.buffer import Buffer, Template, check_apart, check_output, host_buffer
+from hpccoll.arrays.kinds import template_of
+from hpccoll.engine.endpoint import Endpoint
+from hpccoll.engine.extent import Blocks, detail_of, extent_of_blocks
+from hpccoll.engine.operation import Operation
+from hpccoll.engine.results import new_array
+from hpccoll.group.call import Call, EngineCall, Resolution
+from hpccoll.group.counts import check_counts, divide_rows, rows_of
+from hpccoll.group.planner import Planner
+from hpccoll.group.request import Request, check_request
+
+COUNT_DTYPE = np.dtype(np.int64)
+
+
+class Operands(NamedTuple):
+    request: Request
+    template: Template  # of x, or in a scatter of the root's
+    x: Buffer | None
+    out: Any
+    return_counts: bool = False
+
+
+class Rows:
+    def __init__(self, endpoint: Endpoint, planner: Planner) -> None:
+        self._endpoint = endpoint
+        self._planner = planner
+        self._rank = endpoint.comm.rank
+        self._size = endpoint.comm.size
+
+    def operands(
+        self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
+    ) -> Operands:
+        array = scalars.as_array(x)
+        source = describe(array, "x")
+        request = check_request(collective, source, op, root, algorithm, self._size)
+        return Operands(request, template_of(array, source), source, out)
+
+    def join(self, operands: Operands, counts: Any) -> Resolution:
+        """Prepare an all-gather or a gather."""
+        rows = rows_of(operands.template)
+        if isinstance(counts, str):
+            if counts != "auto":
+                raise ValueError(f"counts must be a sequence of integers or 'auto', not {counts!r}")
+            return self._join_after_exchange(operands, rows)
+        counts = (
+            [rows] * self._size if counts is None else check_counts("counts", counts, self._size)
+        )
+        if counts[self._rank] != rows:
+            raise ValueError(f"counts gives this rank {counts[self._rank]} rows, but x has {rows}")
+        return self.call(operands, counts, counts)
+
+    def all_to_all(self, operands: Operands, send_counts: Any, recv_counts: Any) -> Resolution:
+        sent = divide_rows("send_counts", send_counts, rows_of(operands.template), self._size)
+        if recv_counts is None:
+            return self._all_to_all_after_exchange(operands, sent)
+        received = check_counts("recv_counts", recv_counts, self._size)
+        if sent[self._rank] != received[self._rank]:
+            raise ValueError(
+                f"this rank sends itself {sent[self._rank]} rows, "
+                f"but recv_counts expects {received[self._rank]}"
+            )
+        return self.call(operands, sent, received)
+
+    def exchange_of_counts(self, call: str, collective: str, ours: Any, theirs: Any) -> EngineCall:
+        """Prepare an all-gather or an all-to-all that gives `theirs` one count from each rank."""
+        request = Request(call, collective, COUNT_DTYPE)
+        source = host_buffer(ours)
+        ones = [1] * self._size
+        return self.call(Operands(request, template_of(ours, source), source, theirs), ones, ones)
+
+    def _exchange(
+        self, operands: Operands, collective: str, counts: list[int]
+    ) -> Generator[Operation, None, list[int]]:
+        ours, theirs = np.array(counts, COUNT_DTYPE), np.empty(self._size, COUNT_DTYPE)
+        call = operands.request.call
+        label = call if call.endswith("_object") else f"{call} (counts)"
+        yield from self.exchange_of_counts(label, collective, ours, theirs).job()
+        return list(theirs.tolist())
+
+    def _join_after_exchange(
+        self, operands: Operands, rows: int
+    ) -> Generator[Operation, None, Call]:
+        counts = yield from self._exchange(operands, "all_gather", [rows])
+        return self.call(operands, counts, counts)
+
+    def _all_to_all_after_exchange(
+        self, operands: Operands, sent: list[int]
+    ) -> Generator[Operation, None, Call]:
+        received = yield from self._exchange(operands, "all_to_all", sent)
+        return self.call(operands, sent, received)
+
+    def call(self, operands: Operands, sent: Sequence[int], received: Sequence[int]) -> EngineCall:
+        """`sent` and `received` are the rows of every rank's block. Only all-to-all's differ."""
+        request, template, x, out, return_counts = operands
+        row_shape = template.shape[1:]
+        row_bytes = math.prod(row_shape) * request.dtype.itemsize
+        is_ragged = request.collective == "all_to_all"
+        program = self._planner.program(request, 0 if is_ragged else sum(sent) * row_bytes)
+        task = program.task
+
+        row_units = row_bytes // task.dtype.itemsize
+        blocks = Blocks([n * row_units for n in sent], [n * row_units for n in received])
+        detail = detail_of(row_shape) if is_ragged else detail_of(row_shape, list(sent))
+        extent = extent_of_blocks(task, blocks, detail)
+        if not task.output_chunks:
+            no_result = (None, None) if return_counts else None
+            return EngineCall(self._endpoint, program, extent, x, None, lambda: no_result)
+
+        rows = sum(received[task.output_chunks.start : task.output_chunks.stop])
+        if out is None:
+            out = new_array(template._replace(shape=(rows, *row_shape)), beside=x)
+        target = describe(out, "out")
+        check_output(target, template, rows * math.prod(row_shape))
+        if x is not None:
+            check_apart(target, x, 0 if is_ragged else sum(sent[: self._rank]) * row_bytes)
+
+        def result() -> Any:
+            return (out, list(received)) if return_counts else out
+
+        return EngineCall(self._endpoint, program, extent, x, target, result)
