@@ -34,6 +34,7 @@ DTYPES_OF_OP = {
     "lor": REDUCIBLE,
 }
 OPS = tuple(DTYPES_OF_OP)
+_DEFINED = {(op, dtype) for op, dtypes in DTYPES_OF_OP.items() for dtype in dtypes}
 
 
 def native(dtype: DType) -> DType:
@@ -74,12 +75,12 @@ def op_name(op: object, dtype: DType) -> str:
     name = op.lower() if isinstance(op, str) else _mpi_op_name(op)
     if name not in DTYPES_OF_OP:
         raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
+    if (name, dtype) in _DEFINED:
+        return name
     if dtype not in REDUCIBLE:
         names = ", ".join(map(str, REDUCIBLE))
         raise TypeError(f"x has dtype {dtype}, which cannot be reduced; these can: {names}")
-    if dtype not in DTYPES_OF_OP[name]:
-        raise TypeError(f"op {name!r} is not defined for x's dtype, {dtype}")
-    return name
+    raise TypeError(f"op {name!r} is not defined for x's dtype, {dtype}")
 
 
 def _mpi_op_name(op: object) -> str:

@@ -13,12 +13,12 @@ from hpccoll.config import CollectiveConfig
 from hpccoll.engine import scheduler, shutdown, signature
 from hpccoll.engine.farewell import Farewell
 from hpccoll.engine.host import HostEngine
-from hpccoll.engine.host_call import HostCall, failure
+from hpccoll.engine.host_call import Failed, HostCall
 from hpccoll.engine.layout import State, Status
 from hpccoll.engine.links import connect
 from hpccoll.engine.node import Node
 from hpccoll.engine.operation import Job, Operation
-from hpccoll.engine.queues import COLLECTIVES, Queues, broken_by
+from hpccoll.engine.queues import COLLECTIVES, Queues, Ticket, broken_by
 from hpccoll.engine.shortcuts import Shortcuts
 from hpccoll.engine.watch import Watch
 from hpccoll.engine.work import Work
@@ -98,12 +98,21 @@ class Endpoint:
         """Complete a call that the lean entry has begun, and left with `status`."""
         if self._broken_by is not None:
             raise broken_by(self._broken_by)
-        if status != Status.WAITING:
-            error = failure(self.host, status)
-            self.queues.fail(error, is_reported=True)
-            raise error
-        self.run(_only(HostCall(self.host, None, 0, 0, 0)))
+        self.run(self._rest_of_call(status, None))
+
+    def continue_later(self, status: int, result: Any) -> Work:
+        if status == Status.DONE:
+            return Work(self.queues, [Ticket(None, result)])
+        return self.start((self._rest_of_call(status, result), COLLECTIVES))
+
+    def _rest_of_call(self, status: int, result: Any) -> Job:
+        yield (
+            HostCall(self.host, None, 0, 0, 0)
+            if status == Status.WAITING
+            else Failed(self.host, status)
+        )
         self._in_flight.clear()
+        return result
 
     def interrupt(self, error: BaseException) -> None:
         """Break the group if `error` struck between the lean entry and the rest of its call."""

@@ -79,6 +79,12 @@ class Cutting(IntEnum):
 _EVEN, _WINDOW = Cutting.EVEN.value, Cutting.WINDOW.value  # as Numba likes them
 
 
+class Move(IntEnum):
+    MEASURE = 0  # check the arrays, and write their element counts to `lengths`
+    PACK = 1
+    UNPACK = 2
+
+
 class Opcode(IntEnum):
     SHARED_SEND = 0
     SHARED_RECEIVE = 1
@@ -254,6 +260,7 @@ class Program(ctypes.Structure):
     window_from: int  # bytes from which a message is read in its window
     single_copy_from: int  # bytes from which the kernel copies a message
     stream_from: int  # bytes from which a frame is filled past the cache
+    stream_output_from: int  # bytes of a whole call from which its result would not stay cached
     writes_output: int
 
     cutting: int
@@ -303,6 +310,7 @@ class Engine(ctypes.Structure):
     elements: int
     input_reference: int
     output_reference: int
+    streams_output: int
     busy_lanes: int
 
     culprit: int  # the peer in a failure
@@ -384,19 +392,16 @@ class Bucket(ctypes.Structure):
     """One buffer that holds a list of arrays, end to end."""
 
     address: int
-    capacity: int
     dtype: int
     itemsize: int
-    is_unpacking: int
-    elements: int
-    lengths: int  # an array of each array's element count
-    most_arrays: int
+    move: int
 
 
 @struct
 class BucketArguments(ctypes.Structure):
     bucket: int
     arrays: int
+    lengths: int
 
 
 @struct

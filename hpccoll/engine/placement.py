@@ -1,6 +1,8 @@
 """Decides in which buffer and type each value of a schedule lives. Both executors start here."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from hpccoll.arrays.dtypes import FLOAT32, HALVES, DType
@@ -10,7 +12,8 @@ from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import Position, Receive, Reduce, Round, Schedule, Send, chunk
 
 
-class Task(NamedTuple):
+@dataclass(frozen=True)
+class Task:
     """A call, less its arrays and its length."""
 
     algorithm: Algorithm
@@ -19,31 +22,31 @@ class Task(NamedTuple):
     dtype: DType
     signature: int
 
-    @property
+    @cached_property
     def partial_dtype(self) -> DType:
         """The type of operands. Half types are widened only if partial results must travel."""
         must_widen = self.dtype in HALVES and not self.algorithm.single_hop
         return FLOAT32 if must_widen else self.dtype
 
-    @property
+    @cached_property
     def cutting(self) -> Cutting:
         is_ragged = self.algorithm.collective == "all_to_all"
         return Cutting.RAGGED if is_ragged else Cutting[self.algorithm.cut.name]
 
-    @property
+    @cached_property
     def chunk_count(self) -> int:
         size = self.position.size
         return self.algorithm.chunk_count(size) if size > 1 else 1
 
-    @property
+    @cached_property
     def input_chunks(self) -> range:
         return registry.input_chunks(self.algorithm.collective, self.position, self.chunk_count)
 
-    @property
+    @cached_property
     def output_chunks(self) -> range:
         return registry.output_chunks(self.algorithm.collective, self.position, self.chunk_count)
 
-    @property
+    @cached_property
     def fan_in(self) -> int:
         """How many segments' worth the busiest rank keeps in scratch for a reduction."""
         size = self.position.size

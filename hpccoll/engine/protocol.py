@@ -14,6 +14,7 @@ SHARED_MESSAGE_BYTES = 32 * KIB
 # Below this, copying a message costs less than waiting for its receiver to finish with it.
 WINDOW_FROM_BYTES = 4 * KIB
 STREAM_FROM_BYTES = 4 * KIB
+STREAM_OUTPUT_FROM_BYTES = 2048 * KIB
 SINGLE_COPY_FROM_BYTES = 256 * KIB
 SINGLE_COPY_RANKS = 2  # more readers contend for the kernel's locks on the pages
 LANES_ON_ONE_LINK = 2
@@ -29,6 +30,7 @@ class Protocol(NamedTuple):
     window_from: int = NEVER
     single_copy_from: int = NEVER
     stream_from: int = NEVER
+    stream_output_from: int = STREAM_OUTPUT_FROM_BYTES
 
 
 def choose_protocol(task: Task, links: Links) -> Protocol:

@@ -19,10 +19,10 @@ COLLECTIVES = "collectives"
 
 
 class Ticket:
-    def __init__(self, job: Job) -> None:
-        self.job: Job | None = job
+    def __init__(self, job: Job | None, result: Any = None) -> None:
+        self.job = job
         self.vigil: Vigil | None = None
-        self.result: Any = None
+        self.result = result
         self.error: BaseException | None = None
 
     def is_finished(self) -> bool:
@@ -72,10 +72,11 @@ class Queues:
         if self.wants_thread:
             scheduler.wake_thread()
         else:
-            self.advance(scheduler.BRIEF_SECONDS, is_waited_for=False)
+            self.advance(scheduler.AT_ONCE_SECONDS, is_waited_for=False)
 
     def wait(self, ticket: Ticket) -> Any:
-        self._run_until(ticket.is_finished, block=True)
+        if not ticket.is_finished():
+            self._run_until(ticket.is_finished, block=True)
         self._report(ticket)
         return ticket.result
 
@@ -110,7 +111,7 @@ class Queues:
             return
         try:
             queues = list(self._queues.items())
-            share = patience if len(queues) == 1 else scheduler.BRIEF_SECONDS
+            share = patience if len(queues) == 1 else scheduler.AT_ONCE_SECONDS
             for name, queue in queues:
                 while queue and self._advance_ticket(queue[0], name, share, is_waited_for):
                     if self._remove_head(name, queue) or is_waited_for:

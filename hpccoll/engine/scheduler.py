@@ -18,6 +18,7 @@ from hpccoll.engine.layout import BRIEF_NANOSECONDS, PATIENCE_NANOSECONDS, Proce
 NANOSECONDS = 1e9
 PATIENCE_SECONDS = PATIENCE_NANOSECONDS / NANOSECONDS
 BRIEF_SECONDS = BRIEF_NANOSECONDS / NANOSECONDS
+AT_ONCE_SECONDS = 1e-6  # one try, where several things are under way
 # Long against the wait for the GIL between turns, and short enough to hand over to a waiter.
 BACKGROUND_SECONDS = 0.005
 BACKGROUND_PAUSE_SECONDS = 0.001
@@ -43,13 +44,25 @@ def allows_threads() -> bool:
 
 def add(group: Busy) -> None:
     _busy[group] = None
-    process.patience = BRIEF_NANOSECONDS
+    _set_patience()
 
 
 def remove(group: Busy) -> None:
     _busy.pop(group, None)
-    if not _busy:
-        process.patience = PATIENCE_NANOSECONDS
+    _set_patience()
+
+
+def briefly(enter: Callable[..., int], *arguments: object) -> int:
+    """Call the lean entry as if other calls were waiting for their turn."""
+    process.patience = BRIEF_NANOSECONDS
+    try:
+        return enter(*arguments)
+    finally:
+        _set_patience()
+
+
+def _set_patience() -> None:
+    process.patience = BRIEF_NANOSECONDS if _busy else PATIENCE_NANOSECONDS
 
 
 def check_thread() -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hpccoll.arrays import scalars
+from hpccoll.engine import scheduler
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.layout import Status
 from hpccoll.engine.queues import COLLECTIVES
@@ -32,14 +33,30 @@ class Dispatcher:
         """Repeat an earlier call. Return False, having done nothing, if the lean entry declines."""
         try:
             status = self._launch(launcher.address, x, out)
-            if status == DECLINED:
-                return False
-            if status:
-                self._endpoint.finish(status)
+            return not status or self.has_finished(status)
         except BaseException as error:
             self._endpoint.interrupt(error)
             raise
-        return True
+
+    def has_finished(self, status: int) -> bool:
+        """Finish a call that the lean entry has not, unless it declined to start."""
+        if status != DECLINED:
+            self._endpoint.finish(status)
+        return status != DECLINED
+
+    def start(self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any) -> Any:
+        """Start an elementwise call, and return its `Work`."""
+        try:
+            status = scheduler.briefly(self._enter, collective, x, out, op, root, algorithm)
+            if status != DECLINED:
+                has_result = collective != "reduce" or root == self._endpoint.host.rank
+                result = (x if out is None else out) if has_result else None
+                return self._endpoint.continue_later(status, result)
+        except BaseException as error:
+            self._endpoint.interrupt(error)
+            raise
+        prepare = self._recipes.elementwise.prepare
+        return self.submit(prepare, collective, x, out, op, root, algorithm, async_op=True)
 
     def complete(
         self, status: int, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any

@@ -1,35 +1,31 @@
 """`all_reduce_many`: short arrays travel together, in buckets of one dtype."""
 
-import ctypes
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, check_writable, host_buffer
-from hpccoll.arrays.dtypes import REDUCIBLE
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.extent import detail_of
-from hpccoll.engine.layout import Bucket
 from hpccoll.engine.operation import Job
 from hpccoll.engine.staging import Stage
-from hpccoll.group.call import Call, Launcher
+from hpccoll.group.call import Call
 from hpccoll.group.elementwise import Elementwise
 from hpccoll.group.planner import meeting
 from hpccoll.group.request import Request, check_request
 
 BUCKET_BYTES = 1024 * 1024  # stays in the cache between packing, reducing and unpacking
 DEVICE_BUCKET_BYTES = 32 * BUCKET_BYTES
-MOST_LEAN_ARRAYS = 16_384
-MOST_LAUNCHERS = 64
 
 
-def _detail(lengths: Any, bucket_count: int) -> int:
-    return detail_of(np.asarray(lengths, np.int64).tobytes(), bucket_count)
+def bucket_detail(lengths: Any, array_count: int) -> int:
+    """A bucket's ranks must agree on its arrays' lengths, and on how many the whole call has."""
+    return detail_of(np.asarray(lengths, np.int64).tobytes(), array_count)
 
 
-def _check_request(buffer: Buffer, op: Any, algorithm: Any, size: int) -> Request:
+def check_bucket(buffer: Buffer, op: Any, algorithm: Any, size: int) -> Request:
     request = check_request("all_reduce", buffer, op, None, algorithm, size)
     return request._replace(call="all_reduce_many")
 
@@ -50,7 +46,7 @@ class FusedCall(Call):
         self._endpoint = endpoint
         self._elementwise = elementwise
         size = endpoint.comm.size
-        self._requests = [_check_request(buffer, op, algorithm, size) for buffer in buffers]
+        self._requests = [check_bucket(buffer, op, algorithm, size) for buffer in buffers]
         self._buckets = list(_fill_buckets(buffers, self._requests))
 
     def job(self) -> Job:
@@ -76,7 +72,7 @@ class FusedCall(Call):
                 bounds = np.cumsum([0, *lengths]).tolist()
                 pairs = list(zip(map(flat.part, bounds, bounds[1:]), members, strict=True))
             yield from stage.copy(pairs)
-            call = self._elementwise.call(request, flat, flat, _detail(lengths, len(self._buckets)))
+            call = self._elementwise.call(request, flat, flat, bucket_detail(lengths, len(buffers)))
             yield from call.run_plain(stage, flat, flat)
             yield from stage.copy([(member, part) for part, member in pairs])
             stage.release()
@@ -86,63 +82,21 @@ def _fill_buckets(buffers: list[Buffer], requests: list[Request]) -> Iterator[li
     """Yield indices. Only dtypes and lengths count, since layouts may differ between ranks."""
     for request in dict.fromkeys(requests):
         capacity = DEVICE_BUCKET_BYTES if request.on_device else BUCKET_BYTES
-        bucket: list[int] = []
-        filled = 0
-        for index, buffer in enumerate(buffers):
-            if requests[index] != request:
-                continue
-            if bucket and filled + buffer.nbytes > capacity:
-                yield bucket
-                bucket, filled = [], 0
-            bucket.append(index)
-            filled += buffer.nbytes
-        yield bucket
+        indices = [index for index, other in enumerate(requests) if other == request]
+        lengths = np.array([buffers[index].size for index in indices])
+        for start, stop, _ in bucket_bounds(lengths, capacity // request.dtype.itemsize):
+            yield indices[start:stop]
 
 
-class LeanFusion:
-    """The common case, with no Python per array: plain NumPy arrays that fill one bucket."""
+def bucket_bounds(lengths: Any, capacity: int) -> Iterator[tuple[int, int, int]]:
+    """Yield each bucket's first array, the one after its last, and its elements.
 
-    def __init__(
-        self, endpoint: Endpoint, elementwise: Elementwise, launch: Callable[..., bool]
-    ) -> None:
-        self._endpoint = endpoint
-        self._elementwise = elementwise
-        self._launch = launch
-        self._move = endpoint.shortcuts.builtin("move_bucket")
-        self._memory = np.empty(BUCKET_BYTES, np.uint8)
-        self._lengths = np.empty(MOST_LEAN_ARRAYS, np.int64)
-        self._bucket = Bucket(
-            address=self._memory.ctypes.data,
-            capacity=BUCKET_BYTES,
-            lengths=self._lengths.ctypes.data,
-            most_arrays=MOST_LEAN_ARRAYS,
-        )
-        self._launchers: dict[tuple[object, ...], tuple[Launcher | None, Any]] = {}
-
-    def run(self, arrays: list[Any], op: str, algorithm: Any) -> bool:
-        """Return False, having done nothing, if this is not that case."""
-        if not arrays or type(arrays[0]) is not np.ndarray or arrays[0].dtype not in REDUCIBLE:
-            return False
-        if not self._endpoint.queues.is_idle():  # an unfinished call may yet write these arrays
-            return False
-        dtype = arrays[0].dtype
-        bucket, address = self._bucket, ctypes.addressof(self._bucket)
-        bucket.dtype, bucket.itemsize, bucket.is_unpacking = id(dtype), dtype.itemsize, False
-        if self._move(address, arrays):
-            return False
-        lengths = self._lengths[: len(arrays)]
-        key = (dtype, op, algorithm, lengths.tobytes())
-        launcher, flat = self._launchers.get(key, (None, None))
-        if not (launcher and self._launch(launcher, flat, flat)):
-            flat = self._memory[: bucket.elements * dtype.itemsize].view(dtype)
-            buffer = host_buffer(flat)
-            with self._endpoint.refusing_on_error():
-                request = _check_request(buffer, op, algorithm, self._endpoint.comm.size)
-                call = self._elementwise.call(request, buffer, buffer, _detail(lengths, 1))
-            self._endpoint.run(call.job())
-            if len(self._launchers) >= MOST_LAUNCHERS:
-                self._launchers.clear()
-            self._launchers[key] = (call.launcher(), flat)
-        bucket.is_unpacking = True
-        self._move(address, arrays)
-        return True
+    An array that is longer than `capacity` is a bucket by itself.
+    """
+    ends = lengths.cumsum()
+    start = filled = 0
+    while start < len(ends):
+        stop = max(int(ends.searchsorted(filled + capacity, "right")), start + 1)
+        end = ends.item(stop - 1)
+        yield start, stop, end - filled
+        start, filled = stop, end

@@ -11,13 +11,12 @@ from hpccoll.engine.cuda.program import DeviceProgram
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.placement import Task
 from hpccoll.engine.protocol import choose_protocol
+from hpccoll.group.memo import Memo
 from hpccoll.group.request import Request
 from hpccoll.group.selection import Selector
 from hpccoll.schedules.hierarchy import Nodes
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import Position
-
-MOST_PROGRAMS = 256
 
 AnyProgram: TypeAlias = HostProgram | DeviceProgram
 
@@ -32,15 +31,14 @@ class Planner:
         self.selector = Selector(config, nodes)
         self._endpoint = endpoint
         self._position = Position(endpoint.comm.rank, endpoint.comm.size, arity=config.tree_arity)
-        self._programs: dict[tuple[Request, Algorithm], AnyProgram] = {}
+        self._programs: Memo[tuple[Request, Algorithm], AnyProgram] = Memo()
+        self._choices: Memo[tuple[str, int, bool], Algorithm] = Memo()
 
     def program(self, request: Request, nbytes: int) -> AnyProgram:
         """Programs do not depend on lengths, so a new length costs only the choice of algorithm."""
         key = (request, self._algorithm(request, nbytes))
         program = self._programs.get(key)
         if program is None:
-            if len(self._programs) >= MOST_PROGRAMS:
-                self._programs.clear()
             program = self._programs[key] = self._compile(self.task(request, nbytes), request)
         return program
 
@@ -72,8 +70,11 @@ class Planner:
         return range(start, stop)
 
     def _algorithm(self, request: Request, nbytes: int) -> Algorithm:
-        chosen = request.algorithm
-        return chosen or self.selector.select(request.collective, nbytes, request.on_device)
+        key = (request.collective, nbytes, request.on_device)
+        chosen = request.algorithm or self._choices.get(key)
+        if chosen is None:
+            chosen = self._choices[key] = self.selector.select(*key)
+        return chosen
 
     def _compile(self, task: Task, request: Request) -> AnyProgram:
         links, mailboxes = self._endpoint.links, self._endpoint.host.mailboxes

@@ -61,6 +61,7 @@ class ProcessGroup:
         self._membership = membership = Membership(comm, config, origin)
         self._enter = membership.endpoint.shortcuts.enter
         self._complete = membership.dispatcher.complete
+        self._start = membership.dispatcher.start
         self._interrupt = membership.endpoint.interrupt
         self._submit = membership.dispatcher.submit
         self._recipes = membership.recipes
@@ -181,7 +182,7 @@ class ProcessGroup:
         """
         is_simple = counts is None and algorithm is None and not (return_counts or async_op)
         if type(x) is ndarray and is_simple:
-            return self._repeats.all_gather(x, out)
+            return self._repeats.call("all_gather", x, out)
         return self._submit(
             self._recipes.all_gather,
             x,
@@ -204,6 +205,9 @@ class ProcessGroup:
         async_op: bool = False,
     ) -> Any:
         """Like `all_gather` on `root`. Elsewhere it returns None."""
+        is_simple = counts is None and algorithm is None and not (return_counts or async_op)
+        if type(x) is ndarray and type(root) is int and is_simple:
+            return self._repeats.call("gather", x, out, root)
         return self._submit(
             self._recipes.gather,
             x,
@@ -250,7 +254,7 @@ class ProcessGroup:
         """Return this rank's rows of what `all_reduce` would give."""
         is_simple = counts is None and algorithm is None and not (reproducible or async_op)
         if type(x) is ndarray and type(op) is str and is_simple:
-            return self._repeats.reduce_scatter(x, op, out)
+            return self._repeats.call("reduce_scatter", x, out, op)
         return self._submit(
             self._recipes.reduce_scatter,
             x,
@@ -353,9 +357,6 @@ class ProcessGroup:
     def plan(self, name: str, /, *args: Any, **kwargs: Any) -> Plan:
         """Prepare the collective called `name` on fixed buffers, to be run often. Collective."""
         return Plan(self, self._membership.dispatcher, self._membership.plan(name, *args, **kwargs))
-
-    def _start(self, *arguments: Any) -> Any:
-        return self._submit(self._recipes.elementwise.prepare, *arguments, async_op=True)
 
     def empty(
         self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike

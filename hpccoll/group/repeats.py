@@ -1,7 +1,10 @@
-"""Remembers calls on rows, so that making one again costs a look-up and the lean entry."""
+"""Remembers calls on rows, so that making one again costs a look-up and the lean entry.
+
+This is a hot path: at these speeds each Python call is a tenth of a short collective.
+"""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,15 +13,15 @@ from hpccoll.engine.endpoint import Endpoint
 from hpccoll.group.call import Call, Launcher
 from hpccoll.group.counts import split_evenly
 from hpccoll.group.dispatch import Dispatcher
+from hpccoll.group.memo import Memo
 from hpccoll.group.recipes import Recipes
 from hpccoll.group.rows import COUNT_DTYPE
 
-MOST_REMEMBERED = 256
-
 
 class Known(NamedTuple):
+    address: int
+    shape: tuple[int, ...] | None  # of the result, if this rank gets one
     launcher: Launcher
-    shape: tuple[int, ...]  # of the result
 
 
 class Exchange(NamedTuple):
@@ -33,71 +36,69 @@ class Repeats:
     def __init__(self, endpoint: Endpoint, recipes: Recipes, dispatcher: Dispatcher) -> None:
         self._endpoint = endpoint
         self._recipes = recipes
-        self._launch = dispatcher.launch
-        self._known: dict[Hashable, Known] = {}
-        self._exchanges: dict[int, Exchange] = {}
+        self._dispatcher = dispatcher
+        self._launch = endpoint.shortcuts.launch
+        self._known: Memo[Hashable, Known] = Memo()
+        self._exchanges: Memo[int, Exchange] = Memo()
         self._barrier: Launcher | None = None
 
     def barrier(self) -> None:
-        if not (self._barrier and self._launch(self._barrier, None, None)):
+        if not (self._barrier and self._dispatcher.launch(self._barrier, None, None)):
             self._barrier = self._run(self._recipes.barrier).launcher()
 
-    def all_gather(self, x: Any, out: Any) -> Any:
-        key = ("all_gather", x.shape, x.dtype)
-        if (result := self._repeat(key, x, out)) is not None:
-            return result
-        return self._learn(key, self._recipes.all_gather, x, out=out)
-
-    def reduce_scatter(self, x: Any, op: str, out: Any) -> Any:
-        key = ("reduce_scatter", x.shape, x.dtype, op)
-        if (result := self._repeat(key, x, out)) is not None:
-            return result
-        return self._learn(key, self._recipes.reduce_scatter, x, op, out=out)
+    def call(self, name: str, x: Any, out: Any, choice: Hashable = None) -> Any:
+        """Make the call `name`. `choice` is its op, its root, or the counts that it receives."""
+        key = (name, x.shape, x.dtype, choice)
+        if known := self._known.get(key):
+            address, shape, _ = known
+            result = None if shape is None else np.empty(shape, x.dtype) if out is None else out
+            try:
+                status = self._launch(address, x, result)
+                if not status or self._dispatcher.has_finished(status):
+                    return result
+            except BaseException as error:
+                self._endpoint.interrupt(error)
+                raise
+        return self._learn(key, name, x, out, choice)
 
     def all_to_all(self, x: Any, out: Any) -> Any:
         """Other ranks may have different numbers of rows, so the counts are always exchanged."""
         exchange = self._exchanges.get(len(x))
-        if not (exchange and self._launch(*exchange)):
-            exchange = self._exchange_counts(len(x))
-        key = ("all_to_all", x.shape, x.dtype, exchange.received.tobytes())
-        if (result := self._repeat(key, x, out)) is not None:
-            return result
-        return self._learn(key, self._recipes.all_to_all, x, recv_counts=exchange.received, out=out)
+        try:
+            if exchange is not None:
+                launcher, sent, received = exchange
+                status = self._launch(launcher.address, sent, received)
+            if exchange is None or (status and not self._dispatcher.has_finished(status)):
+                received = self._exchange_counts(len(x))
+        except BaseException as error:
+            self._endpoint.interrupt(error)
+            raise
+        return self.call("all_to_all", x, out, received.tobytes())
 
-    def _repeat(self, key: Hashable, x: Any, out: Any) -> Any:
-        known = self._known.get(key)
-        if known is None:
-            return None
-        result = np.empty(known.shape, x.dtype) if out is None else out
-        return result if self._launch(known.launcher, x, result) else None
-
-    def _learn(self, key: Hashable, recipe: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-        call = self._run(recipe, x, *args, **kwargs)
+    def _learn(self, key: Hashable, name: str, x: Any, out: Any, choice: Any) -> Any:
+        keyword = {"reduce_scatter": "op", "gather": "root", "all_to_all": "recv_counts"}.get(name)
+        choice = np.frombuffer(choice, COUNT_DTYPE) if name == "all_to_all" else choice
+        chosen = {} if keyword is None else {keyword: choice}
+        call = self._run(getattr(self._recipes, name), x, out=out, **chosen)
         _, target = call.buffers
         row_elements = math.prod(x.shape[1:])
-        if (launcher := call.launcher()) and target and row_elements:
-            shape = (target.size // row_elements, *x.shape[1:])
-            _bounded(self._known)[key] = Known(launcher, shape)
+        if row_elements and (launcher := call.launcher()):
+            shape = None if target is None else (target.size // row_elements, *x.shape[1:])
+            self._known[key] = Known(launcher.address, shape, launcher)
         return call.result()
 
-    def _exchange_counts(self, rows: int) -> Exchange:
+    def _exchange_counts(self, rows: int) -> Any:
         sent = np.array(split_evenly(rows, self._endpoint.host.size), COUNT_DTYPE)
         received = np.empty_like(sent)
         recipe = self._recipes.rows.exchange_of_counts
         launcher = self._run(recipe, "all_to_all (counts)", "all_to_all", sent, received).launcher()
         assert launcher is not None
-        exchange = _bounded(self._exchanges)[rows] = Exchange(launcher, sent, received)
-        return exchange
+        self._exchanges[rows] = Exchange(launcher, sent, received)
+        return received
 
-    def _run(self, recipe: Any, *args: Any, **kwargs: Any) -> Call:
+    def _run(self, recipe: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
         with self._endpoint.refusing_on_error():
             call: Call = recipe(*args, **kwargs)
             job = call.job()
         self._endpoint.run(job)
         return call
-
-
-def _bounded(cache: dict[Any, Any]) -> dict[Any, Any]:
-    if len(cache) >= MOST_REMEMBERED:
-        cache.clear()
-    return cache

@@ -1,7 +1,7 @@
 """Checks the collectives that deal out or join blocks of rows."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,12 @@ from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, Template, check_apart, check_output, host_buffer
 from hpccoll.arrays.kinds import template_of
 from hpccoll.engine.endpoint import Endpoint
-from hpccoll.engine.extent import Blocks, detail_of, extent_of_blocks
+from hpccoll.engine.extent import Blocks, Extent, detail_of, extent_of_blocks
 from hpccoll.engine.operation import Operation
 from hpccoll.engine.results import new_array
 from hpccoll.group.call import Call, EngineCall, Resolution
 from hpccoll.group.counts import check_counts, divide_rows, rows_of
+from hpccoll.group.memo import Memo
 from hpccoll.group.planner import Planner
 from hpccoll.group.request import Request, check_request
 
@@ -36,6 +37,7 @@ class Rows:
         self._planner = planner
         self._rank = endpoint.comm.rank
         self._size = endpoint.comm.size
+        self._extents: Memo[Hashable, Extent] = Memo()
 
     def operands(
         self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
@@ -108,10 +110,13 @@ class Rows:
         program = self._planner.program(request, 0 if is_ragged else sum(sent) * row_bytes)
         task = program.task
 
-        row_units = row_bytes // task.dtype.itemsize
-        blocks = Blocks([n * row_units for n in sent], [n * row_units for n in received])
-        detail = detail_of(row_shape) if is_ragged else detail_of(row_shape, list(sent))
-        extent = extent_of_blocks(task, blocks, detail)
+        key = (program, row_shape, tuple(sent), tuple(received))
+        extent = self._extents.get(key)
+        if extent is None:
+            row_units = row_bytes // task.dtype.itemsize
+            blocks = Blocks([n * row_units for n in sent], [n * row_units for n in received])
+            detail = detail_of(row_shape) if is_ragged else detail_of(row_shape, list(sent))
+            extent = self._extents[key] = extent_of_blocks(task, blocks, detail)
         if not task.output_chunks:
             no_result = (None, None) if return_counts else None
             return EngineCall(self._endpoint, program, extent, x, None, lambda: no_result)

@@ -31,7 +31,7 @@ def links_of(group):
 @in_job(3)
 def test_all_fall_back_to_mpi_when_one_rank_cannot_have_shared_memory():
     world = hpccoll.init()
-    if world.rank == 1:
+    if world.rank == world.size - 1:  # only its part of the memory is sure to extend the file
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     with ProcessGroup(world.comm) as group:
         assert "shared memory" in links_of(world)

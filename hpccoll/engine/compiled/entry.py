@@ -34,6 +34,8 @@ from hpccoll.engine.layout import (
 DECLINED = layout.Status.DECLINED.value
 IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
+PACK = layout.Move.PACK.value
+UNPACK = layout.Move.UNPACK.value
 PLAIN = ARRAY_C_CONTIGUOUS | ARRAY_ALIGNED
 # A shorter call is over in microseconds, too soon to be worth releasing the GIL for.
 LONG_CALL_BYTES = 64 * 1024
@@ -189,28 +191,22 @@ def try_prepared(entry: Entry, arguments: LaunchArguments) -> int:
 @compiled
 def try_bucket(entry: Entry, arguments: BucketArguments) -> int:
     bucket = bucket_at(long_as_address(arguments.bucket))
-    count = list_size(arguments.arrays)
-    if count > bucket.most_arrays:
-        return DECLINED
-    bucket.elements = 0
-    for index in range(count):
+    packed = bucket.address
+    for index in range(list_size(arguments.arrays)):
         array = array_at(list_item(arguments.arrays, index))
         if not is_plain(entry, array):
             return DECLINED
         elements = element_count(array)
-        offset = bucket.elements * bucket.itemsize
         nbytes = elements * bucket.itemsize
-        if (
-            not fits(entry, array, bucket.dtype, elements, True)
-            or offset + nbytes > bucket.capacity
-        ):
-            return DECLINED
-        if bucket.is_unpacking:
-            copy_payload(array.data, bucket.address + offset, nbytes, False)
+        if bucket.move == PACK:
+            copy_payload(packed, array.data, nbytes, False)
+        elif bucket.move == UNPACK:
+            copy_payload(array.data, packed, nbytes, False)
+        elif fits(entry, array, bucket.dtype, elements, True):
+            store(array_at(arguments.lengths).data, index, elements)
         else:
-            copy_payload(bucket.address + offset, array.data, nbytes, False)
-        store(bucket.lengths, index, elements)
-        bucket.elements += elements
+            return DECLINED
+        packed += nbytes
     return DONE
 
 
@@ -226,6 +222,6 @@ def launch(bound_to: int, arguments: int, _count: int) -> int:
 
 
 def move_bucket(bound_to: int, arguments: int, _count: int) -> int:
-    """move_bucket(address of a Bucket, list of arrays) packs them, or unpacks them."""
+    """move_bucket(address of a Bucket, list of arrays, lengths) makes the bucket's `Move`."""
     entry = entry_at(long_as_address(bound_to))
     return new_long(try_bucket(entry, bucket_arguments_at(arguments)))

@@ -9,6 +9,7 @@ from hpccoll.engine.compiled import mpi_link, shared_link
 from hpccoll.engine.compiled.common import (
     DONE,
     EVEN,
+    OUTPUT,
     RAGGED,
     WAITING,
     copy_payload,
@@ -93,6 +94,8 @@ def begin(engine: Engine) -> None:
     nbytes = engine.elements * program.itemsize
     engine.state = RUNNING
     record_call(engine, program, nbytes if program.cutting == EVEN else program.agreed_bytes)
+    # In place, the lines of the output are in the cache already.
+    engine.streams_output = nbytes >= program.stream_output_from and engine.input != engine.output
     engine.input_reference = NO_REFERENCE
     engine.output_reference = NO_REFERENCE
     if nbytes >= program.window_from:
@@ -110,6 +113,11 @@ def begin(engine: Engine) -> None:
 
 
 @compiled
+def streams(engine: Engine, instruction: Instruction) -> bool:
+    return engine.streams_output != 0 and instruction.place == OUTPUT
+
+
+@compiled
 def reduce(engine: Engine, lane: Lane, instruction: Instruction) -> None:
     operands = lane.operands
     targets = lane.targets
@@ -121,7 +129,9 @@ def reduce(engine: Engine, lane: Lane, instruction: Instruction) -> None:
         divisor = engine.size
         call(kernel, operands.items, operands.count, targets.items, targets.count, count, divisor)
     else:
-        copy_payload(span.address, load(operands.items, 0), span.nbytes, False)
+        copy_payload(
+            span.address, load(operands.items, 0), span.nbytes, streams(engine, instruction)
+        )
     operands.count = 0
     targets.count = 0
 
@@ -144,7 +154,7 @@ def execute(engine: Engine, lane: Lane, instruction: Instruction) -> int:
     if opcode == SHARED_SEND:
         return shared_link.send(engine, lane, edge, instruction)
     if opcode == SHARED_RECEIVE:
-        return shared_link.receive(engine, lane, edge)
+        return shared_link.receive(engine, lane, edge, streams(engine, instruction))
     if opcode == SHARED_OPERAND:
         return shared_link.add_operand(engine, lane, edge, instruction.flags & LOAN != 0)
     if opcode == SHARED_RELEASE:

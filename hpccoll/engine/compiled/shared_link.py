@@ -209,7 +209,7 @@ def release(lane: Lane, edge: Edge) -> int:
 
 
 @compiled
-def receive(engine: Engine, lane: Lane, edge: Edge) -> int:
+def receive(engine: Engine, lane: Lane, edge: Edge, past_cache: bool) -> int:
     status = await_message(engine, lane, edge)
     if status != DONE:
         return status
@@ -221,7 +221,7 @@ def receive(engine: Engine, lane: Lane, edge: Edge) -> int:
             engine.culprit = edge.rank
             return SINGLE_COPY_FAILED
     elif form != WITHDRAWN:
-        copy_payload(span.address, payload_address(engine, cell, form), span.nbytes, False)
+        copy_payload(span.address, payload_address(engine, cell, form), span.nbytes, past_cache)
     return release(lane, edge)
 
 
