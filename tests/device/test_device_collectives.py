@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 
 import hpccoll
+from device_support.values import total, whole_numbers
 from hpccoll.arrays.dtypes import DTYPES_OF_OP
+from hpccoll.schedules.hierarchy import TWO_LEVEL_COLLECTIVES
 from hpccoll.schedules.registry import ALGORITHMS, names
 
 pytestmark = pytest.mark.mpi
 
+WHOLE_ARRAY_ALGORITHMS = [a for a in ALGORITHMS if a.collective in TWO_LEVEL_COLLECTIVES]
 VIEWS = {
     "every other": lambda array: array[::2],
     "reversed": lambda array: array[::-1, ::-1],
@@ -19,15 +22,9 @@ VIEWS = {
 }
 
 
-def whole_numbers(rank, shape, dtype=np.float32):
-    return np.random.default_rng(rank).integers(0, 50, shape).astype(dtype)
-
-
-def total(group, shape, dtype=np.float32):
-    return sum(whole_numbers(rank, shape, np.int64) for rank in range(group.size)).astype(dtype)
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS, ids=lambda a: f"{a.collective}-{a.name}")
+@pytest.mark.parametrize(
+    "algorithm", WHOLE_ARRAY_ALGORITHMS, ids=lambda a: f"{a.collective}-{a.name}"
+)
 def test_every_algorithm(gpu, group, short_segments, algorithm):
     root = group.size - 1
     rooted = {} if algorithm.collective == "all_reduce" else {"root": root}
@@ -41,7 +38,7 @@ def test_every_algorithm(gpu, group, short_segments, algorithm):
         else:
             assert result is x
             is_broadcast = algorithm.collective == "broadcast"
-            expected = whole_numbers(root, count) if is_broadcast else total(group, count)
+            expected = whole_numbers(root, count) if is_broadcast else total(group.size, count)
         np.testing.assert_array_equal(gpu.get(x), expected)
 
 
@@ -69,7 +66,7 @@ def test_views_are_written_and_nothing_else(gpu, group, view):
     expected = whole_numbers(group.rank, (6, 5))
     whole = gpu.put(expected)
     group.all_reduce(view(whole))
-    view(expected)[...] = view(total(group, (6, 5)))
+    view(expected)[...] = view(total(group.size, (6, 5)))
     np.testing.assert_array_equal(gpu.get(whole), expected)
 
 
@@ -79,7 +76,7 @@ def test_out_leaves_x_alone(gpu, group, short_segments, x_step, out_step):
     own = whole_numbers(group.rank, 300 * x_step)
     x, out = gpu.put(own), gpu.put(np.zeros(300 * out_step, np.float32))
     group.all_reduce(x[::x_step], out=out[::out_step])
-    np.testing.assert_array_equal(gpu.get(out)[::out_step], total(group, own.size)[::x_step])
+    np.testing.assert_array_equal(gpu.get(out)[::out_step], total(group.size, own.size)[::x_step])
     np.testing.assert_array_equal(gpu.get(x), own)
 
 
@@ -88,7 +85,7 @@ def test_work_queued_on_the_callers_stream_comes_first(gpu, group):
     group.all_reduce(x)  # compiles, which would outlast the slow kernel
     with gpu.slowly_writing(x, whole_numbers(group.rank, 100)):
         group.all_reduce(x)
-        np.testing.assert_array_equal(gpu.get(x), total(group, 100))
+        np.testing.assert_array_equal(gpu.get(x), total(group.size, 100))
 
 
 def test_bad_arguments_change_nothing_and_leave_the_group_usable(gpu, group):
@@ -99,7 +96,7 @@ def test_bad_arguments_change_nothing_and_leave_the_group_usable(gpu, group):
     with pytest.raises(TypeError, match="both be device arrays"):
         group.all_reduce(x, out=own)
     np.testing.assert_array_equal(gpu.get(x), own)
-    np.testing.assert_array_equal(gpu.get(group.all_reduce(x)), total(group, 8))
+    np.testing.assert_array_equal(gpu.get(group.all_reduce(x)), total(group.size, 8))
 
 
 def test_different_lengths_are_a_mismatch_and_write_nothing(gpu, group):

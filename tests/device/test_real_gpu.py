@@ -47,6 +47,13 @@ def test_torch_tensors(group, dtype):
     assert torch.equal(x, base * group.size)
 
 
+def test_a_new_tensor_is_on_the_gpu(group):
+    torch = pytest.importorskip("torch")
+    joined = group.all_gather(torch.full((1, 2), group.rank, dtype=torch.bfloat16, device="cuda"))
+    assert (joined.is_cuda, joined.dtype) == (True, torch.bfloat16)
+    assert joined.tolist() == [[rank, rank] for rank in range(group.size)]
+
+
 def test_torchs_current_stream_comes_first(group):
     torch = pytest.importorskip("torch")
     x = group.all_reduce(torch.zeros(100, device="cuda"))

@@ -1,6 +1,7 @@
 """What only the stand-in GPU can show: the executor's ordering, routes and memory."""
 
 import inspect
+import re
 import sys
 
 import numpy as np
@@ -8,14 +9,17 @@ import pytest
 
 import hpccoll
 from device_support.backends import IS_SIMULATED
-from hpccoll.engine.cuda import devices, executor
+from hpccoll.engine import links
+from hpccoll.engine.cuda import devices, executor, messages
+from hpccoll.engine.cuda import gpu as gpu_module
 
 pytestmark = [pytest.mark.mpi, pytest.mark.skipif(not IS_SIMULATED, reason="needs the stand-in")]
 
 SYNCHRONISATIONS = [
-    number
-    for number, line in enumerate(inspect.getsource(executor).splitlines(), start=1)
-    if "self._drain(" in line
+    (module.__name__, number)
+    for module in (executor, gpu_module)
+    for number, line in enumerate(inspect.getsource(module).splitlines(), start=1)
+    if re.search(r"\.(drain|_await_event)\(", line)
 ]
 
 
@@ -32,15 +36,21 @@ def gives_right_result(gpu, group):
     return group.all_reduce(is_right, "land")
 
 
-@pytest.mark.parametrize("removed", [None, *SYNCHRONISATIONS])
+def unless_removed(wait, removed):
+    def maybe_wait(self, target):
+        caller = sys._getframe(1)
+        is_removed = (caller.f_globals["__name__"], caller.f_lineno) == removed
+        return iter(()) if is_removed else wait(self, target)
+
+    return maybe_wait
+
+
+@pytest.mark.parametrize("removed", [None, *SYNCHRONISATIONS], ids=str)
 def test_every_synchronisation_is_needed(gpu, group, short_segments, monkeypatch, removed):
-    assert len(SYNCHRONISATIONS) == 5
-    drain = executor.DeviceCall._drain
-
-    def drain_unless_removed(call, stream):
-        return iter(()) if sys._getframe(1).f_lineno == removed else drain(call, stream)
-
-    monkeypatch.setattr(executor.DeviceCall, "_drain", drain_unless_removed)
+    assert len(SYNCHRONISATIONS) == 4
+    for name in ("drain", "_await_event"):
+        wait = getattr(gpu_module.Gpu, name)
+        monkeypatch.setattr(gpu_module.Gpu, name, unless_removed(wait, removed))
     assert gives_right_result(gpu, group) == (removed is None)
 
 
@@ -48,8 +58,6 @@ def test_every_synchronisation_is_needed(gpu, group, short_segments, monkeypatch
 def posted(gpu, monkeypatch):
     """The addresses that MPI is given. Each also leaves a mark in the stand-in's log."""
     addresses = []
-    from hpccoll.engine.cuda import messages
-
     post = messages._post
 
     def record(function, payloads, lane):
@@ -87,8 +95,6 @@ def test_scratch_is_reused_whatever_the_length(gpu, group, short_segments):
 
 
 def test_one_unaware_rank_makes_all_stage(gpu, monkeypatch):
-    from hpccoll.engine import links
-
     world = hpccoll.init()
     x = gpu.put(np.ones(4, np.float32))
     for unaware_rank, route in ((None, "CUDA-aware MPI"), (1, "pinned memory")):

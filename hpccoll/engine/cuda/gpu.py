@@ -33,8 +33,7 @@ class Gpu:
 
         def steps() -> Steps:
             for event in events:
-                while not self.cuda.has_happened(event):
-                    yield from self._pause()
+                yield from self._await_event(event)
 
         return self._job(steps())
 
@@ -63,6 +62,10 @@ class Gpu:
     def borrow(self, nbytes: int, pinned: bool = False) -> Memory:
         with self.cuda.on_device(self.device):
             return self.pool.borrow_memory(nbytes, pinned)
+
+    def _await_event(self, event: object) -> Steps:
+        while not self.cuda.has_happened(event):
+            yield from self._pause()
 
     def _pause(self) -> Steps:
         self._comm.Iprobe(MPI.ANY_SOURCE, UNUSED_TAG)  # keeps the program's own requests moving
