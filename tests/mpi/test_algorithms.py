@@ -6,15 +6,16 @@ import pytest
 from hypothesis import strategies as st
 
 from hpccoll.arrays.dtypes import DTYPES_OF_OP
-from hpccoll.schedules.registry import ALGORITHMS, names
+from hpccoll.engine.layout import FRAME_BYTES
+from hpccoll.schedules.registry import names
 from support import limits
-from support.calls import Call, check
+from support.calls import BASIC_ALGORITHMS, BASIC_COLLECTIVES, Call, check
 from support.examples import draw_examples
 from support.layouts import LAYOUTS, plain
 
 pytestmark = pytest.mark.mpi
 every_algorithm = pytest.mark.parametrize(
-    ("collective", "algorithm"), [(entry.collective, entry.name) for entry in ALGORITHMS]
+    ("collective", "algorithm"), [(entry.collective, entry.name) for entry in BASIC_ALGORITHMS]
 )
 
 
@@ -29,7 +30,7 @@ def test_sizes_either_side_of_each_threshold(group, collective, algorithm):
 
 @pytest.mark.parametrize("count", limits.counts_around(limits.SEGMENT_BYTES, 8))
 def test_sizes_either_side_of_a_segment(group, count):
-    for collective in ("all_reduce", "reduce", "broadcast"):
+    for collective in BASIC_COLLECTIVES:
         check(group, Call(collective, count, "float64", root=group.size - 1))
 
 
@@ -49,14 +50,14 @@ def test_every_root_with_fewer_elements_than_ranks(group, collective, algorithm)
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_trees_of_other_arities(new_group, arity, shared_memory):
     with new_group(tree_arity=arity, shared_memory=shared_memory) as group:
-        for entry in ALGORITHMS:
+        for entry in BASIC_ALGORITHMS:
             for root in range(group.size if "tree" in entry.name else 0):
                 check(group, Call(entry.collective, 1000, root=root, algorithm=entry.name))
 
 
 @st.composite
 def calls_by_rank(draw, size):
-    entry = draw(st.sampled_from(ALGORITHMS))
+    entry = draw(st.sampled_from(BASIC_ALGORITHMS))
     op = draw(st.sampled_from(list(DTYPES_OF_OP)))
     call = Call(
         entry.collective,
@@ -99,8 +100,16 @@ def test_all_ranks_get_the_same_bits_every_time(group, algorithm):
 def test_half_types_are_rounded_only_once(group, dtype, large):
     """Adding 1 to `large` in the type itself would change nothing."""
     expected = np.float32(large + group.size - 1).astype(dtype)
-    for entry in ALGORITHMS:
+    for entry in BASIC_ALGORITHMS:
         if entry.collective != "broadcast":
             x = np.full(100, large if group.rank == 0 else 1, dtype)
             result = getattr(group, entry.collective)(x, algorithm=entry.name)
             assert result is None or (result == expected).all(), entry.name
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("algorithm", ["double_tree", None])
+def test_half_types_in_messages_that_need_frames(group, dtype, algorithm):
+    """One round may carry wide partial results beside narrow ones. Auto is two-level on nodes."""
+    for nbytes in (FRAME_BYTES // 4, FRAME_BYTES * 3 + 24):
+        check(group, Call("all_reduce", nbytes // 2, dtype, algorithm=algorithm))

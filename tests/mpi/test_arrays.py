@@ -5,8 +5,15 @@ import array
 import numpy as np
 import pytest
 
-from hpccoll.schedules.registry import COLLECTIVES
-from support.calls import Call, assert_equal, assert_usable, check, contribution, reduction
+from support.calls import (
+    BASIC_COLLECTIVES,
+    Call,
+    assert_equal,
+    assert_usable,
+    check,
+    contribution,
+    reduction,
+)
 from support.layouts import LAYOUTS, byte_swapped, plain
 
 pytestmark = pytest.mark.mpi
@@ -20,7 +27,7 @@ def torch(world):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize("collective", BASIC_COLLECTIVES)
 def test_elements_match_by_index_when_one_rank_has_another_layout(world, collective, layout):
     own_layout = layout if world.rank == world.size - 1 else plain
     for root in {0, world.size - 1}:
@@ -37,7 +44,7 @@ def test_a_column_view_is_written_back_and_its_neighbours_are_not(group):
 
 
 @pytest.mark.parametrize("shape", [(0,), (1, 0, 2), ()])
-@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize("collective", BASIC_COLLECTIVES)
 def test_empty_and_zero_dimensional_arrays(group, collective, shape):
     check(group, Call(collective, shape))
     check(group, Call(collective, shape, out_layout=plain))
@@ -92,6 +99,14 @@ def test_broadcast_moves_any_dtype(group, layout):
             assert_equal(group.broadcast(x).astype(values.dtype), values)
 
 
+def test_broadcast_into_some_fields_leaves_the_others_alone(group):
+    """The view's padding is where the other fields lie."""
+    for _ in range(2):
+        points = np.full(2, group.rank, [("x", "f4"), ("y", "f4"), ("z", "f4")])
+        group.broadcast(points[["x", "z"]])
+        assert points.tolist() == [(0, group.rank, 0)] * 2
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "complex64"])
 def test_torch_tensors(world, torch, dtype):
     values = torch.arange(6).reshape(2, 3).to(getattr(torch, dtype))
@@ -105,6 +120,11 @@ def test_a_torch_parameter_is_reduced_unseen_by_autograd(world, torch):
     assert world.all_reduce(parameter).tolist() == [world.size] * 3
     assert parameter.requires_grad
     assert parameter.grad_fn is None
+
+
+def test_a_torch_tensor_stays_resizable(world, torch):
+    x = world.all_reduce(torch.ones(4))
+    assert x.resize_(100)[:4].tolist() == [world.size] * 4
 
 
 def test_a_lazily_conjugated_tensor_is_refused(world, torch):

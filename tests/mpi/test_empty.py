@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from hpccoll.engine.protocol import WINDOW_FROM_BYTES
-from hpccoll.schedules.registry import ALGORITHMS
 from support import limits, memory
-from support.calls import Call, assert_equal, check, contribution, reduction
+from support.calls import BASIC_ALGORITHMS, Call, assert_equal, check, contribution, reduction
 from support.layouts import plain
 
 pytestmark = pytest.mark.mpi
@@ -48,7 +47,7 @@ def test_every_algorithm_on_views_mixed_with_ordinary_arrays(group, ordinary):
         ordinary, [(x_layout, None), (x_layout, out_layout)]
     )
     for count in (3, WINDOW_FROM_BYTES // 4, COUNT):
-        for entry in ALGORITHMS:
+        for entry in BASIC_ALGORITHMS:
             for pair in layouts:
                 root = group.size - 1
                 check(

@@ -1,5 +1,6 @@
 """Making, splitting, configuring and closing groups."""
 
+import gc
 import pickle
 import time
 
@@ -9,8 +10,7 @@ from mpi4py import MPI
 
 from hpccoll import CollectiveConfig, ConfigError, ProcessGroup
 from hpccoll.engine.watch import FIRST_QUESTION_SECONDS
-from hpccoll.schedules.registry import COLLECTIVES
-from support.calls import Call, assert_usable, check
+from support.calls import BASIC_COLLECTIVES, Call, assert_usable, check
 
 pytestmark = pytest.mark.mpi
 
@@ -28,7 +28,7 @@ def test_declared_layouts_and_their_subgroups(world, new_group):
         with new_group(num_devices=per_node) as group:
             assert (group.node, group.local_rank) == divmod(group.rank, per_node)
             assert (group.num_nodes, group.local_size) == (group.size // per_node, per_node)
-            for collective in COLLECTIVES:
+            for collective in BASIC_COLLECTIVES:
                 check(group, Call(collective, 50_000, root=group.size - 1))
             with group.split(group.local_rank) as across:
                 assert (across.num_nodes, across.local_size) == (group.num_nodes, 1)
@@ -48,6 +48,14 @@ def test_split_orders_by_key(group):
         assert half.broadcast(group.rank) == members[0]
         assert half.all_reduce(group.rank) == sum(members)
         assert half.config.shared_memory == group.config.shared_memory
+
+
+def test_a_subgroups_communicator_outlives_it(world):
+    comm = world.split(0).comm
+    gc.collect()
+    for _ in range(2):  # each of these takes the dropped group's farewell further
+        world.split(0).close()
+    assert comm.allgather(world.rank) == list(range(world.size))
 
 
 def test_a_rank_without_a_color_joins_no_group(world):
@@ -147,5 +155,5 @@ def test_explain_does_not_communicate(world):
 def test_configured_strategies_are_followed(world):
     config = CollectiveConfig(local_all_reduce="ring", local_reduce="tree", local_broadcast="ring")
     with ProcessGroup(world.comm, config) as group:
-        chosen = [group.explain(name, 1.0).algorithm for name in COLLECTIVES]
+        chosen = [group.explain(name, 1.0).algorithm for name in BASIC_COLLECTIVES]
     assert chosen == ["ring", "tree", "ring"]

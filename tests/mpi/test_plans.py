@@ -8,11 +8,10 @@ import pytest
 
 from hpccoll.engine import shortcuts
 from hpccoll.engine.assembler import HostProgram
-from hpccoll.group import planner
+from hpccoll.group import memo
 from hpccoll.group.dispatch import Dispatcher
-from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES
 from support import memory
-from support.calls import Call, check
+from support.calls import BASIC_ALGORITHMS, BASIC_COLLECTIVES, Call, check
 
 pytestmark = pytest.mark.mpi
 
@@ -22,13 +21,13 @@ MIB = 2**20
 @pytest.fixture
 def general_calls(monkeypatch):
     """The collectives that have taken the general path."""
-    seen, run = [], Dispatcher._run
+    seen, submit = [], Dispatcher.submit
 
-    def spy(self, collective, *arguments):
+    def spy(self, recipe, collective, *arguments, **keywords):
         seen.append(collective)
-        run(self, collective, *arguments)
+        return submit(self, recipe, collective, *arguments, **keywords)
 
-    monkeypatch.setattr(Dispatcher, "_run", spy)
+    monkeypatch.setattr(Dispatcher, "submit", spy)
     return seen
 
 
@@ -39,9 +38,9 @@ def test_a_repeated_call_takes_the_lean_entry_if_there_is_one(
     if not is_available:
         monkeypatch.setattr(shortcuts, "array_header_is_as_expected", lambda: False)
     with new_group() as group:
-        for collective in COLLECTIVES:
+        for collective in BASIC_COLLECTIVES:
             check(group, Call(collective, 100_000))
-    assert general_calls == [name for name in COLLECTIVES for _ in range(times)]
+    assert general_calls == [name for name in BASIC_COLLECTIVES for _ in range(times)]
 
 
 def test_ranks_may_take_different_paths(new_group, monkeypatch, world):
@@ -52,6 +51,14 @@ def test_ranks_may_take_different_paths(new_group, monkeypatch, world):
             check(group, Call("all_reduce", count))
 
 
+def test_a_root_that_changes_in_place_is_read_on_every_call(world):
+    root = np.array(0)
+    for rank in [*range(world.size)] * 2:
+        root[...] = rank
+        assert world.broadcast(np.full(4, world.rank), root=root).tolist() == [rank] * 4
+        assert (world.reduce(np.ones(4), root=root) is not None) == (world.rank == rank)
+
+
 def live_programs():
     gc.collect()
     return sum(type(thing) is HostProgram for thing in gc.get_objects())
@@ -59,11 +66,11 @@ def live_programs():
 
 def test_plans_are_forgotten_and_made_again(new_group, monkeypatch):
     most = 4
-    monkeypatch.setattr(planner, "MOST_PLANS", most)
+    monkeypatch.setattr(memo, "MOST_ENTRIES", most)
     monkeypatch.setattr(shortcuts, "MOST_SHORTCUTS", most)
     with new_group() as group:
         before = live_programs()
-        for entry in ALGORITHMS * 2:
+        for entry in BASIC_ALGORITHMS * 2:
             check(group, Call(entry.collective, 100, algorithm=entry.name))
         assert live_programs() - before <= 2 * most
 
@@ -76,7 +83,7 @@ def test_buffers_stay_under_16_mib_a_rank(new_group, shared_memory):
         check(warm_up, Call("all_reduce", 1))
     tracemalloc.start()
     with new_group(shared_memory=shared_memory) as group:
-        for collective in COLLECTIVES:
+        for collective in BASIC_COLLECTIVES:
             for count in (1000, 100_000, x.size):
                 getattr(group, collective)(x[:count])
         _, private = tracemalloc.get_traced_memory()

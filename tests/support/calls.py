@@ -7,9 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+import hpccoll
+from hpccoll.schedules.registry import ALGORITHMS
 from kernel_support.reference import expected_result
 from support.layouts import plain
 
+# The collectives that a `Call` can describe, and their algorithms.
+BASIC_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
+BASIC_ALGORITHMS = [entry for entry in ALGORITHMS if entry.collective in BASIC_COLLECTIVES]
 # Sums and products of these are exact in float32, so the order of the ranks does not matter.
 EXACT_VALUES = np.array([-2, -1, -0.5, 0, 0.5, 1, 2, 3], np.float32)
 
@@ -88,3 +93,7 @@ def assert_equal(actual, expected):
 
 def assert_usable(group):
     check(group, Call("all_reduce", 5))
+
+
+def use_the_world():
+    assert_usable(hpccoll.init())

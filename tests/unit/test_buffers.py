@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hpccoll.arrays.adapt import describe
-from hpccoll.arrays.buffer import check_output, check_writable
+from hpccoll.arrays.buffer import check_apart, check_writable
 from support.layouts import LAYOUTS, plain
 
 
@@ -22,9 +22,9 @@ def test_strides_of_axes_of_length_one_do_not_matter():
 
 def test_interleaved_views_may_be_x_and_out_but_a_transpose_may_not():
     square = np.zeros((2, 2))
-    check_output(describe(square[:, 0], "out"), describe(square[:, 1], "x"))
+    check_apart(describe(square[:, 0], "out"), describe(square[:, 1], "x"))
     with pytest.raises(ValueError, match="overlaps"):
-        check_output(describe(square.T, "out"), describe(square, "x"))
+        check_apart(describe(square.T, "out"), describe(square, "x"))
 
 
 def test_repeated_elements_cannot_hold_a_result():

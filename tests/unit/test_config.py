@@ -136,7 +136,8 @@ def test_a_bad_value_is_kept_for_validate_to_name(name, bad):
 
 
 def test_a_bad_strategy_is_answered_with_the_choices():
-    with pytest.raises(ConfigError, match="one of auto, ring, tree, direct; got 'rnig'"):
+    choices = "auto, ring, tree, direct, scatter_gather"
+    with pytest.raises(ConfigError, match=f"one of {choices}; got 'rnig'"):
         CollectiveConfig(local_reduce="rnig").validate()
 
 

@@ -3,11 +3,11 @@ import pytest
 
 from hpccoll.engine.layout import Place
 from hpccoll.engine.placement import Task, place
-from hpccoll.schedules.registry import ALGORITHMS
+from hpccoll.schedules.registry import ALGORITHMS, REDUCING
 from hpccoll.schedules.steps import Position
 
 SIZE = 6
-REDUCTIONS = [entry for entry in ALGORITHMS if entry.collective != "broadcast"]
+REDUCTIONS = [entry for entry in ALGORITHMS if entry.collective in REDUCING]
 pytestmark = pytest.mark.parametrize("entry", REDUCTIONS, ids=lambda e: f"{e.collective}-{e.name}")
 
 
@@ -20,7 +20,10 @@ def test_only_a_finished_result_is_divided_and_rounded(entry):
     seen = {
         (f.target.place, f.op, f.target.dtype.name) for r in range(SIZE) for f in folds(entry, r)
     }
-    assert seen - {(Place.PARTIAL, "sum", "float32")} == {(Place.OUTPUT, "mean", "float16")}
+    finished = {(Place.OUTPUT, "mean", "float16")}
+    if entry.name == "scatter_gather":  # the other ranks each finish a chunk for the root
+        finished.add((Place.PARTIAL, "mean", "float16"))
+    assert seen - {(Place.PARTIAL, "sum", "float32")} == finished
 
 
 def test_the_input_is_never_written_nor_the_output_of_a_rank_without_a_result(entry):
