@@ -1,4 +1,4 @@
-"""What "auto" means. The thresholds were measured on 2 to 16 ranks."""
+"""What "auto" means. The choices for shared memory were measured on 2 to 16 ranks."""
 
 from typing import NamedTuple
 
