@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer
+from hpccoll.arrays.dtypes import travels_as_is
 from hpccoll.engine.assembler import HostProgram
 from hpccoll.engine.cuda.executor import DeviceCall
 from hpccoll.engine.cuda.messages import Messenger
@@ -108,7 +109,9 @@ class EngineCall(Call):
             yield DeviceCall(stage.gpu, program, extent, messenger, source, target)
 
     def launcher(self) -> Launcher | None:
-        is_plain = all(buffer is None or buffer.is_plain for buffer in self.buffers)
+        # An empty array is plain in either byte order, but its dtype would stand for the result's.
+        present = [buffer for buffer in self.buffers if buffer]
+        is_plain = all(buffer.is_plain and travels_as_is(buffer.dtype) for buffer in present)
         if not (isinstance(self.program, HostProgram) and is_plain):
             return None
         x, out = self.buffers

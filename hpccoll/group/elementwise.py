@@ -34,12 +34,14 @@ class Elementwise:
         is_root = self._rank == request.root
         has_result = collective != "reduce" or is_root
         is_written = not is_root if collective == "broadcast" else has_result
-        target = _check_target(source, out) if is_written else None
+        # A scalar's result has a box of its own, so that a plan starts from `x` in every run.
+        box = array.copy() if array is not x and out is None else None
+        target = _check_target(source, out if box is None else box) if is_written else None
 
         def result() -> Any:
             if not has_result or out is not None:
                 return out if has_result else None
-            return x if array is x else scalars.unbox(array, x)
+            return x if box is None else scalars.unbox(box, x)
 
         call = self.call(request, source, target)
         call.result = result

@@ -12,6 +12,7 @@ from hpccoll.arrays.adapt import describe
 from hpccoll.engine.cuda import program
 from hpccoll.engine.protocol import choose_protocol
 from hpccoll.group.counts import check_counts
+from hpccoll.group.fusion import check_bucket, fill_buckets
 from hpccoll.group.membership import Membership
 from hpccoll.group.order import fix_order
 from hpccoll.group.planner import meeting
@@ -59,6 +60,11 @@ def _request(group: Membership, name: str, x: Any, kwargs: dict[str, Any]) -> tu
     collective = "exclusive_scan" if kwargs.get("exclusive") else name.removesuffix("_many")
     op, root = kwargs.get("op", "sum"), kwargs.get("root", 0)
     request = check_request(collective, buffers[0], op, root, algorithm, size)
+    if name == "all_reduce_many":  # each bucket has its own algorithm, and the longest's is shown
+        requests = [check_bucket(buffer, op, algorithm, size) for buffer in buffers]
+        buckets = fill_buckets(buffers, requests)
+        longest = max(sum(buffers[index].nbytes for index in bucket) for bucket in buckets)
+        request = request._replace(algorithm=group.planner.task(request, longest).algorithm)
     if name not in ("all_gather", "gather"):
         return request, nbytes
     counts = kwargs.get("counts")

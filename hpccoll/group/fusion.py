@@ -47,7 +47,7 @@ class FusedCall(Call):
         self._elementwise = elementwise
         size = endpoint.comm.size
         self._requests = [check_bucket(buffer, op, algorithm, size) for buffer in buffers]
-        self._buckets = list(_fill_buckets(buffers, self._requests))
+        self._buckets = list(fill_buckets(buffers, self._requests))
 
     def job(self) -> Job:
         return self._run(Stage(self._endpoint.comm, self.buffers))
@@ -78,7 +78,7 @@ class FusedCall(Call):
             stage.release()
 
 
-def _fill_buckets(buffers: list[Buffer], requests: list[Request]) -> Iterator[list[int]]:
+def fill_buckets(buffers: list[Buffer], requests: list[Request]) -> Iterator[list[int]]:
     """Yield indices. Only dtypes and lengths count, since layouts may differ between ranks."""
     for request in dict.fromkeys(requests):
         capacity = DEVICE_BUCKET_BYTES if request.on_device else BUCKET_BYTES
