@@ -1,0 +1,109 @@
+"""Messages between two ranks. They go round a ring, in which a lone rank is its own peer."""
+
+import numpy as np
+import pytest
+
+from hpccoll.engine import point_to_point
+from hpccoll.engine.layout import GREETING_PAYLOAD_BYTES
+from support import layouts, limits
+from support.calls import assert_equal, assert_usable, contribution
+from support.guards import assert_guards_intact, guarded
+
+pytestmark = pytest.mark.mpi
+
+LONG = 100_000
+
+
+@pytest.fixture
+def after(world):
+    return (world.rank + 1) % world.size
+
+
+@pytest.fixture
+def before(world):
+    return (world.rank - 1) % world.size
+
+
+def message(rank, shape, seed=0):
+    return contribution(rank, shape, "int32", seed)
+
+
+def test_messages_of_any_length(world, before, after, monkeypatch):
+    piece = 64 * 1024
+    monkeypatch.setattr(point_to_point, "PIECE_BYTES", piece)
+    for count in (0, 1, *limits.counts_around([GREETING_PAYLOAD_BYTES, piece, 3 * piece], 4)):
+        out = guarded(np.zeros(count, "int32"))
+        assert world.sendrecv(message(world.rank, count), after, out, before) is out
+        assert_equal(out, message(before, count))
+        assert_guards_intact(out)
+
+
+@pytest.mark.parametrize("rows", [2, LONG])
+def test_elements_match_by_index(world, before, after, rows):
+    for sent, received in zip(layouts.LAYOUTS, reversed(layouts.LAYOUTS), strict=True):
+        out = received(np.zeros((rows, 3), "int32"))
+        world.sendrecv(sent(message(world.rank, (rows, 3))), after, out, before)
+        assert_equal(out, message(before, (rows, 3)))
+
+
+@pytest.mark.parametrize("shape", [(), (1, 0, 2), (2, 3), (LONG, 2)])
+@pytest.mark.parametrize("dtype", ["float16", "i1,f8"])
+def test_none_allocates_what_was_sent(world, before, after, shape, dtype):
+    sending = world.send(contribution(world.rank, shape, dtype), after, async_op=True)
+    np.testing.assert_array_equal(
+        world.recv(None, before), contribution(before, shape, dtype), strict=True
+    )
+    assert sending.wait() is None
+
+
+def test_tensors_and_scalars(world, before, after):
+    assert world.sendrecv(world.rank + 0.5, after, None, before) == before + 0.5
+    torch = pytest.importorskip("torch")
+    received = world.sendrecv(torch.full((3,), world.rank).bfloat16(), after, None, before)
+    assert (received.dtype, received.tolist()) == (torch.bfloat16, [before] * 3)
+
+
+def test_order_is_kept_per_tag_and_tags_overtake_each_other(world, before, after):
+    tags, counts = (0, 5, 32767), (LONG, 1, 0, LONG + 1, 2)
+    sends = [
+        world.send(message(world.rank, count, tag), after, tag=tag, async_op=True)
+        for tag in tags
+        for count in counts
+    ]
+    assert_usable(world)  # collectives pass them by
+    for tag in reversed(tags):
+        receives = [world.recv(None, before, tag=tag, async_op=True) for _ in counts]
+        for count, work in reversed(list(zip(counts, receives, strict=True))):
+            assert_equal(work.wait(), message(before, count, tag))
+    assert [work.wait() for work in sends] == [None] * len(sends)
+
+
+def test_a_none_peer_is_skipped(world):
+    before = world.rank - 1 if world.rank else None
+    after = world.rank + 1 if world.rank + 1 < world.size else None
+    x = np.zeros(LONG)
+    assert world.recv(x, before) is x
+    world.send(x + 1, after)
+    assert (x == world.rank).all()
+    out = np.full(LONG, -1.0)
+    assert world.sendrecv(x, after, out, before, async_op=True).wait() is out
+    assert (out == world.rank - 1).all()
+
+
+def test_bad_arguments_are_refused_and_take_no_number(world, before, after):
+    x = np.ones(4)
+    refusals = [
+        (ValueError, "dest", lambda: world.send(x, world.size)),
+        (ValueError, "source", lambda: world.recv(x, -1)),
+        (ValueError, "tag", lambda: world.send(x, after, tag=32768)),
+        (ValueError, "tag", lambda: world.recv(x, before, tag=-1)),
+        (TypeError, "dest", lambda: world.sendrecv(x, 0.0, None, before)),
+        (TypeError, "Python objects", lambda: world.send(x.astype(object), after)),
+        (ValueError, "read-only", lambda: world.recv(bytes(4), before)),
+        (ValueError, "overlaps", lambda: world.sendrecv(x[:3], after, x[1:], before)),
+    ]
+    for kind, words, call in refusals if world.rank == 0 else ():
+        with pytest.raises(kind, match=words):
+            call()
+    assert world.sendrecv(world.rank, after, None, before) == before
+    assert_usable(world)
