@@ -20,9 +20,9 @@ raise SystemExit(not mpi_is_cuda_aware())
 """
 
 
-def in_one_process(marks):
-    print(f"== tests/unit and tests/jobs: {marks}", flush=True)
-    command = [sys.executable, *PYTEST, "-m", marks, launch.TESTS / "unit", launch.TESTS / "jobs"]
+def in_one_process(marks, folders=("unit", "jobs")):
+    print(f"== tests/{' and tests/'.join(folders)}: {marks}", flush=True)
+    command = [sys.executable, *PYTEST, "-m", marks, *(launch.TESTS / name for name in folders)]
     return launch.run(command, timeout=SECONDS_IN_ONE_PROCESS, capture=False).status
 
 
@@ -37,8 +37,9 @@ def python_job(ranks, *arguments, env=None):
     ).status
 
 
-def suite(rank_counts):
-    failed = ["one process"] if in_one_process("not slow and not gpu") else []
+def suite(rank_counts, with_unit):
+    folders = ["unit", "jobs"] if with_unit else ["jobs"]
+    failed = ["one process"] if in_one_process("not slow and not gpu", folders) else []
     failed += [f"{ranks} rank(s)" for ranks in rank_counts if on_ranks(ranks, "tests/mpi")]
     if importlib.util.find_spec("numba_cuda") is None:
         print("== tests/device is skipped: it needs the extra cuda12 or cuda13")
@@ -77,7 +78,8 @@ def main():
 
     command = commands.add_parser("suite", help="all tests but the slow ones and the GPU's")
     command.add_argument("ranks", type=int, nargs="*", help="group sizes for tests/mpi")
-    command.set_defaults(run=lambda options: suite(options.ranks))
+    command.add_argument("--no-unit", action="store_true", help="leave out tests/unit")
+    command.set_defaults(run=lambda options: suite(options.ranks, not options.no_unit))
 
     command = commands.add_parser("slow", help="the slow tests")
     command.set_defaults(run=lambda _: in_one_process("slow and not gpu"))

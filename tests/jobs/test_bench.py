@@ -1,15 +1,19 @@
 """The `hpccoll bench` command."""
 
+import contextlib
+import io
 import json
+import math
 import sys
 
 import pytest
 
+import hpccoll
 from hpccoll import ProcessGroup
 from hpccoll.cli import main
-from hpccoll.schedules.registry import COLLECTIVES
+from hpccoll.cli.bench.collectives import BENCHMARKS
 from support import launch
-from support.jobs import run_function
+from support.jobs import in_job, run_function
 
 BRIEFLY = ["-n", "2", "-w", "1"]
 
@@ -31,18 +35,36 @@ def test_the_table_has_the_columns_of_nccl_tests():
     ]
 
 
-@pytest.mark.parametrize("collective", COLLECTIVES)
-def test_json_holds_rates_and_speed_ups_that_follow_from_the_times(collective):
-    report = json.loads(bench(3, f"{collective} -b 64K -e 1M -f 16 --compare --empty --json"))
+# What nccl-tests has for three ranks. The other collectives have 1.
+BUS_FACTORS = {
+    **dict.fromkeys(["all_reduce", "all_reduce_many"], 4 / 3),
+    **dict.fromkeys(["all_gather", "gather", "scatter", "reduce_scatter", "all_to_all"], 2 / 3),
+}
+
+
+def check_report(report, collective):
     assert (report["collective"], report["ranks"], report["wrong"]) == (collective, 3, 0)
-    small, large = report["results"]
-    bus_factor = 4 / 3 if collective == "all_reduce" else 1
-    for row in (small, large):
+    rows = report["results"]
+    assert len(rows) == (1 if collective == "barrier" else 2)
+    for row in rows:
         assert row["algbw_gbps"] == pytest.approx(row["size"] / row["time_us"] / 1000)
-        assert row["busbw_gbps"] == pytest.approx(row["algbw_gbps"] * bus_factor)
+        bus_factor = BUS_FACTORS.get(collective, 1)
+        assert row["busbw_gbps"] == pytest.approx(row["algbw_gbps"] * bus_factor), collective
         assert row["speedup"] == pytest.approx(row["mpi_time_us"] / row["time_us"])
-    mean = (small["speedup"] * large["speedup"]) ** 0.5
+    mean = math.prod(row["speedup"] for row in rows) ** (1 / len(rows))
     assert report["geometric_mean_speedup"] == pytest.approx(mean)
+
+
+@in_job(3)
+def test_every_collective_is_right_and_its_rates_follow_from_its_times():
+    world = hpccoll.init()
+    for collective in BENCHMARKS:
+        for arrays in ("", "--empty"):
+            flags = f"{collective} -b 16K -e 256K -f 16 --compare --json {arrays}"
+            with contextlib.redirect_stdout(io.StringIO()) as output:
+                assert main(["bench", *flags.split(), *BRIEFLY]) == 0, flags
+            if world.rank == 0:
+                check_report(json.loads(output.getvalue()), collective)
 
 
 def bench_a_faulty_all_reduce():

@@ -11,17 +11,26 @@ import pytest
 
 import hpccoll
 from hpccoll import CollectiveConfig, ProcessGroup
-from hpccoll.schedules.registry import COLLECTIVES
 from support import limits, memory
-from support.calls import Call, assert_usable, check
+from support.calls import BASIC_COLLECTIVES, Call, assert_equal, check, contribution, use_the_world
 from support.jobs import assert_clean, in_job, run_function
 
 PROCESS_VM_READV = {"x86_64": 310, "aarch64": 270}.get(platform.machine())
 
 
 def check_large_calls(group):
-    for collective in COLLECTIVES:
+    for collective in BASIC_COLLECTIVES:
         check(group, Call(collective, limits.MANY_SEGMENTS_BYTES // 4))
+
+
+def check_large_exchanges(group):
+    """These are the calls that use single copy, between two ranks."""
+    shape = (group.size, limits.MANY_SEGMENTS_BYTES // 4)
+    everyones = np.stack([contribution(rank, shape, "float32") for rank in range(group.size)])
+    own = everyones[group.rank]
+    for _ in range(2):
+        assert_equal(group.all_gather(own), np.concatenate(everyones))
+        assert_equal(group.all_to_all(own), everyones[:, group.rank])
 
 
 def links_of(group):
@@ -58,19 +67,16 @@ def deny_own_system_call(number):
 
 
 @pytest.mark.skipif(PROCESS_VM_READV is None, reason="the system call's number is not known")
-@in_job(3)
+@in_job(2)
 def test_all_do_without_single_copy_when_one_rank_is_denied_it():
     world = hpccoll.init()
+    check_large_exchanges(world)
     if world.rank == 1:
         deny_own_system_call(PROCESS_VM_READV)
     with ProcessGroup(world.comm) as group:
         assert "shared memory" in links_of(group)
         assert "single copy" not in links_of(group)
-        check_large_calls(group)
-
-
-def use_the_world():
-    assert_usable(hpccoll.init())
+        check_large_exchanges(group)
 
 
 @pytest.mark.slow

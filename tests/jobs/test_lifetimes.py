@@ -1,17 +1,23 @@
 """Importing, starting, forking, and leaving groups behind."""
 
+import atexit
+import contextlib
 import gc
+import importlib.metadata
 import multiprocessing
 import os
 import sys
+import time
 
 import pytest
 
 import hpccoll
 from hpccoll import CollectiveConfig, GroupBrokenError, ProcessGroup
 from support import launch, memory
-from support.calls import Call, assert_equal, assert_usable, check, contribution
-from support.jobs import in_job
+from support.calls import Call, assert_equal, assert_usable, check, contribution, use_the_world
+from support.jobs import assert_clean, in_job, run_function
+
+IS_MPICH = any(importlib.metadata.distributions(name="mpich"))
 
 
 def test_importing_starts_neither_mpi_nor_numba():
@@ -123,3 +129,66 @@ def test_a_job_may_end_with_groups_open_forgotten_or_half_closed():
         if world.rank != 0:
             group.close()
         del group
+
+
+@in_job(2)
+def test_a_rank_may_close_a_group_long_after_the_others_dropped_it_and_exited():
+    group = hpccoll.init().split(0)
+    assert_usable(group)
+    if group.rank == 0:
+        time.sleep(3)  # longer than a hasty exit or a farewell's last step would wait
+        group.close()
+
+
+def use_the_world_at_exit():
+    atexit.register(lambda: print(f"<sum {hpccoll.init().all_reduce(1)}>", flush=True))
+    assert_usable(hpccoll.init())
+
+
+def test_an_exit_handler_older_than_the_group_can_use_it():
+    """Handlers run newest first, so this one runs after any that hpccoll registers."""
+    job = run_function(2, use_the_world_at_exit)
+    assert (job.status, job.stderr, job.stdout.count("<sum 2>")) == (0, "", 2), job
+
+
+def test_init_starts_and_finalizes_mpi_when_mpi4py_is_told_not_to():
+    job = run_function(2, use_the_world, env={"MPI4PY_RC_INITIALIZE": "0"})
+    assert_clean(job, 2)
+
+
+@in_job(3)
+def test_only_some_ranks_need_finalize_explicitly():
+    from mpi4py import MPI
+
+    world = hpccoll.init()
+    group = world.split(0)
+    assert_usable(group)
+    if world.rank == 1:
+        MPI.Finalize()
+        group.close()
+
+
+def spare_communicators():
+    from mpi4py import MPI
+
+    taken = []
+    with contextlib.suppress(MPI.Exception):
+        while True:
+            taken.append(MPI.COMM_SELF.Dup())
+    for comm in taken:
+        comm.Free()
+    return len(taken)
+
+
+@pytest.mark.skipif(not IS_MPICH, reason="other MPIs have too many communicators to count")
+@in_job(2)
+def test_a_group_takes_one_communicator_and_a_subgroup_two():
+    """Counting what is left also finds the duplicates that mpi4py makes unasked."""
+    world = hpccoll.init()
+    spare = spare_communicators()
+    with ProcessGroup(world.comm) as group:
+        group.empty(1, "int8")
+        assert spare - spare_communicators() == 1
+    with world.split(0):
+        assert spare - spare_communicators() == 2
+    assert spare_communicators() == spare

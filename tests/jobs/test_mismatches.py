@@ -102,3 +102,17 @@ def test_close_reports_that_every_rank_was_its_own_root(shared_memory):
     group.broadcast(ones(), root=group.rank)
     with pytest.raises(MismatchError, match=r"(?s)call 1.*root=0.*root=1"):
         group.close()
+
+
+@in_job(3, check=assert_finished)
+def test_an_exception_that_leaves_the_with_block_is_a_mismatch_for_those_who_wait():
+    world = hpccoll.init()
+    for shared_memory in (True, False):
+        group = new_group(shared_memory=shared_memory)
+        if world.rank == 0:
+            with pytest.raises(ZeroDivisionError), group:
+                raise ZeroDivisionError
+        else:
+            with pytest.raises(MismatchError, match=r"(?s)close\(\).*all_reduce\("), group:
+                all_reduce(group)
+        world.comm.Barrier()  # rank 0 waits here, where it answers no questions

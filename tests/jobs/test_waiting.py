@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 import threading
 import time
 
@@ -11,9 +12,11 @@ import pytest
 
 import hpccoll
 from hpccoll import CollectiveConfig, CollectiveTimeout, GroupBrokenError, ProcessGroup
+from hpccoll.engine.layout import PATIENCE_NANOSECONDS
 from support.jobs import FINISHED, assert_finished, in_job, run_function
 
 LONGER_THAN_ANY_TEST = 1000
+PATIENCE_SECONDS = PATIENCE_NANOSECONDS / 1e9  # how long a wait stays in compiled code
 
 
 @in_job(3, check=assert_finished)
@@ -96,6 +99,40 @@ def test_ctrl_c_during_a_wait_ends_the_job():
     assert "KeyboardInterrupt" in job.stderr, job
 
 
+def call_alone_until_signalled(group, handler, seconds):
+    """Rank 0's part. The call is a repeat, so its wait starts in the lean entry."""
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    group.all_reduce(1)
+
+
+@in_job(2, check=assert_finished)
+def test_an_interrupt_that_is_caught_breaks_the_group_however_early_it_comes():
+    world = hpccoll.init()
+    for seconds in (PATIENCE_SECONDS / 2, 3 * PATIENCE_SECONDS):
+        group = ProcessGroup(world.comm)
+        group.all_reduce(1)
+        if world.rank == 0:
+            with pytest.raises(KeyboardInterrupt):
+                call_alone_until_signalled(group, signal.default_int_handler, seconds)
+        world.barrier()
+        with pytest.raises(GroupBrokenError, match="KeyboardInterrupt"):  # noqa: PT012
+            group.all_reduce(1)  # on rank 1, what rank 0 has sent may complete this
+            group.barrier()
+
+
+@in_job(2, check=assert_finished)
+def test_a_signal_handler_may_close_the_group_during_a_wait():
+    world = hpccoll.init()
+    for seconds in (PATIENCE_SECONDS / 2, 3 * PATIENCE_SECONDS):
+        group = ProcessGroup(world.comm)
+        group.all_reduce(1)
+        if world.rank == 0:
+            with pytest.raises(GroupBrokenError, match="closed in the middle of a call"):
+                call_alone_until_signalled(group, lambda *_, group=group: group.close(), seconds)
+        world.barrier()
+
+
 def test_a_killed_job_leaves_nothing_in_dev_shm():
     before = set(os.listdir("/dev/shm"))
     job = run_function(2, signal_the_waiting_rank, int(signal.SIGKILL))
@@ -118,6 +155,23 @@ def test_an_uncaught_exception_is_shown_and_ends_the_job():
     assert job.status != 0, job
     assert "RuntimeError: out of cheese" in job.stderr, job
     assert FINISHED not in job.stdout
+
+
+def leave_while_awaited(status):
+    """An exit that is taken for mere absence ends in a timeout instead."""
+    world = hpccoll.init(CollectiveConfig(timeout=10))
+    world.barrier()
+    if world.rank == 0:
+        world.barrier()
+    elif status is not None:
+        sys.exit(status)
+
+
+@pytest.mark.parametrize("status", [None, 1], ids=["returns", "exits"])
+def test_a_rank_that_leaves_while_awaited_ends_the_job(status):
+    job = run_function(2, leave_while_awaited, status)
+    assert job.status != 0, job
+    assert re.search(r"(?s)MismatchError.*barrier\(\).*close\(\)", job.stderr), job
 
 
 @in_job(6)
