@@ -13,7 +13,7 @@ from hpccoll import ProcessGroup
 from hpccoll.cli import main
 from hpccoll.cli.bench.collectives import BENCHMARKS
 from support import launch
-from support.jobs import in_job, run_function
+from support.jobs import assert_finished, in_job, run_function
 
 BRIEFLY = ["-n", "2", "-w", "1"]
 
@@ -55,12 +55,12 @@ def check_report(report, collective):
     assert report["geometric_mean_speedup"] == pytest.approx(mean)
 
 
-@in_job(3)
+@in_job(3, check=assert_finished)  # a slow run reports its progress on stderr
 def test_every_collective_is_right_and_its_rates_follow_from_its_times():
     world = hpccoll.init()
     for collective in BENCHMARKS:
         for arrays in ("", "--empty"):
-            flags = f"{collective} -b 16K -e 256K -f 16 --compare --json {arrays}"
+            flags = f"{collective} -b 64K -e 1M -f 16 --compare --json {arrays}"
             with contextlib.redirect_stdout(io.StringIO()) as output:
                 assert main(["bench", *flags.split(), *BRIEFLY]) == 0, flags
             if world.rank == 0:
