@@ -1,25 +1,51 @@
 """The element types, and the ops that apply to each."""
 
+import importlib
 import sys
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
 
 
-def _dtypes(*names: Any) -> tuple[DType, ...]:
-    return tuple(np.dtype(name) for name in names)
+def named(name: str) -> DType:
+    """Importing ml_dtypes takes most of a second, so it waits until one of its types is wanted."""
+    if name not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
+
+
+@lru_cache
+def _native_name(dtype: DType) -> str | None:
+    return dtype.name if dtype.isnative else None
+
+
+class DTypes:
+    """A set of dtypes, known by name."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+    def __contains__(self, dtype: DType) -> bool:
+        return _native_name(dtype) in self.names
+
+    def __iter__(self) -> Iterator[DType]:
+        return map(named, self.names)
+
+    def __add__(self, other: "DTypes") -> "DTypes":
+        return DTypes(*self.names, *other.names)
 
 
 BYTE = np.dtype("uint8")
 FLOAT32 = np.dtype("float32")
-HALVES = _dtypes("float16", ml_dtypes.bfloat16)
-FLOATS = (*HALVES, *_dtypes("float32", "float64"))
-COMPLEXES = _dtypes("complex64", "complex128")
-INTEGERS = _dtypes("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-REDUCIBLE = (*INTEGERS, *FLOATS, *COMPLEXES)
+HALVES = DTypes("float16", "bfloat16")
+FLOATS = HALVES + DTypes("float32", "float64")
+COMPLEXES = DTypes("complex64", "complex128")
+INTEGERS = DTypes("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+REDUCIBLE = INTEGERS + FLOATS + COMPLEXES
 
 DTYPES_OF_OP = {
     "sum": REDUCIBLE,
@@ -34,7 +60,6 @@ DTYPES_OF_OP = {
     "lor": REDUCIBLE,
 }
 OPS = tuple(DTYPES_OF_OP)
-_DEFINED = {(op, dtype) for op, dtypes in DTYPES_OF_OP.items() for dtype in dtypes}
 
 
 def native(dtype: DType) -> DType:
@@ -75,10 +100,10 @@ def op_name(op: object, dtype: DType) -> str:
     name = op.lower() if isinstance(op, str) else _mpi_op_name(op)
     if name not in DTYPES_OF_OP:
         raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
-    if (name, dtype) in _DEFINED:
+    if dtype in DTYPES_OF_OP[name]:
         return name
     if dtype not in REDUCIBLE:
-        names = ", ".join(map(str, REDUCIBLE))
+        names = ", ".join(REDUCIBLE.names)
         raise TypeError(f"x has dtype {dtype}, which cannot be reduced; these can: {names}")
     raise TypeError(f"op {name!r} is not defined for x's dtype, {dtype}")
 

@@ -33,11 +33,3 @@ def as_array(x: Any) -> Any:
 
 def unbox(array: NDArray[Any], like: object) -> Any:
     return array[()] if isinstance(like, np.generic) else array.item()
-
-
-def try_box(x: Any) -> Any:
-    """Return None for a scalar that `box` refuses."""
-    try:
-        return box(x)
-    except ValueError:
-        return None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hpccoll.arrays.buffer import Buffer, view_of_addresses
-from hpccoll.arrays.dtypes import DType
+from hpccoll.arrays.dtypes import DType, named
 
 
 def describe(tensor: Any, name: str) -> Buffer:
@@ -33,6 +33,6 @@ def describe(tensor: Any, name: str) -> Buffer:
 
 def _dtype_of(tensor: Any, name: str) -> DType:
     try:
-        return np.dtype(str(tensor.dtype).removeprefix("torch."))
+        return named(str(tensor.dtype).removeprefix("torch."))
     except TypeError:
         raise TypeError(f"{name} has dtype {tensor.dtype}, which NumPy has no match for") from None

@@ -52,8 +52,7 @@ class Endpoint:
         if os.getpid() != self._pid:
             raise GroupBrokenError("a group cannot be used in a forked child of its process")
         if self._broken_by is not None:
-            self.queues.has_reported_failure = True
-            raise broken_by(self._broken_by)
+            raise self.queues.to_report(broken_by(self._broken_by))
         if self.is_closed:
             raise ValueError("the group is closed")
         has_other_waiter = self.queues.waiting_thread not in (None, threading.get_ident())

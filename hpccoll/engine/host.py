@@ -49,7 +49,10 @@ class HostEngine:
         self._run = _RunFunction(machine_code.run_address())
         self._allocations: list[Any] = []
         self._scratch = [np.empty(0, np.uint8)] * LANES
-        self._windows = WindowTable(node)
+        shared = (
+            layout.Window(mailboxes.address, mailboxes.nbytes) if mailboxes else layout.Window()
+        )
+        self._windows = WindowTable(node, shared)
         self._history = (Fingerprint * HISTORY_LENGTH)()
         self._lanes = (Lane * LANES)(*(self._new_lane(index) for index in range(LANES)))
         self.state = Engine(
@@ -57,7 +60,7 @@ class HostEngine:
             spins=0 if node.oversubscribed else SPINS,
             lanes=ctypes.addressof(self._lanes),
             history=ctypes.addressof(self._history),
-            shared=mailboxes.address if mailboxes else 0,
+            shared=shared.address,
             windows=ctypes.addressof(self._windows.stack),
             mpi=machine_code.mpi_bindings(comm, self._allocate(layout.MPI_STATUS_BYTES)),
         )

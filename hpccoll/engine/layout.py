@@ -20,6 +20,8 @@ LANES = 4
 CELLS_PER_MAILBOX = 8
 FRAMES_PER_LANE = 2
 FRAME_BYTES = 512 * 1024
+# all_reduce_many's buffer: it stays in the cache between packing, reducing and unpacking.
+BUCKET_BYTES = 1024 * 1024
 WORD_BYTES = 8
 # Twice the cache line of most CPUs, whose prefetchers fetch lines in pairs.
 LINE_BYTES = 128
@@ -29,6 +31,7 @@ HISTORY_LENGTH = 64
 SIZE_CLASSES = 64  # a count's size class is its bit length
 
 WINDOW_SLOTS = 1024
+GROUP_SLOT = 0  # each group's own shared memory is a window too, for the sake of its buckets
 WINDOW_OFFSET_BITS = 48  # a reference into a window is its slot, followed by this many bits
 NO_REFERENCE = -1
 NO_ARRAY = -1  # in place of an element count
@@ -167,6 +170,7 @@ class Edge(ctypes.Structure):
     inbox: int
     sent: int
     released: int  # the outbox's count when last read; reading it costs a cache miss
+    miss_nanoseconds: int  # a running mean of what that miss costs
     received: int
     loan: int  # where the result of a copied loan will be, or 0 if it goes to the output
 

@@ -1,6 +1,12 @@
-"""A group's shared memory. Each rank's part holds its frames, then its outgoing mailboxes."""
+"""A group's shared memory. Each rank's part holds its frames, its bucket and its outboxes."""
+
+import ctypes
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hpccoll.engine.layout import (
+    BUCKET_BYTES,
     CELLS_PER_MAILBOX,
     FRAME_BYTES,
     FRAMES_PER_LANE,
@@ -14,12 +20,13 @@ from hpccoll.engine.layout import (
 from hpccoll.engine.node import Node, SharedMemory
 
 ALL_FRAMES_BYTES = LANES * FRAMES_PER_LANE * FRAME_BYTES
+BUFFER_BYTES = ALL_FRAMES_BYTES + BUCKET_BYTES
 
 
 def bytes_per_rank(local_size: int) -> int:
     if local_size == 1:
         return MAILBOX_BYTES  # it has nobody to talk to, but takes part in the set-up
-    return ALL_FRAMES_BYTES + LANES * local_size * MAILBOX_BYTES
+    return BUFFER_BYTES + LANES * local_size * MAILBOX_BYTES
 
 
 class Mailboxes:
@@ -28,11 +35,19 @@ class Mailboxes:
         self._node = node
         self._index = node.ranks.index(rank)
         self.address = memory.mapping.address
+        self.nbytes = memory.offsets[-1]
         self.edge_of = {peer: index for index, peer in enumerate(node.ranks) if peer != rank}
 
     def frame(self, lane: int, index: int) -> int:
         part = self.address + self._memory.offsets[self._index]
         return part + (lane * FRAMES_PER_LANE + index) * FRAME_BYTES
+
+    def bucket(self) -> NDArray[np.uint8] | None:
+        """It is valid only while the group is open."""
+        if not self.edge_of:
+            return None
+        address = self.frame(0, 0) + ALL_FRAMES_BYTES
+        return np.asarray((ctypes.c_uint8 * BUCKET_BYTES).from_address(address), np.uint8)
 
     def edges(self, lane: int) -> list[Edge]:
         return [
@@ -56,7 +71,7 @@ class Mailboxes:
                         cell.form = Form.WITHDRAWN
 
     def _mailbox(self, sender: int, receiver: int, lane: int) -> int:
-        first = self.address + self._memory.offsets[sender] + ALL_FRAMES_BYTES
+        first = self.address + self._memory.offsets[sender] + BUFFER_BYTES
         return first + (lane * len(self._node.ranks) + receiver) * MAILBOX_BYTES
 
 

@@ -45,7 +45,7 @@ class Queues:
         """`on_failure` also gets the unfinished jobs, whose memory must never be freed."""
         self.wants_thread = wants_thread
         self.has_reported_failure = False
-        self._has_failed = False
+        self._failure: BaseException | None = None
         self.waiting_thread: int | None = None
         self.when_idle: Callable[[], None] | None = None
         self._watch = watch
@@ -88,8 +88,14 @@ class Queues:
 
     def _report(self, ticket: Ticket) -> None:
         if ticket.error is not None:
-            self.has_reported_failure = self._has_failed
-            raise ticket.error
+            raise self.to_report(ticket.error)
+
+    def to_report(self, error: BaseException) -> BaseException:
+        """What broke the group goes first, since its own `Work` may never be waited for."""
+        if self._failure is None or self.has_reported_failure:
+            return error
+        self.has_reported_failure = True
+        return self._failure
 
     def wait_for_all(self) -> None:
         self._run_until(self.is_idle, block=True)
@@ -169,7 +175,7 @@ class Queues:
     def fail(self, error: BaseException, is_reported: bool) -> None:
         """Break the group. The calls under way get `error`, and those behind them its echo."""
         with self._turn, self._queues_lock:
-            self._has_failed = True
+            self._failure = self._failure or error
             self.has_reported_failure |= is_reported
             queues, self._queues = self._queues, {}
             scheduler.remove(self)

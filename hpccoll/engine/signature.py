@@ -3,7 +3,7 @@
 import zlib
 from typing import NamedTuple
 
-from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType
+from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType, named
 from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES
 
 REFUSED = "a call that was refused for a bad argument"
@@ -23,7 +23,7 @@ _ALGORITHMS = (
 
 # From the lowest bits up. The root comes last, and has the 24 bits that remain.
 _FIELD_BITS = {"counts": 8, "call": 5, "op": 4, "algorithm": 5, "on_device": 1, "dtype": 16}
-_OTHER_DTYPE_CODES = (1 << _FIELD_BITS["dtype"]) - len(REDUCIBLE)
+_OTHER_DTYPE_CODES = (1 << _FIELD_BITS["dtype"]) - len(REDUCIBLE.names)
 
 
 class CallRecord(NamedTuple):
@@ -67,9 +67,9 @@ def with_counts(signature: int, detail: int) -> int:
 
 def _dtype_code(dtype: DType) -> int:
     if dtype in REDUCIBLE:
-        return REDUCIBLE.index(dtype)
+        return REDUCIBLE.names.index(dtype.name)
     # Field names are left out: only the layout of the bytes has to agree.
-    return len(REDUCIBLE) + zlib.crc32(_shape_of(dtype).encode()) % _OTHER_DTYPE_CODES
+    return len(REDUCIBLE.names) + zlib.crc32(_shape_of(dtype).encode()) % _OTHER_DTYPE_CODES
 
 
 def _shape_of(dtype: DType) -> str:
@@ -100,8 +100,9 @@ def _describe(signature: int, nbytes: int) -> str:
 
 
 def _describe_array(call: str, code: int, nbytes: int) -> str:
-    if code >= len(REDUCIBLE):
+    if code >= len(REDUCIBLE.names):
         length, dtype_name = f"{nbytes} bytes of", f"dtype #{code:x}"
     else:
-        length, dtype_name = f"{nbytes // REDUCIBLE[code].itemsize} x", REDUCIBLE[code].name
+        dtype_name = REDUCIBLE.names[code]
+        length = f"{nbytes // named(dtype_name).itemsize} x"
     return dtype_name if call == "all_to_all" else f"{length} {dtype_name}"

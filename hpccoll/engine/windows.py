@@ -15,7 +15,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from hpccoll.engine.layout import WINDOW_SLOTS, Stack, Window
+from hpccoll.engine.layout import GROUP_SLOT, WINDOW_SLOTS, Stack, Window
 from hpccoll.engine.node import Node, SharedMemory, is_true_anywhere, share
 
 HEADER_BYTES = mmap.PAGESIZE  # opens each rank's part, and holds its "dropped" flag
@@ -56,10 +56,11 @@ class _Part:
 class WindowTable:
     """The windows that all of a group's ranks on this node have mapped, for the compiled engine."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, groups_own: Window) -> None:
         self._members = frozenset(node.processes)
         self._entries = (Window * WINDOW_SLOTS)()
-        self.stack = Stack(items=ctypes.addressof(self._entries))
+        self._entries[GROUP_SLOT] = groups_own
+        self.stack = Stack(items=ctypes.addressof(self._entries), count=GROUP_SLOT + 1)
         with _lock:
             _tables.add(self)
             for slot, window in _windows.items():
@@ -83,7 +84,7 @@ def allocate(comm: MPI.Intracomm, node: Node, nbytes: int) -> NDArray[np.uint8] 
     """Return bytes that the node's other ranks can reach, or None on every rank. Collective."""
     release_dropped()
     taken = np.zeros(WINDOW_SLOTS, bool)
-    taken[list(_windows)] = True
+    taken[[GROUP_SLOT, *_windows]] = True
     comm.Allreduce(MPI.IN_PLACE, taken, MPI.LOR)
     slot = None if taken.all() else int(taken.argmin())
     if slot is None or (memory := share(comm, node, HEADER_BYTES + nbytes)) is None:

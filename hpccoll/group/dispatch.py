@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from hpccoll.arrays import scalars
+from hpccoll.arrays.adapt import describe
 from hpccoll.engine import scheduler
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.layout import Status
@@ -62,15 +65,26 @@ class Dispatcher:
         self, status: int, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
     ) -> Any:
         """Take over an elementwise call from the lean entry, and return where its result is."""
-        if status == DECLINED and out is None and isinstance(x, scalars.SCALAR_TYPES):
-            box = scalars.try_box(x)
-            status = self._enter(collective, box, None, op, root, algorithm)
-            if status != DECLINED:
-                self.complete(status, collective, box, None, op, root, algorithm)
-                return scalars.unbox(box, x)
+        if status == DECLINED and out is None and (view := _numpy_view(x)) is not None:
+            status = self._enter(collective, view, None, op, root, algorithm)
+            if not status or self.has_finished(status):
+                return scalars.unbox(view, x) if isinstance(x, scalars.SCALAR_TYPES) else x
         if status == DECLINED:
             prepare = self._recipes.elementwise.prepare
             return self.submit(prepare, collective, x, out, op, root, algorithm, async_op=False)
         if status:
             self._endpoint.finish(status)
         return x if out is None else out
+
+
+def _numpy_view(x: Any) -> Any:
+    """Return a scalar or another library's host array in the form that the lean entry takes."""
+    try:
+        if isinstance(x, scalars.SCALAR_TYPES):
+            return scalars.box(x)
+        if type(x) is np.ndarray or hasattr(x, "__cuda_array_interface__"):
+            return None
+        buffer = describe(x, "x")
+    except Exception:  # the general path raises it again, and gives the call its number
+        return None
+    return None if buffer.on_device else buffer.owner

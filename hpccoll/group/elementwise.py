@@ -49,7 +49,7 @@ class Elementwise:
             return _FirstOfScan(
                 self._endpoint, call, target, dtypes.identity(request.op or "", request.dtype)
             )
-        if type(array) is np.ndarray and source.is_plain and dtypes.travels_as_is(source.dtype):
+        if not source.on_device and source.is_plain and dtypes.travels_as_is(source.dtype):
             arguments = Arguments(collective, op, algorithm, source.owner.dtype)
             call.on_start = lambda: self._add_shortcut(arguments, request, source.size, call)
         return call

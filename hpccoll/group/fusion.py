@@ -9,6 +9,7 @@ from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, check_writable, host_buffer
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.extent import detail_of
+from hpccoll.engine.layout import BUCKET_BYTES
 from hpccoll.engine.operation import Job
 from hpccoll.engine.staging import Stage
 from hpccoll.group.call import Call
@@ -16,7 +17,6 @@ from hpccoll.group.elementwise import Elementwise
 from hpccoll.group.planner import meeting
 from hpccoll.group.request import Request, check_request
 
-BUCKET_BYTES = 1024 * 1024  # stays in the cache between packing, reducing and unpacking
 DEVICE_BUCKET_BYTES = 32 * BUCKET_BYTES
 
 

@@ -5,19 +5,32 @@ It makes the same calls as `FusedCall`, since other ranks may be taking that pat
 
 import ctypes
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from hpccoll.arrays.buffer import host_buffer
-from hpccoll.arrays.dtypes import REDUCIBLE
+from hpccoll.arrays.dtypes import REDUCIBLE, DType
 from hpccoll.engine.endpoint import Endpoint
-from hpccoll.engine.layout import Bucket, Move
+from hpccoll.engine.layout import BUCKET_BYTES, Bucket, Move
 from hpccoll.group.call import Launcher
 from hpccoll.group.dispatch import Dispatcher
 from hpccoll.group.elementwise import Elementwise
-from hpccoll.group.fusion import BUCKET_BYTES, bucket_bounds, bucket_detail, check_bucket
+from hpccoll.group.fusion import bucket_bounds, bucket_detail, check_bucket
 from hpccoll.group.memo import Memo
+
+MEASURE, PACK, UNPACK = Move.MEASURE.value, Move.PACK.value, Move.UNPACK.value
+
+
+@dataclass
+class _Part:
+    """One bucket of a call."""
+
+    members: slice
+    flat: Any  # where they are packed, or None for an array that travels alone
+    detail: int
+    launcher: Launcher | None = None
 
 
 class LeanFusion:
@@ -28,9 +41,11 @@ class LeanFusion:
         self._elementwise = elementwise
         self._launch = dispatcher.launch
         self._move_bucket = endpoint.shortcuts.builtin("move_bucket")
-        self._memory = np.empty(BUCKET_BYTES, np.uint8)
+        shared = endpoint.host.mailboxes.bucket() if endpoint.host.mailboxes else None
+        self._memory = np.empty(BUCKET_BYTES, np.uint8) if shared is None else shared
         self._bucket = Bucket(address=self._memory.ctypes.data)
-        self._launchers: Memo[Hashable, Launcher | None] = Memo()
+        self._bucket_address = ctypes.addressof(self._bucket)
+        self._parts: Memo[Hashable, list[_Part]] = Memo()
 
     def run(self, arrays: list[Any], op: str, algorithm: Any) -> bool:
         """Return False, having done nothing, if this is not that case."""
@@ -38,36 +53,45 @@ class LeanFusion:
             return False
         if not self._endpoint.queues.is_idle():  # an unfinished call may yet write these arrays
             return False
+        self._endpoint.check_usable()  # or the bucket may be gone
         dtype = arrays[0].dtype
         lengths = np.empty(len(arrays), np.int64)
         self._bucket.dtype, self._bucket.itemsize = id(dtype), dtype.itemsize
-        if self._move(Move.MEASURE, arrays, lengths):
+        if self._move(MEASURE, arrays, lengths):
             return False
 
-        for start, stop, elements in bucket_bounds(lengths, BUCKET_BYTES // dtype.itemsize):
-            members = arrays[start:stop]
-            if len(members) == 1:
-                self._reduce(members[0], lengths[start:stop], len(arrays), op, algorithm)
-                continue
-            self._move(Move.PACK, members, None)
-            flat = self._memory[: elements * dtype.itemsize].view(dtype)
-            self._reduce(flat, lengths[start:stop], len(arrays), op, algorithm)
-            self._move(Move.UNPACK, members, None)
+        key = (dtype, op, algorithm, lengths.tobytes())
+        parts = self._parts.get(key)
+        if parts is None:
+            parts = self._parts[key] = self._cut(lengths, dtype)
+        for part in parts:
+            members = arrays[part.members]
+            flat = members[0] if part.flat is None else part.flat
+            if part.flat is not None:
+                self._move(PACK, members, None)
+            if not (part.launcher and self._launch(part.launcher, flat, flat)):
+                part.launcher = self._reduce(flat, part.detail, op, algorithm)
+            if part.flat is not None:
+                self._move(UNPACK, members, None)
         return True
 
-    def _move(self, move: Move, arrays: list[Any], lengths: Any) -> int:
-        self._bucket.move = move
-        return self._move_bucket(ctypes.addressof(self._bucket), arrays, lengths)
+    def _cut(self, lengths: Any, dtype: DType) -> list[_Part]:
+        parts = []
+        for start, stop, elements in bucket_bounds(lengths, BUCKET_BYTES // dtype.itemsize):
+            is_alone = stop - start == 1
+            flat = None if is_alone else self._memory[: elements * dtype.itemsize].view(dtype)
+            detail = bucket_detail(lengths[start:stop], len(lengths))
+            parts.append(_Part(slice(start, stop), flat, detail))
+        return parts
 
-    def _reduce(self, flat: Any, lengths: Any, array_count: int, op: str, algorithm: Any) -> None:
-        key = (flat.dtype, op, algorithm, lengths.tobytes(), array_count)
-        launcher = self._launchers.get(key)
-        if launcher and self._launch(launcher, flat, flat):
-            return
+    def _move(self, move: int, arrays: list[Any], lengths: Any) -> int:
+        self._bucket.move = move
+        return self._move_bucket(self._bucket_address, arrays, lengths)
+
+    def _reduce(self, flat: Any, detail: int, op: str, algorithm: Any) -> Launcher | None:
         buffer = host_buffer(flat)
         with self._endpoint.refusing_on_error():
             request = check_bucket(buffer, op, algorithm, self._endpoint.host.size)
-            detail = bucket_detail(lengths, array_count)
             call = self._elementwise.call(request, buffer, buffer, detail)
         self._endpoint.run(call.job())
-        self._launchers[key] = call.launcher()
+        return call.launcher()

@@ -39,7 +39,7 @@ class Repeats:
         self._dispatcher = dispatcher
         self._launch = endpoint.shortcuts.launch
         self._known: Memo[Hashable, Known] = Memo()
-        self._exchanges: Memo[int, Exchange] = Memo()
+        self._last_all_to_all: Memo[Hashable, tuple[Exchange, bytes, Known]] = Memo()
         self._barrier: Launcher | None = None
 
     def barrier(self) -> None:
@@ -63,17 +63,30 @@ class Repeats:
 
     def all_to_all(self, x: Any, out: Any) -> Any:
         """Other ranks may have different numbers of rows, so the counts are always exchanged."""
-        exchange = self._exchanges.get(len(x))
-        try:
-            if exchange is not None:
-                launcher, sent, received = exchange
-                status = self._launch(launcher.address, sent, received)
-            if exchange is None or (status and not self._dispatcher.has_finished(status)):
-                received = self._exchange_counts(len(x))
-        except BaseException as error:
-            self._endpoint.interrupt(error)
-            raise
-        return self.call("all_to_all", x, out, received.tobytes())
+        key = (x.shape, x.dtype)
+        last = self._last_all_to_all.get(key)
+        if last is None:
+            exchange = self._exchange_counts(len(x))
+        else:
+            exchange, expected, (address, shape, _) = last
+            try:
+                status = self._launch(exchange.launcher.address, exchange.sent, exchange.received)
+                if status and not self._dispatcher.has_finished(status):
+                    exchange = self._exchange_counts(len(x))
+                elif exchange.received.tobytes() == expected:
+                    result = np.empty(shape or (), x.dtype) if out is None else out
+                    status = self._launch(address, x, result)
+                    if not status or self._dispatcher.has_finished(status):
+                        return result
+            except BaseException as error:
+                self._endpoint.interrupt(error)
+                raise
+
+        counts = exchange.received.tobytes()
+        result = self.call("all_to_all", x, out, counts)
+        if known := self._known.get(("all_to_all", *key, counts)):
+            self._last_all_to_all[key] = (exchange, counts, known)
+        return result
 
     def _learn(self, key: Hashable, name: str, x: Any, out: Any, choice: Any) -> Any:
         keyword = {"reduce_scatter": "op", "gather": "root", "all_to_all": "recv_counts"}.get(name)
@@ -87,14 +100,13 @@ class Repeats:
             self._known[key] = Known(launcher.address, shape, launcher)
         return call.result()
 
-    def _exchange_counts(self, rows: int) -> Any:
+    def _exchange_counts(self, rows: int) -> Exchange:
         sent = np.array(split_evenly(rows, self._endpoint.host.size), COUNT_DTYPE)
         received = np.empty_like(sent)
         recipe = self._recipes.rows.exchange_of_counts
         launcher = self._run(recipe, "all_to_all (counts)", "all_to_all", sent, received).launcher()
         assert launcher is not None
-        self._exchanges[rows] = Exchange(launcher, sent, received)
-        return received
+        return Exchange(launcher, sent, received)
 
     def _run(self, recipe: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
         with self._endpoint.refusing_on_error():

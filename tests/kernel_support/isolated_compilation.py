@@ -49,11 +49,6 @@ def test_first_compilation_survives_numpy_without_row_stack(monkeypatch):
     assert not hasattr(np, "row_stack")
 
 
-@pytest.mark.parametrize("reduction", REDUCTIONS, **by_name)
-def test_two_sources(reduction, tmp_path):
-    check_kernel(reduction, 2, tmp_path)
-
-
 @pytest.mark.parametrize("capacity", CAPACITIES)
 @pytest.mark.parametrize("reduction", VARIED_REDUCTIONS[:3], **by_name)
 def test_every_capacity(reduction, capacity, tmp_path):

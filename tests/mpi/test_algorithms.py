@@ -62,7 +62,7 @@ def calls_by_rank(draw, size):
     call = Call(
         entry.collective,
         shape=(draw(st.integers(0, 4)), draw(st.integers(1, 40) | st.integers(1, 20_000))),
-        dtype=draw(st.sampled_from(DTYPES_OF_OP[op])).name,
+        dtype=draw(st.sampled_from(list(DTYPES_OF_OP[op]))).name,
         op=op,
         root=draw(st.integers(0, size - 1)),
         algorithm=draw(st.sampled_from([entry.name, None])),

@@ -25,8 +25,7 @@ def test_simulated_kernels_give_the_cpu_kernels_bits():
 
 @needs_numba_cuda
 def test_a_sample_of_kernels_compiles_and_assembles():
-    sample = "not exhaustively and not two_sources"  # the slow test covers both
-    run_isolated(COMPILATION, "-k", sample, timeout=300, NUMBA_ENABLE_CUDASIM="0")
+    run_isolated(COMPILATION, "-k", "not exhaustively", timeout=300, NUMBA_ENABLE_CUDASIM="0")
 
 
 @needs_numba_cuda

@@ -12,7 +12,6 @@ from hpccoll.config.units import parse_size
 from hpccoll.group.world import DEVICES
 from hpccoll.schedules import registry
 
-DTYPES = {dtype.name: dtype for dtype in dtypes.REDUCIBLE}
 # The names that nccl-tests uses.
 DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
 OP_ALIASES = {"avg": "mean"}
@@ -32,7 +31,13 @@ def add_command(commands: Any) -> None:
     add("-f", "--stepfactor", type=_at_least(2), default=2, help="between sizes (default: 2)")
     add("-n", "--iters", type=_at_least(1), default=20, help="samples per size (default: 20)")
     add("-w", "--warmup_iters", type=_at_least(0), default=5, help="samples not used (default: 5)")
-    add("-d", "--datatype", type=_alias(DTYPE_ALIASES), default="float32", choices=DTYPES)
+    add(
+        "-d",
+        "--datatype",
+        type=_alias(DTYPE_ALIASES),
+        default="float32",
+        choices=dtypes.REDUCIBLE.names,
+    )
     add("-o", "--op", type=_alias(OP_ALIASES), default="sum", choices=dtypes.OPS)
     add("--algorithm", type=str.lower, default="auto", help="run this one (default: auto)")
     add("--device", default="cpu", choices=DEVICES, help="where the arrays are (default: cpu)")
@@ -58,7 +63,7 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> None:
-    dtype = DTYPES[options.datatype]
+    dtype = dtypes.named(options.datatype)
     if options.minbytes > options.maxbytes:
         raise ValueError(f"-b is {options.minbytes} bytes, more than -e, {options.maxbytes}")
     if options.empty and options.device != "cpu":

@@ -6,9 +6,9 @@ import sys
 from typing import Any
 
 import hpccoll
+from hpccoll.arrays import dtypes
 from hpccoll.cli.bench import gpu
 from hpccoll.cli.bench.collectives import BENCHMARKS
-from hpccoll.cli.bench.options import DTYPES
 from hpccoll.cli.bench.report import MICROSECONDS, Report, rates
 from hpccoll.cli.bench.trial import Trial, Workload, slowest
 from hpccoll.engine.cuda.awareness import mpi_is_cuda_aware
@@ -20,7 +20,7 @@ def run(world: hpccoll.ProcessGroup, options: argparse.Namespace) -> int:
     if on_device and options.compare and not (world.config.cuda_aware or mpi_is_cuda_aware()):
         sys.exit("hpccoll bench: error: --compare on a GPU needs a CUDA-aware MPI, and this is not")
     algorithm = None if options.algorithm == "auto" else options.algorithm
-    dtype = DTYPES[options.datatype]
+    dtype = dtypes.named(options.datatype)
     workload = Workload(options.collective, dtype, options.op, algorithm, options.empty, on_device)
     report = Report(_setting(world, workload), options.compare, options.json, world.rank)
     for count in _counts(options, dtype.itemsize, world.size):

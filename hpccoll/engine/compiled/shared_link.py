@@ -23,7 +23,7 @@ from hpccoll.engine.compiled.machine import (
     load_acquire,
     store_release,
 )
-from hpccoll.engine.compiled.system import read_across
+from hpccoll.engine.compiled.system import now, read_across
 from hpccoll.engine.layout import (
     CELLS_PER_MAILBOX,
     FINGERPRINT_BYTES,
@@ -50,6 +50,9 @@ OVERWRITTEN = layout.Flag.OVERWRITTEN.value
 REPEAT = layout.Flag.REPEAT.value
 SINGLE_COPY_FAILED = layout.Status.SINGLE_COPY_FAILED.value
 WINDOW_OFFSET_MASK = (1 << WINDOW_OFFSET_BITS) - 1
+# A line comes from a core that shares the last-level cache well within this.
+DISTANT_MISS_NANOSECONDS = 70
+MISS_SMOOTHING = 4
 
 cell_at = accessor(Cell)
 claim_at = accessor(layout.Claim)
@@ -84,6 +87,20 @@ def is_released(lane: Lane, edge: Edge, sequence: int) -> bool:
         edge.released = load_acquire(edge.outbox)
         lane.awaited = edge.rank
     return edge.released >= sequence
+
+
+@compiled
+def is_distant(edge: Edge) -> bool:
+    """Time a read of the peer's count, which is due anyway. Cores move, so once is not enough."""
+    before = now()
+    released = load_acquire(edge.outbox)
+    after = now()
+    if released != edge.released:  # otherwise the line was still in this core's cache
+        edge.released = released
+        clock_cost = now() - after
+        sample = min(after - before - clock_cost, 2 * DISTANT_MISS_NANOSECONDS)
+        edge.miss_nanoseconds += (sample - edge.miss_nanoseconds) // MISS_SMOOTHING
+    return edge.miss_nanoseconds > DISTANT_MISS_NANOSECONDS
 
 
 @compiled
@@ -128,6 +145,8 @@ def send(engine: Engine, lane: Lane, edge: Edge, instruction: Instruction) -> in
         return WAITING
     nbytes = lane.span.nbytes
     form = choose_form(engine, instruction, nbytes)
+    may_stream = form == FRAME and nbytes >= program_at(engine.program).stream_from
+    past_cache = may_stream and not instruction.flags & REPEAT and is_distant(edge)
     frame = frame_at(lane.frames, lane.frame_index)
     if form == FRAME and not lane.holds_frame:
         if settle(lane, frame.readers) != DONE:
@@ -143,9 +162,7 @@ def send(engine: Engine, lane: Lane, edge: Edge, instruction: Instruction) -> in
     elif form == FRAME:
         edge.loan = frame.address + lane.span.frame_offset
         if not instruction.flags & REPEAT:
-            copy_payload(
-                edge.loan, source, nbytes, nbytes >= program_at(engine.program).stream_from
-            )
+            copy_payload(edge.loan, source, nbytes, past_cache)
         cell.payload = edge.loan - engine.shared
         add_claim(frame.readers, edge)
     else:
