@@ -262,7 +262,7 @@ class Program(ctypes.Structure):
     segment_elements: int
     lanes: int
     window_from: int  # bytes from which a message is read in its window
-    single_copy_from: int  # bytes from which the kernel copies a message
+    single_copy_from: int  # bytes of a call's longest block from which the kernel copies
     stream_from: int  # bytes from which a frame is filled past the cache
     stream_output_from: int  # bytes of a whole call from which its result would not stay cached
     writes_output: int

@@ -15,7 +15,8 @@ SHARED_MESSAGE_BYTES = 32 * KIB
 WINDOW_FROM_BYTES = 4 * KIB
 STREAM_FROM_BYTES = 4 * KIB
 STREAM_OUTPUT_FROM_BYTES = 2048 * KIB
-SINGLE_COPY_FROM_BYTES = 256 * KIB
+SINGLE_COPY_FROM_BYTES = 4096 * KIB  # once the arrays leave the cache, every copy is dear
+SINGLE_COPY_PIECE_BYTES = 256 * KIB  # repays a system call, yet as a frame still fits the cache
 SINGLE_COPY_RANKS = 2  # more readers contend for the kernel's locks on the pages
 LANES_ON_ONE_LINK = 2
 MPI_SEGMENT_BYTES = 1024 * KIB
@@ -49,7 +50,9 @@ def choose_protocol(task: Task, links: Links) -> Protocol:
     single_copy = is_exchange and links.single_copy and links.largest_node <= SINGLE_COPY_RANKS
 
     segment_bytes = FRAME_BYTES // _payloads_per_frame(task, links)
-    if not (links.mpi or single_copy):
+    if single_copy:
+        segment_bytes = min(segment_bytes, SINGLE_COPY_PIECE_BYTES)
+    elif not links.mpi:
         messages = task.chunk_count if task.cutting <= Cutting.WINDOW else 1
         segment_bytes = min(segment_bytes, SHARED_MESSAGE_BYTES * messages)
     return Protocol(

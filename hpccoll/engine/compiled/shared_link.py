@@ -136,7 +136,7 @@ def choose_form(engine: Engine, instruction: Instruction, nbytes: int) -> int:
     program = program_at(engine.program)
     if in_window and nbytes >= program.window_from:
         return WINDOW
-    return PRIVATE if nbytes >= program.single_copy_from else FRAME
+    return PRIVATE if engine.elements * program.itemsize >= program.single_copy_from else FRAME
 
 
 @compiled
