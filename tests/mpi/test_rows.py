@@ -44,6 +44,14 @@ def test_blocks_either_side_of_every_threshold(group, collective, algorithm):
         play(group, Scenario(collective, rows, root=index % group.size, algorithm=algorithm), 1)
 
 
+@pytest.mark.parametrize("collective", ["all_gather", "all_to_all"])
+def test_blocks_either_side_of_the_single_copy(world, collective):
+    if world.size != 2:
+        pytest.skip("only two ranks on a node use it")
+    for rows in limits.counts_around([limits.SINGLE_COPY_BYTES], 4):
+        play(world, Scenario(collective, rows if collective in JOINING else 2 * rows))
+
+
 @every_algorithm
 def test_one_block_of_many_segments_among_shorter_ones(group, collective, algorithm):
     longest = limits.MANY_SEGMENTS_BYTES // 8

@@ -30,6 +30,7 @@ from hpccoll.engine.layout import (
     FRAMES_PER_LANE,
     INLINE_BYTES,
     INLINE_OFFSET,
+    NEVER,
     NO_REFERENCE,
     WINDOW_OFFSET_BITS,
     Cell,
@@ -122,7 +123,7 @@ def settle(lane: Lane, claims: Stack) -> int:
 
 
 @compiled
-def choose_form(engine: Engine, instruction: Instruction, nbytes: int) -> int:
+def choose_form(engine: Engine, instruction: Instruction, nbytes: int, distant: bool) -> int:
     if nbytes <= INLINE_BYTES:
         return INLINE
     if instruction.flags & OVERWRITTEN:
@@ -136,7 +137,11 @@ def choose_form(engine: Engine, instruction: Instruction, nbytes: int) -> int:
     program = program_at(engine.program)
     if in_window and nbytes >= program.window_from:
         return WINDOW
-    return PRIVATE if engine.elements * program.itemsize >= program.single_copy_from else FRAME
+    if engine.elements * program.itemsize >= program.single_copy_from:
+        return PRIVATE
+    # Shorter blocks go to a distant core faster through streamed frames.
+    fills_a_piece = nbytes == program.segment_elements * program.itemsize
+    return PRIVATE if program.single_copy_from != NEVER and fills_a_piece and not distant else FRAME
 
 
 @compiled
@@ -144,9 +149,10 @@ def send(engine: Engine, lane: Lane, edge: Edge, instruction: Instruction) -> in
     if not is_released(lane, edge, edge.sent + 1 - CELLS_PER_MAILBOX):
         return WAITING
     nbytes = lane.span.nbytes
-    form = choose_form(engine, instruction, nbytes)
-    may_stream = form == FRAME and nbytes >= program_at(engine.program).stream_from
-    past_cache = may_stream and not instruction.flags & REPEAT and is_distant(edge)
+    # Repeats must get the same form. Only on a node of two, with none, can distance change it.
+    is_long = nbytes >= program_at(engine.program).stream_from
+    distant = is_long and not instruction.flags & REPEAT and is_distant(edge)
+    form = choose_form(engine, instruction, nbytes, distant)
     frame = frame_at(lane.frames, lane.frame_index)
     if form == FRAME and not lane.holds_frame:
         if settle(lane, frame.readers) != DONE:
@@ -162,7 +168,7 @@ def send(engine: Engine, lane: Lane, edge: Edge, instruction: Instruction) -> in
     elif form == FRAME:
         edge.loan = frame.address + lane.span.frame_offset
         if not instruction.flags & REPEAT:
-            copy_payload(edge.loan, source, nbytes, past_cache)
+            copy_payload(edge.loan, source, nbytes, distant)
         cell.payload = edge.loan - engine.shared
         add_claim(frame.readers, edge)
     else:
