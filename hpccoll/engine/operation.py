@@ -13,6 +13,7 @@ class Operation:
     """Something that has to be waited for, and whose failure breaks its group."""
 
     label: str | None = None  # None stands for the group's current collective
+    can_be_dropped = False  # nothing is in flight, and perhaps nothing ever will be
 
     def advance(self, patience: float) -> bool:
         """Work on it for about `patience` seconds at most, and return whether it is done."""

@@ -84,7 +84,9 @@ class Channel:
                 arrived.append(message)
             return bool(arrived)
 
-        yield _Wait(has_arrived, self._peer, label)
+        opening = _Wait(has_arrived, self._peer, label)
+        opening.can_be_dropped = True
+        yield opening
         header: Header = arrived[0].recv()
         self._endpoint.watch.received += 1
         if target is None:

@@ -9,11 +9,13 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from mpi4py import MPI
+
 from hpccoll.engine import scheduler
 from hpccoll.engine.layout import Entry
 from hpccoll.engine.operation import Job, Operation
 from hpccoll.engine.watch import Vigil, Watch
-from hpccoll.errors import GroupBrokenError
+from hpccoll.errors import GroupBrokenError, HpccollError
 
 COLLECTIVES = "collectives"
 
@@ -21,6 +23,7 @@ COLLECTIVES = "collectives"
 class Ticket:
     def __init__(self, job: Job | None, result: Any = None) -> None:
         self.job = job
+        self.queue: Hashable = COLLECTIVES
         self.vigil: Vigil | None = None
         self.result = result
         self.error: BaseException | None = None
@@ -48,6 +51,7 @@ class Queues:
         self._failure: BaseException | None = None
         self.waiting_thread: int | None = None
         self.when_idle: Callable[[], None] | None = None
+        self._on_the_clock: Hashable = None  # the queue whose wait can time out; None is all
         self._watch = watch
         self._entry = entry
         self._on_refusal = on_refusal
@@ -61,7 +65,11 @@ class Queues:
 
     def add(self, job: Job, queue: Hashable = COLLECTIVES) -> Ticket:
         ticket = Ticket(job)
+        ticket.queue = queue
         with self._queues_lock:
+            if self._failure is not None:  # the progress thread got there first
+                ticket.finish(error=broken_by(self._failure))
+                return ticket
             self._queues.setdefault(queue, deque()).append(ticket)
             self._entry.is_queueing = COLLECTIVES in self._queues
             scheduler.add(self)
@@ -76,12 +84,13 @@ class Queues:
 
     def wait(self, ticket: Ticket) -> Any:
         if not ticket.is_finished():
-            self._run_until(ticket.is_finished, block=True)
+            self._run_until(ticket.is_finished, block=True, on_the_clock=ticket.queue)
         self._report(ticket)
         return ticket.result
 
     def test(self, ticket: Ticket) -> bool:
-        self._run_until(ticket.is_finished, block=False)
+        # Polling a standing receive is not waiting for it.
+        self._run_until(ticket.is_finished, block=False, on_the_clock=COLLECTIVES)
         is_finished = ticket.is_finished()
         self._report(ticket)
         return is_finished
@@ -98,11 +107,12 @@ class Queues:
         return self._failure
 
     def wait_for_all(self) -> None:
-        self._run_until(self.is_idle, block=True)
+        self._run_until(self.is_idle, block=True, on_the_clock=None)
 
-    def _run_until(self, is_done: Callable[[], bool], block: bool) -> None:
+    def _run_until(self, is_done: Callable[[], bool], block: bool, on_the_clock: Hashable) -> None:
         scheduler.check_thread()
         self.waiting_thread = threading.get_ident()
+        self._on_the_clock = on_the_clock
         try:
             scheduler.run_until(is_done, self, block)
         except BaseException as error:
@@ -110,7 +120,7 @@ class Queues:
                 self.fail(error, is_reported=True)
             raise
         finally:
-            self.waiting_thread = None
+            self.waiting_thread = self._on_the_clock = None
 
     def advance(self, patience: float, is_waited_for: bool) -> None:
         if not self._turn.acquire(timeout=scheduler.BACKGROUND_PAUSE_SECONDS):
@@ -123,8 +133,11 @@ class Queues:
                     if self._remove_head(name, queue) or is_waited_for:
                         break  # the waiter may want this very call, and not the next
         except BaseException as error:
-            self.fail(error, is_reported=not isinstance(error, Exception))
-            if not isinstance(error, Exception):
+            # What a signal handler raises belongs to the wait that it struck, in whichever group.
+            is_ours = isinstance(error, HpccollError | MPI.Exception)
+            must_raise = not is_ours and threading.current_thread() is threading.main_thread()
+            self.fail(error, is_reported=must_raise and is_waited_for)
+            if must_raise:
                 raise
         finally:
             self._turn.release()
@@ -136,14 +149,15 @@ class Queues:
         self, ticket: Ticket, name: Hashable, patience: float, is_waited_for: bool
     ) -> bool:
         while not ticket.is_finished():
-            if ticket.vigil is None:
+            vigil = ticket.vigil  # a signal handler may finish the ticket at any moment
+            if vigil is None:
                 operation = self._next_operation(ticket, name)
                 ticket.vigil = None if operation is None else Vigil(operation)
-            elif ticket.vigil.operation.advance(patience):
+            elif vigil.operation.advance(patience):
                 ticket.vigil = None
-            else:
-                if ticket.vigil.is_due(is_waited_for):
-                    self._watch.look(ticket.vigil)
+            elif not ticket.is_finished():
+                if vigil.is_due(is_waited_for and self._on_the_clock in (name, None)):
+                    self._watch.look(vigil)
                 return False
         return True
 
@@ -163,6 +177,8 @@ class Queues:
     def _remove_head(self, name: Hashable, queue: deque[Ticket]) -> bool:
         """Return whether the queue is now gone."""
         with self._queues_lock:
+            if self._failure is not None:
+                return True
             queue.popleft()
             if queue:
                 return False
@@ -171,6 +187,15 @@ class Queues:
             if not self._queues:
                 scheduler.remove(self)
             return True
+
+    def drop_unmatched(self) -> None:
+        """Give up the receives that no message has come for."""
+        with self._turn:
+            for name, queue in list(self._queues.items()):
+                vigil = queue[0].vigil
+                if vigil is not None and vigil.operation.can_be_dropped:
+                    queue[0].finish()
+                    self._remove_head(name, queue)
 
     def fail(self, error: BaseException, is_reported: bool) -> None:
         """Break the group. The calls under way get `error`, and those behind them its echo."""

@@ -22,6 +22,7 @@ AT_ONCE_SECONDS = 1e-6  # one try, where several things are under way
 # Long against the wait for the GIL between turns, and short enough to hand over to a waiter.
 BACKGROUND_SECONDS = 0.005
 BACKGROUND_PAUSE_SECONDS = 0.001
+UNMATCHED_SECONDS_AT_EXIT = 2.0
 
 process = Process(patience=PATIENCE_NANOSECONDS)
 
@@ -33,8 +34,12 @@ class Busy(Protocol):
 
     def advance(self, patience: float, is_waited_for: bool) -> None: ...
 
+    def drop_unmatched(self) -> None: ...
+
 
 _busy: dict[Busy, None] = {}
+# A GPU is current per thread, so the progress thread has to be told of the program's.
+prepare_thread: Callable[[], None] | None = None
 _has_background_work = threading.Event()
 
 
@@ -89,7 +94,15 @@ def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> 
 
 def finish_all() -> None:
     """Peers may be waiting for calls that this process started and never waited for."""
-    run_until(lambda: not _busy, None, block=True)
+    deadline = time.monotonic() + UNMATCHED_SECONDS_AT_EXIT
+
+    def is_done() -> bool:
+        if time.monotonic() > deadline:
+            for group in list(_busy):
+                group.drop_unmatched()
+        return not _busy
+
+    run_until(is_done, None, block=True)
 
 
 def forget_all() -> None:
@@ -107,11 +120,15 @@ def _start_thread(_pid: int) -> None:
 
 
 def _work_in_background() -> None:
+    prepared_by = None
     while _has_background_work.wait():
         _has_background_work.clear()
         while groups := [group for group in list(_busy) if group.wants_thread]:
             if process.threads_inside > 0:  # a waiter does the work, and needs the core
                 time.sleep(BACKGROUND_PAUSE_SECONDS)
                 continue
+            if prepare_thread is not None and prepare_thread is not prepared_by:
+                prepared_by = prepare_thread
+                prepared_by()
             for group in groups:
                 group.advance(BACKGROUND_SECONDS / len(groups), is_waited_for=False)

@@ -17,7 +17,7 @@ from hpccoll.config import CollectiveConfig
 from hpccoll.engine.layout import WATCH_TAG
 from hpccoll.engine.mismatch import find_mismatch
 from hpccoll.engine.operation import Operation
-from hpccoll.engine.signature import CallRecord
+from hpccoll.engine.signature import CallRecord, encode
 from hpccoll.errors import CollectiveTimeout, GroupBrokenError, HpccollError, MismatchError
 
 FIRST_QUESTION_SECONDS = 0.2
@@ -89,6 +89,8 @@ class Watch:
         """Talk to peers about a call that is taking long, and warn or raise when it is time."""
         operation, waited = vigil.operation, vigil.waited
         awaited = operation.awaited()
+        if operation.label is not None:
+            self._check_still_there(awaited, operation.label)
         self.read_messages(awaited if operation.label is None else set())
         if waited >= vigil.next_question:
             self.ask(awaited)
@@ -104,6 +106,16 @@ class Watch:
         vigil.has_warned = True
         sys.stderr.write(f"hpccoll: {description}\n")
         sys.stderr.flush()
+
+    def _check_still_there(self, peers: set[int], label: str) -> None:
+        """Point-to-point has no fingerprints. An earlier look's news leaves a last message time."""
+        for peer in peers & self._answers.keys():
+            calls = self._answers[peer].calls
+            if calls and calls[-1].signature == encode("close"):
+                raise MismatchError(
+                    f"rank {self._comm.rank} waits in {label} for rank {peer}, "
+                    "which has closed the group or exited"
+                )
 
     def ask(self, peers: Iterable[int]) -> None:
         # One open question per peer, so that a rank that never waits does not pile them up.

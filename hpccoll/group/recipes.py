@@ -118,8 +118,11 @@ class Recipes:
             description = objects.dump(
                 (template, divide_rows("counts", given, rows_of(template), self._size))
             )
+        queued_work = self.rows.queued_work(source, out)
+        source = source and source._replace(stream=None)
 
         def after_description() -> Generator[Operation, None, Call]:
+            yield from queued_work
             content = yield from objects.broadcast(
                 self.elementwise, "scatter (counts)", description, root
             )

@@ -12,8 +12,9 @@ from hpccoll.arrays.buffer import Buffer, Template, check_apart, check_output, h
 from hpccoll.arrays.kinds import template_of
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.extent import Blocks, Extent, detail_of, extent_of_blocks
-from hpccoll.engine.operation import Operation
+from hpccoll.engine.operation import Job, Operation
 from hpccoll.engine.results import new_array
+from hpccoll.engine.staging import Stage
 from hpccoll.group.call import Call, EngineCall, Resolution
 from hpccoll.group.counts import check_counts, divide_rows, rows_of
 from hpccoll.group.memo import Memo
@@ -53,7 +54,7 @@ class Rows:
         if isinstance(counts, str):
             if counts != "auto":
                 raise ValueError(f"counts must be a sequence of integers or 'auto', not {counts!r}")
-            return self._join_after_exchange(operands, rows)
+            return self._join_after_exchange(*self.before_exchange(operands), rows)
         counts = (
             [rows] * self._size if counts is None else check_counts("counts", counts, self._size)
         )
@@ -64,7 +65,7 @@ class Rows:
     def all_to_all(self, operands: Operands, send_counts: Any, recv_counts: Any) -> Resolution:
         sent = divide_rows("send_counts", send_counts, rows_of(operands.template), self._size)
         if recv_counts is None:
-            return self._all_to_all_after_exchange(operands, sent)
+            return self._all_to_all_after_exchange(*self.before_exchange(operands), sent)
         received = check_counts("recv_counts", recv_counts, self._size)
         if sent[self._rank] != received[self._rank]:
             raise ValueError(
@@ -80,6 +81,18 @@ class Rows:
         ones = [1] * self._size
         return self.call(Operands(request, template_of(ours, source), source, theirs), ones, ones)
 
+    def before_exchange(self, operands: Operands) -> tuple[Operands, Job]:
+        """Note what is queued on the GPU now: the exchange may end under another current stream."""
+        x = operands.x
+        if x is None or not x.on_device:
+            return operands, self.queued_work(None, None)
+        return operands._replace(x=x._replace(stream=None)), self.queued_work(x, operands.out)
+
+    def queued_work(self, x: Buffer | None, out: Any) -> Job:
+        target = None if out is None else describe(out, "out")
+        on_gpu = [buffer for buffer in (x, target) if buffer and buffer.on_device]
+        return Stage(self._endpoint.comm, on_gpu).ready()
+
     def _exchange(
         self, operands: Operands, collective: str, counts: list[int]
     ) -> Generator[Operation, None, list[int]]:
@@ -90,14 +103,16 @@ class Rows:
         return list(theirs.tolist())
 
     def _join_after_exchange(
-        self, operands: Operands, rows: int
+        self, operands: Operands, queued_work: Job, rows: int
     ) -> Generator[Operation, None, Call]:
+        yield from queued_work
         counts = yield from self._exchange(operands, "all_gather", [rows])
         return self.call(operands, counts, counts)
 
     def _all_to_all_after_exchange(
-        self, operands: Operands, sent: list[int]
+        self, operands: Operands, queued_work: Job, sent: list[int]
     ) -> Generator[Operation, None, Call]:
+        yield from queued_work
         received = yield from self._exchange(operands, "all_to_all", sent)
         return self.call(operands, sent, received)
 

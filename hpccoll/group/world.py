@@ -48,4 +48,8 @@ def _init_with_gpu(config: CollectiveConfig | None) -> ProcessGroup:
     world = init(config)
     if local_rank is None:
         devices.select(world.local_rank)
+
+    from hpccoll.engine.cuda import gpu  # imports MPI
+
+    gpu.lend_to_progress_thread()
     return world

@@ -139,3 +139,11 @@ def test_point_to_point(gpu, group, monkeypatch):
     from_host = group.sendrecv(own, after, gpu.put(np.zeros_like(own)), before)
     assert_array_equal(gpu.get(from_host), theirs)
     assert_array_equal(group.sendrecv(gpu.put(own), after, np.zeros_like(own), before), theirs)
+
+
+def test_a_call_that_exchanges_counts_first_sees_the_work_queued_before_it(gpu, group):
+    x = gpu.put(np.zeros(10, np.float32))
+    with gpu.slowly_writing(x, whole_numbers(group.rank, 10)):
+        work = group.all_gather(x, counts="auto", async_op=True)
+    expected = np.concatenate([whole_numbers(rank, 10) for rank in range(group.size)])
+    assert_array_equal(gpu.get(work.wait()), expected)

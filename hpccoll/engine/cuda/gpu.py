@@ -1,15 +1,28 @@
 """The GPU that a call's arrays are on, and the local work of a call: waits, copies and memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 
 from mpi4py import MPI
 
 from hpccoll.arrays.buffer import Buffer
+from hpccoll.engine import scheduler
 from hpccoll.engine.cuda import runtime
-from hpccoll.engine.cuda.runtime import Memory
+from hpccoll.engine.cuda.runtime import Memory, Runtime
 from hpccoll.engine.cuda.workspace import pool_of
 from hpccoll.engine.layout import UNUSED_TAG
 from hpccoll.engine.operation import Job, Stepped, Steps
+
+
+@cache
+def _selector(cuda: Runtime, device: int) -> Callable[[], None]:
+    return partial(cuda.select_device, device)
+
+
+def lend_to_progress_thread() -> None:
+    """Have arrays that it allocates land on the GPU that is current here."""
+    cuda = runtime.load()
+    scheduler.prepare_thread = _selector(cuda, cuda.current_device())
 
 
 class Gpu:
@@ -23,6 +36,7 @@ class Gpu:
             raise ValueError(f"a call's arrays must be on one GPU, but these are on {devices}")
         device = devices.pop() if devices else None
         self.device = self.cuda.current_device() if device is None else device
+        scheduler.prepare_thread = _selector(self.cuda, self.device)
         self.pool = pool_of(self.cuda, self.device)
 
     def after_queued_work(self, buffers: Iterable[Buffer]) -> Job:

@@ -1,0 +1,69 @@
+"""Point-to-point calls that are never matched, or not for a long time."""
+
+import signal
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import hpccoll
+from hpccoll import CollectiveConfig, MismatchError, ProcessGroup
+from support.jobs import assert_finished, in_job, run_function
+
+SOONER_THAN_ANY_TIMEOUT = 60
+
+
+def exit_while_a_peer_waits(peer_call):
+    world = hpccoll.init()
+    if world.rank == 0:
+        if peer_call == "barrier":
+            world.recv(None, 1, async_op=True)
+        sys.exit(1)
+    world.barrier() if peer_call == "barrier" else world.recv(None, 0)
+
+
+@pytest.mark.parametrize("peer_call", ["barrier", "recv"])
+def test_an_exit_ends_the_job(peer_call):
+    job = run_function(2, exit_while_a_peer_waits, peer_call)
+    assert job.status != 0, job
+    assert "MismatchError" in job.stderr, job
+
+
+@in_job(2)
+def test_a_standing_receive_does_not_time_out():
+    group = ProcessGroup(hpccoll.init().comm, CollectiveConfig(timeout=1))
+    peer = 1 - group.rank
+    listener = group.recv(None, peer, async_op=True)
+    for step in range(30):
+        time.sleep(0.1 * (step % 2 == group.rank))
+        assert not listener.done()
+        group.barrier()
+    group.send(np.ones(1), peer)
+    assert listener.wait() == 1
+
+
+def send_to_a_closing_rank():
+    group = ProcessGroup(hpccoll.init().comm, CollectiveConfig(timeout=SOONER_THAN_ANY_TIMEOUT))
+    with pytest.raises(MismatchError, match=r"send\(tag=0\) for rank 1, which has closed"):
+        group.send(np.ones(100_000), 1) if group.rank == 0 else group.close()
+
+
+def interrupt_one_group_while_another_is_busy():
+    def give_up(*_):
+        raise InterruptedError
+
+    world = hpccoll.init()
+    waiting, other = ProcessGroup(world.comm), ProcessGroup(world.comm)
+    if world.rank == 0:
+        other.recv(None, 1, async_op=True)
+        signal.signal(signal.SIGVTALRM, give_up)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+        with pytest.raises(InterruptedError):
+            waiting.barrier()
+    world.barrier()
+
+
+@pytest.mark.parametrize("job", [send_to_a_closing_rank, interrupt_one_group_while_another_is_busy])
+def test_the_error_reaches_the_waiting_call(job):
+    assert_finished(run_function(2, job), 2)
