@@ -28,14 +28,11 @@ LINE_BYTES = 128
 # Chunks are multiples of this many elements, so that every one starts on a 128-bit boundary.
 CHUNK_GRANULE = 16
 HISTORY_LENGTH = 64
-SIZE_CLASSES = 64  # a count's size class is its bit length
 
 WINDOW_SLOTS = 1024
 GROUP_SLOT = 0  # each group's own shared memory is a window too, for the sake of its buckets
 WINDOW_OFFSET_BITS = 48  # a reference into a window is its slot, followed by this many bits
 NO_REFERENCE = -1
-NO_ARRAY = -1  # in place of an element count
-NO_ROOT = -1
 NEVER = 2**62  # a threshold that no message reaches
 
 # On the MPI link, the first message of a call on each edge is a greeting: the call's fingerprint,
@@ -80,12 +77,6 @@ class Cutting(IntEnum):
 
 
 _EVEN, _WINDOW = Cutting.EVEN.value, Cutting.WINDOW.value  # as Numba likes them
-
-
-class Move(IntEnum):
-    MEASURE = 0  # check the arrays, and write their element counts to `lengths`
-    PACK = 1
-    UNPACK = 2
 
 
 class Opcode(IntEnum):
@@ -324,91 +315,6 @@ class Engine(ctypes.Structure):
 
 
 @struct
-class Shortcut(ctypes.Structure):
-    """A program, filed under the identities of the Python arguments that led to it."""
-
-    next: int
-    collective: int
-    op: int
-    root: int  # by value
-    algorithm: int
-    dtype: int
-    fewest_elements: int
-    most_elements: int
-    units_per_element: int  # a program that only moves data counts in bytes
-    program: int
-
-
-@struct
-class Prepared(ctypes.Structure):
-    """A program with its lengths fixed, which only needs arrays that fit."""
-
-    program: int
-    units: int
-    dtype: int
-    itemsize: int
-    input_elements: int
-    output_elements: int
-    allows_in_place: int
-
-
-@struct
-class Process(ctypes.Structure):
-    """What all groups of a process share. It is only touched under the GIL."""
-
-    patience: int  # nanoseconds that one call may keep the others waiting
-    threads_inside: int
-    is_exclusive: int  # MPI lets only one thread in at a time
-
-
-@struct
-class Entry(ctypes.Structure):
-    engine: int
-    run: int
-    process: int
-    is_queueing: int  # earlier calls are unfinished, so a new one must take its turn
-    ndarray: int
-    long: int  # the type `int`
-    none: int
-    in_flight: int  # a list, to which the arrays of an unfinished call are added
-    shortcuts: int  # for each size class of element counts, the first Shortcut of a list
-
-
-@struct
-class EntryArguments(ctypes.Structure):
-    collective: int
-    x: int
-    out: int
-    op: int
-    root: int
-    algorithm: int
-
-
-@struct
-class LaunchArguments(ctypes.Structure):
-    prepared: int
-    x: int
-    out: int
-
-
-@struct
-class Bucket(ctypes.Structure):
-    """One buffer that holds a list of arrays, end to end."""
-
-    address: int
-    dtype: int
-    itemsize: int
-    move: int
-
-
-@struct
-class BucketArguments(ctypes.Structure):
-    bucket: int
-    arrays: int
-    lengths: int
-
-
-@struct
 class Timespec(ctypes.Structure):
     seconds: int
     nanoseconds: int
@@ -419,26 +325,6 @@ class IoVector(ctypes.Structure):
     address: int
     nbytes: int
 
-
-@struct
-class ArrayHeader(ctypes.Structure):
-    """NumPy's PyArrayObject. `ndim` and `flags` are C ints, followed by padding."""
-
-    references: int
-    type: int
-    data: int
-    ndim: int
-    shape: int
-    strides: int
-    base: int
-    dtype: int
-    flags: int
-
-
-C_INT_MASK = 0xFFFFFFFF
-ARRAY_C_CONTIGUOUS = 0x1
-ARRAY_ALIGNED = 0x100
-ARRAY_WRITEABLE = 0x400
 
 # How long compiled code keeps control before Python gets to see signals and deadlines.
 PATIENCE_NANOSECONDS = 50_000_000

@@ -12,7 +12,7 @@ from typing import Any
 from mpi4py import MPI
 
 from hpccoll.engine import scheduler
-from hpccoll.engine.layout import Entry
+from hpccoll.engine.entry_layout import Entry
 from hpccoll.engine.operation import Job, Operation
 from hpccoll.engine.watch import Vigil, Watch
 from hpccoll.errors import GroupBrokenError, HpccollError

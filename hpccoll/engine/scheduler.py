@@ -13,7 +13,8 @@ from typing import Protocol
 
 from mpi4py import MPI
 
-from hpccoll.engine.layout import BRIEF_NANOSECONDS, PATIENCE_NANOSECONDS, Process
+from hpccoll.engine.entry_layout import Process
+from hpccoll.engine.layout import BRIEF_NANOSECONDS, PATIENCE_NANOSECONDS
 
 NANOSECONDS = 1e9
 PATIENCE_SECONDS = PATIENCE_NANOSECONDS / NANOSECONDS

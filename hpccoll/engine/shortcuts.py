@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpccoll.engine import layout, machine_code, scheduler
+from hpccoll.engine import entry_layout, machine_code, scheduler
 from hpccoll.engine.assembler import HostProgram
-from hpccoll.engine.layout import SIZE_CLASSES, ArrayHeader, Entry, Shortcut, Status
+from hpccoll.engine.entry_layout import SIZE_CLASSES, ArrayHeader, Entry, Shortcut
+from hpccoll.engine.layout import Status
 
 MOST_SHORTCUTS = 256
 METH_FASTCALL = 0x80
@@ -74,7 +75,7 @@ class Shortcuts:
         size_class = counts.start.bit_length()
         shortcut = Shortcut(
             next=self._heads[size_class],
-            root=layout.NO_ROOT if root is None else root,
+            root=entry_layout.NO_ROOT if root is None else root,
             fewest_elements=counts.start,
             most_elements=counts[-1],
             units_per_element=units,
@@ -119,13 +120,13 @@ def array_header_is_as_expected() -> bool:
 
 def _header_matches(array: np.ndarray[Any, Any]) -> bool:
     header = ArrayHeader.from_address(id(array))
-    seen = (header.type, header.data, header.dtype, header.ndim & layout.C_INT_MASK)
+    seen = (header.type, header.data, header.dtype, header.ndim & entry_layout.C_INT_MASK)
     if seen != (id(np.ndarray), array.ctypes.data, id(array.dtype), array.ndim):
         return False
     flags = {
-        layout.ARRAY_C_CONTIGUOUS: array.flags.c_contiguous,
-        layout.ARRAY_ALIGNED: array.flags.aligned,
-        layout.ARRAY_WRITEABLE: array.flags.writeable,
+        entry_layout.ARRAY_C_CONTIGUOUS: array.flags.c_contiguous,
+        entry_layout.ARRAY_ALIGNED: array.flags.aligned,
+        entry_layout.ARRAY_WRITEABLE: array.flags.writeable,
     }
     shape = tuple((ctypes.c_int64 * array.ndim).from_address(header.shape))
     return shape == array.shape and all(bool(header.flags & f) == on for f, on in flags.items())

@@ -11,9 +11,9 @@ from hpccoll.engine.assembler import HostProgram
 from hpccoll.engine.cuda.executor import DeviceCall
 from hpccoll.engine.cuda.messages import Messenger
 from hpccoll.engine.endpoint import Endpoint
+from hpccoll.engine.entry_layout import NO_ARRAY, Prepared
 from hpccoll.engine.extent import Extent, detail_of
 from hpccoll.engine.host_call import HostCall
-from hpccoll.engine.layout import NO_ARRAY, Prepared
 from hpccoll.engine.operation import Job, Operation
 from hpccoll.engine.staging import Stage
 from hpccoll.group.planner import AnyProgram

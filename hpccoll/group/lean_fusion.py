@@ -13,7 +13,8 @@ import numpy as np
 from hpccoll.arrays.buffer import host_buffer
 from hpccoll.arrays.dtypes import REDUCIBLE, DType
 from hpccoll.engine.endpoint import Endpoint
-from hpccoll.engine.layout import BUCKET_BYTES, Bucket, Move
+from hpccoll.engine.entry_layout import Bucket, Move
+from hpccoll.engine.layout import BUCKET_BYTES
 from hpccoll.group.call import Launcher
 from hpccoll.group.dispatch import Dispatcher
 from hpccoll.group.elementwise import Elementwise

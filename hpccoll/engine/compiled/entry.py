@@ -4,7 +4,7 @@ Each is a METH_FASTCALL function, bound to the address of an `Entry`, that retur
 decline whatever they have not been prepared for, and whatever might be an error.
 """
 
-from hpccoll.engine import layout
+from hpccoll.engine import entry_layout, layout
 from hpccoll.engine.compiled.common import DONE, WAITING, copy_payload, engine_at, program_at
 from hpccoll.engine.compiled.machine import (
     accessor,
@@ -16,39 +16,39 @@ from hpccoll.engine.compiled.machine import (
     store,
     two_stack_words,
 )
-from hpccoll.engine.layout import (
+from hpccoll.engine.entry_layout import (
     ARRAY_ALIGNED,
     ARRAY_C_CONTIGUOUS,
     ARRAY_WRITEABLE,
     C_INT_MASK,
     NO_ARRAY,
     NO_ROOT,
-    RESUME,
     ArrayHeader,
     BucketArguments,
     Entry,
     EntryArguments,
     LaunchArguments,
 )
+from hpccoll.engine.layout import RESUME
 
 DECLINED = layout.Status.DECLINED.value
 IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
-PACK = layout.Move.PACK.value
-UNPACK = layout.Move.UNPACK.value
+PACK = entry_layout.Move.PACK.value
+UNPACK = entry_layout.Move.UNPACK.value
 PLAIN = ARRAY_C_CONTIGUOUS | ARRAY_ALIGNED
 # A shorter call is over in microseconds, too soon to be worth releasing the GIL for.
 LONG_CALL_BYTES = 64 * 1024
 
 arguments_at = accessor(EntryArguments)
 array_at = accessor(ArrayHeader)
-bucket_at = accessor(layout.Bucket)
+bucket_at = accessor(entry_layout.Bucket)
 bucket_arguments_at = accessor(BucketArguments)
 entry_at = accessor(Entry)
 launch_arguments_at = accessor(LaunchArguments)
-prepared_at = accessor(layout.Prepared)
-process_at = accessor(layout.Process)
-shortcut_at = accessor(layout.Shortcut)
+prepared_at = accessor(entry_layout.Prepared)
+process_at = accessor(entry_layout.Process)
+shortcut_at = accessor(entry_layout.Shortcut)
 long_as_address = c_function("PyLong_AsVoidPtr")
 list_append = c_function("PyList_Append")
 list_item = c_function("PyList_GetItem")
