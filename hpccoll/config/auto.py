@@ -1,4 +1,4 @@
-"""What "auto" means. The choices for shared memory were measured on 2 to 16 ranks."""
+"""What "auto" means. docs/algorithms.md says which choices were measured."""
 
 from typing import NamedTuple
 
