@@ -11,6 +11,7 @@ from hpccoll.config.fields import FIELD_NAMES, convert_field
 from hpccoll.config.names import find_name, is_misspelling, nearest_name
 from hpccoll.errors import ConfigError
 
+TRACE_VARIABLE = "HPCCOLL_TRACE"
 _PREFIX = "HPCCOLL_"
 _FILE_NAME = "config"
 _NAMES = (_FILE_NAME, *FIELD_NAMES)
@@ -37,6 +38,11 @@ def config_from_environment(*, with_layout: bool) -> CollectiveConfig:
     if not with_layout:
         overrides.update(num_devices=None, num_nodes=None)
     return replace(config, **overrides)
+
+
+def trace_directory() -> str:
+    """Return where to record calls, or "". It is no field, since ranks need not agree on it."""
+    return _value_of(TRACE_VARIABLE) if TRACE_VARIABLE in os.environ else ""
 
 
 def _find_variables() -> dict[str, str]:
@@ -66,7 +72,7 @@ def _value_of(variable: str) -> str:
 
 def _warn_if_misspelt(variable: str, typed: str) -> None:
     # Other variables share the prefix: HPCCOLL_CACHE_DIR, say, or a site's HPCCOLL_ROOT.
-    nearest = nearest_name(typed, _NAMES)
-    if is_misspelling(typed, nearest):
+    nearest = nearest_name(typed, (*_NAMES, TRACE_VARIABLE.removeprefix(_PREFIX)))
+    if variable != TRACE_VARIABLE and is_misspelling(typed, nearest):
         message = f"{variable} is ignored; did you mean {_PREFIX}{nearest.upper()}?"
         warnings.warn(message, stacklevel=1)

@@ -1,5 +1,6 @@
 """Owns the memory that the compiled engine works on, and starts and resumes its calls."""
 
+import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,13 +26,16 @@ from hpccoll.engine.layout import (
 from hpccoll.engine.mailboxes import Mailboxes, has_message
 from hpccoll.engine.node import Node
 from hpccoll.engine.scratch import round_up
-from hpccoll.engine.signature import CallRecord
+from hpccoll.engine.signature import CallRecord, encode
+from hpccoll.engine.trace import start_trace
+from hpccoll.engine.trace_format import Kind
 from hpccoll.engine.windows import WindowTable
 
 # Some microseconds: long enough to outlast a message's flight, short against a time slice.
 SPINS = 400
 # A round has at most two messages for a peer, and over MPI a greeting before them.
 MESSAGES_PER_PEER = 3
+CLOSE = encode("close")
 
 _RunFunction = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
 
@@ -55,6 +59,8 @@ class HostEngine:
         self._windows = WindowTable(node, shared)
         self._history = (Fingerprint * HISTORY_LENGTH)()
         self._lanes = (Lane * LANES)(*(self._new_lane(index) for index in range(LANES)))
+        self.trace = start_trace(comm)
+        self._is_waiting_in_close = False
         self.state = Engine(
             size=comm.size,
             spins=0 if node.oversubscribed else SPINS,
@@ -63,6 +69,7 @@ class HostEngine:
             shared=shared.address,
             windows=ctypes.addressof(self._windows.stack),
             mpi=machine_code.mpi_bindings(comm, self._allocate(layout.MPI_STATUS_BYTES)),
+            trace=self._keep([self.trace.new_pen()]) if self.trace else 0,
         )
         self.address = ctypes.addressof(self.state)
 
@@ -81,11 +88,39 @@ class HostEngine:
         return int(self._run(self.address, program, source, target, units, patience))
 
     def record(self, signature: int, nbytes: int = 0, detail: int = 0) -> None:
+        """Number and fingerprint a call that sends nothing."""
+        self.begin_elsewhere(signature, nbytes, detail, traced_bytes=nbytes)
+        if not (signature == CLOSE and self._is_waiting_in_close):
+            self.end_elsewhere()
+
+    def begin_elsewhere(self, signature: int, nbytes: int, detail: int, traced_bytes: int) -> None:
         """Number and fingerprint a call that this engine does not carry."""
         nothing = layout.Program(
-            signature=signature, detail=detail, itemsize=1, window_from=layout.NEVER
+            signature=signature,
+            detail=detail,
+            itemsize=1,
+            window_from=layout.NEVER,
+            runs_elsewhere=True,
         )
         self.run(ctypes.addressof(nothing), 0, 0, nbytes, patience=0)
+        if self.trace is not None:
+            self.trace.call(Kind.CALL_BEGIN, self.state.fingerprint, traced_bytes)
+
+    def end_elsewhere(self) -> None:
+        if self.trace is not None:
+            self.trace.call(Kind.CALL_END, self.state.fingerprint, 0)
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """Surround a `close()` that waits for the peers, so that its trace covers the wait."""
+        was_closed = self.state.fingerprint.signature == CLOSE
+        self._is_waiting_in_close = True
+        try:
+            yield
+        finally:
+            self._is_waiting_in_close = False
+        if self.state.fingerprint.signature == CLOSE and not was_closed:
+            self.end_elsewhere()
 
     def recent_calls(self) -> list[CallRecord]:
         return sorted(copy_record(entry) for entry in self._history if entry.number > 0)

@@ -257,6 +257,7 @@ class Program(ctypes.Structure):
     stream_from: int  # bytes from which a frame is filled past the cache
     stream_output_from: int  # bytes of a whole call from which its result would not stay cached
     writes_output: int
+    runs_elsewhere: int  # the engine only numbers the call, and Python traces it
 
     cutting: int
     # The rest describes one call's blocks, in a copy of the program made for that call.
@@ -297,6 +298,7 @@ class Engine(ctypes.Structure):
     shared: int  # the node's mapping of mailboxes and frames
     windows: int  # a Stack of Window, indexed by slot
     mpi: Mpi
+    trace: int  # a trace_layout.Pen, or 0
 
     fingerprint: Fingerprint
     program: int

@@ -19,6 +19,7 @@ from hpccoll.engine.operation import Job, Stepped, Steps
 from hpccoll.engine.requests import raw_bytes
 from hpccoll.engine.results import new_array
 from hpccoll.engine.staging import Stage
+from hpccoll.engine.trace_format import Kind
 from hpccoll.errors import MismatchError
 
 # Within any MPI's counts, and small enough to stage through pooled pinned memory.
@@ -60,6 +61,7 @@ class Channel:
 
         def body(source: Buffer | None, _target: Buffer | None) -> Job:
             assert source is not None
+            self._trace(Kind.SEND_BEGIN, source.nbytes)
             is_short = not source.on_device and source.nbytes <= GREETING_PAYLOAD_BYTES
             payload = ctypes.string_at(source.address, source.nbytes) if is_short else None
             request = self._comm.isend(Header(template, payload), self._peer, self._tag)
@@ -67,6 +69,7 @@ class Channel:
             yield _Wait(request.Test, self._peer, label)
             if not is_short:
                 yield from self._move(stage, source, label, is_outgoing=True)
+            self._trace(Kind.SEND_END, source.nbytes)
 
         return stage.run(x, None, body, is_elementwise=True)
 
@@ -84,6 +87,7 @@ class Channel:
                 arrived.append(message)
             return bool(arrived)
 
+        self._trace(Kind.RECEIVE_BEGIN, target.nbytes if target else 0)
         opening = _Wait(has_arrived, self._peer, label)
         opening.can_be_dropped = True
         yield opening
@@ -105,7 +109,12 @@ class Channel:
                 ctypes.memmove(plain.address, header.payload, plain.nbytes)
 
         yield from stage.run(None, target, body, is_elementwise=True)
+        self._trace(Kind.RECEIVE_END, target.nbytes)
         return x
+
+    def _trace(self, kind: Kind, nbytes: int) -> None:
+        if trace := self._endpoint.host.trace:
+            trace.message(kind, self._peer, self._user_tag, nbytes)
 
     def _check(self, sent: Template, target: Buffer) -> None:
         count = math.prod(sent.shape)

@@ -1,7 +1,7 @@
 """What ranks must agree on about a call, packed in one word, and put back into words."""
 
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType, named
 from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES
@@ -63,6 +63,15 @@ def encode(
 def with_counts(signature: int, detail: int) -> int:
     """Add a few bits of a call's `detail`, so that a mismatch in it shows in the message."""
     return signature | (detail % ((1 << _FIELD_BITS["counts"]) - 1) + 1 if detail else 0)
+
+
+def legend() -> dict[str, Any]:
+    """Return what a stored trace needs to decode signatures, once these codes have changed."""
+    return {
+        "bits": list(_FIELD_BITS.items()),
+        "names": {"call": CALLS, "op": _OPS, "algorithm": _ALGORITHMS, "dtype": REDUCIBLE.names},
+        "with_arrays": _WITH_ARRAYS,
+    }
 
 
 def _dtype_code(dtype: DType) -> int:

@@ -106,7 +106,8 @@ class Membership:
         return MPI.Intracomm(comm), config, Origin(parent=self.topology, parent_rank=rank)
 
     def close(self, user_comm: MPI.Intracomm) -> None:
-        self.endpoint.close()
+        with self.endpoint.host.closing():
+            self.endpoint.close()
         windows.release_dropped()
         if self._free_user_comm is not None and self._free_user_comm.detach():
             user_comm.free()

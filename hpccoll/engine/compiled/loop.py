@@ -21,6 +21,7 @@ from hpccoll.engine.compiled.common import (
 )
 from hpccoll.engine.compiled.machine import accessor, address_of, call, compiled, copy, load, pause
 from hpccoll.engine.compiled.system import now, sched_yield
+from hpccoll.engine.compiled.trace import CALL_BEGIN, CALL_END, trace_call
 from hpccoll.engine.layout import (
     FINGERPRINT_BYTES,
     HISTORY_LENGTH,
@@ -94,6 +95,8 @@ def begin(engine: Engine) -> None:
     nbytes = engine.elements * program.itemsize
     engine.state = RUNNING
     record_call(engine, program, nbytes if program.cutting == EVEN else program.agreed_bytes)
+    if engine.trace != 0:
+        trace_call(engine, CALL_BEGIN)
     # In place, the lines of the output are in the cache already.
     engine.streams_output = nbytes >= program.stream_output_from and engine.input != engine.output
     engine.input_reference = NO_REFERENCE
@@ -218,6 +221,8 @@ def run(state: int, program: int, source: int, target: int, elements: int, patie
         progress = engine.progress
         status = sweep(engine)
         if status == DONE:
+            if engine.trace != 0:
+                trace_call(engine, CALL_END)
             engine.state = IDLE
         if status != WAITING:
             return status

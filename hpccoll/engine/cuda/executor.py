@@ -96,6 +96,7 @@ class DeviceCall(OnGpu):
         while lanes := [lane for lane in lanes if not has_finished(lane)]:
             yield
         self.gpu.pool.return_lanes(self._lanes)
+        self._messenger.end_call()
 
     def _run_lane(self, index: int, starts: range) -> Steps:
         lane = self._lanes[index]

@@ -29,7 +29,10 @@ class Messenger(Requests):
     def greet(self, program: DeviceProgram, extent: Extent) -> Steps:
         """Number the call and exchange fingerprints, raising before any receive is posted."""
         task = program.task
-        self._host.record(extent.sign(task.signature), extent.agreed_bytes(task), extent.detail)
+        nbytes = traced_bytes = extent.agreed_bytes(task)
+        if extent.blocks is not None and program.cutting is Cutting.RAGGED:
+            traced_bytes = extent.blocks.input_bounds[-1] * task.dtype.itemsize
+        self._host.begin_elsewhere(extent.sign(task.signature), nbytes, extent.detail, traced_bytes)
 
         def fingerprint(span: Span) -> Fingerprint:
             ours = Fingerprint.from_buffer_copy(self._host.state.fingerprint)
@@ -56,6 +59,9 @@ class Messenger(Requests):
         ]
         yield from self.complete(receives, check)
         yield from self.complete(sends)
+
+    def end_call(self) -> None:
+        self._host.end_elsewhere()
 
     def send(self, payloads: Iterable[Payload], lane: int) -> Pending:
         return _post(self._comm.Isend, payloads, lane)
