@@ -1,0 +1,1 @@
+"""`hpccoll trace`: merges what HPCCOLL_TRACE recorded. It needs no MPI."""

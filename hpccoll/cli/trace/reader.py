@@ -1,0 +1,143 @@
+"""Reads one process's file, as far as it goes. It decodes by the file's own legend."""
+
+import json
+import struct
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from hpccoll.cli.trace.model import RECEIVE, SEND, Call, Group, Process, TraceError
+from hpccoll.engine.trace_format import MAGIC, RECORD_BYTES, VERSION, Kind
+
+FIRST_LINE_BYTES = 32  # at most
+_BYTE_ORDERS = {"little": "<", "big": ">"}
+_BEGINNINGS: dict[int, str] = {Kind.SEND_BEGIN: SEND, Kind.RECEIVE_BEGIN: RECEIVE}
+_ENDS: dict[int, str] = {Kind.SEND_END: SEND, Kind.RECEIVE_END: RECEIVE}
+_DAMAGE = (LookupError, TypeError, ValueError, struct.error)
+
+
+class _Record(NamedTuple):
+    kind: int
+    time: int
+    group: int
+    nbytes: int
+    number: int
+    signature: int
+    peer: int
+    tag: int
+
+
+def read(path: Path) -> Process | None:
+    """Return None if the file ends before its first record does."""
+    with path.open("rb") as file:
+        header = _read_header(file, path)
+        if header is None:
+            return None
+        try:
+            reader = _Reader(file, path, json.loads(header))
+        except _DAMAGE:
+            raise TraceError(f"{path} has a damaged header") from None
+        process = reader.read_records()
+    return process if process.groups else None
+
+
+def _read_header(file: BinaryIO, path: Path) -> bytes | None:
+    line = file.readline(FIRST_LINE_BYTES)
+    if MAGIC.startswith(line):
+        return None
+    version = line.removeprefix(MAGIC).strip()
+    if not line.startswith(MAGIC) or not version.isdigit() or int(version) < 1:
+        raise TraceError(f"{path} is not an hpccoll trace")
+    if int(version) > VERSION:
+        raise TraceError(
+            f"{path} has trace format {int(version)}, but this hpccoll reads formats up to "
+            f"{VERSION}: upgrade hpccoll"
+        )
+    header = file.readline()
+    return header if header.endswith(b"\n") else None
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO, path: Path, header: dict[str, Any]) -> None:
+        self._file = file
+        self._process = Process(
+            path,
+            rank=int(header["rank"]),
+            size=int(header["size"]),
+            host=str(header["host"]),
+            pid=int(header["pid"]),
+            clock=str(header["clock"]),
+            epoch=int(header["epoch"]),
+        )
+        self._words = struct.Struct(f"{_BYTE_ORDERS[header['byte_order']]}{len(_Record._fields)}q")
+        self._legend = header["signature"]
+        self._decode = cache(self._decode_signature)
+        self._open: dict[tuple[object, ...], Call] = {}
+        self._messages: Counter[tuple[object, ...]] = Counter()
+
+    def read_records(self) -> Process:
+        process = self._process
+        first = last = None
+        try:
+            while content := self._file.read(RECORD_BYTES):
+                record = _Record(*self._words.unpack(content))
+                self._take(record)
+                last = record.time + process.epoch
+                first = last if first is None else first
+        except _DAMAGE:  # half a record, or the zeros that a crashed node leaves
+            process.is_cut_short = True
+        if first is not None and last is not None:
+            process.lifetime = (first, last)
+        return process
+
+    def _take(self, record: _Record) -> None:
+        if record.kind == Kind.GROUP:
+            self._add_group(record)
+            return
+        members = self._process.groups[record.group].members
+        if record.kind == Kind.CALL_BEGIN:
+            name, details = self._decode(record.signature)
+            self._begin((record.group, record.number), record, name, record.number, details)
+        elif record.kind == Kind.CALL_END:
+            self._open.pop((record.group, record.number)).end = record.time
+        elif name := _BEGINNINGS.get(record.kind, ""):
+            channel = (record.group, name, record.peer, record.tag)
+            self._messages[channel] += 1
+            details = {"peer": members[record.peer], "tag": record.tag}
+            self._begin(channel, record, name, self._messages[channel], details)
+        else:
+            call = self._open.pop((record.group, _ENDS[record.kind], record.peer, record.tag))
+            call.end, call.nbytes = record.time, record.nbytes
+
+    def _add_group(self, record: _Record) -> None:
+        if not 0 < record.nbytes < self._process.path.stat().st_size:
+            raise ValueError
+        text = self._file.read(record.nbytes + -record.nbytes % RECORD_BYTES)
+        members = [None if rank is None else int(rank) for rank in json.loads(text)["members"]]
+        self._process.groups[record.group] = Group(record.time, members)
+
+    def _begin(
+        self, key: tuple[object, ...], record: _Record, name: str, number: int, details: Any
+    ) -> None:
+        rank = self._process.rank
+        call = Call(rank, record.group, name, number, details, record.nbytes, record.time)
+        self._open[key] = call
+        self._process.calls.append(call)
+
+    def _decode_signature(self, signature: int) -> tuple[str, dict[str, Any]]:
+        codes = {}
+        for field, bits in self._legend["bits"]:
+            signature, codes[field] = divmod(signature, 2**bits)
+        details: dict[str, Any] = {
+            field: names[codes[field]] if codes[field] < len(names) else "other"
+            for field, names in self._legend["names"].items()
+        }
+        name = str(details.pop("call"))
+        if name not in self._legend["with_arrays"]:
+            details = {}
+        if root_plus_one := signature:
+            details["root"] = root_plus_one - 1
+        if codes.get("on_device"):
+            details["device"] = "cuda"
+        return name, {field: value for field, value in details.items() if value is not None}

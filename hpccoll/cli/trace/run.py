@@ -1,0 +1,87 @@
+"""Reads a directory of traces, writes the timeline of one run, and prints its summary."""
+
+import sys
+import time
+from pathlib import Path
+
+from hpccoll.cli.trace import clocks, reader, summary
+from hpccoll.cli.trace.matching import match_collectives
+from hpccoll.cli.trace.model import NANOSECONDS_PER_SECOND, Process, Run, TraceError, name_ranks
+from hpccoll.cli.trace.runs import find_runs
+from hpccoll.cli.trace.timeline import write_timeline
+from hpccoll.engine.trace_format import SUFFIX
+
+
+def run(directory: Path, output: Path, run_number: int | None) -> None:
+    if output.resolve().suffix == SUFFIX:
+        raise TraceError(f"the timeline cannot go to {output}: {SUFFIX} files are the traces")
+    chosen = _choose(find_runs(_read_all(directory)), run_number)
+    collectives = match_collectives(chosen)
+    guessed_hosts = clocks.align(chosen, collectives)
+    _warn_of_gaps(chosen, guessed_hosts)
+
+    print(_describe(chosen))
+    for section in (
+        summary.time_by_collective(chosen),
+        summary.waits_by_rank(chosen, collectives),
+        summary.unfinished_calls(chosen, collectives),
+    ):
+        if lines := list(section):
+            print("", *lines, sep="\n")
+    try:
+        write_timeline(chosen, output)
+    except OSError as error:
+        raise TraceError(
+            f"cannot write the timeline to {output}: {error.strerror}; give another place with -o"
+        ) from None
+    print(f"\nWrote {output}, which https://ui.perfetto.dev opens.")
+
+
+def _read_all(directory: Path) -> list[Process]:
+    if not directory.is_dir():
+        raise TraceError(f"{directory} is not a directory")
+    processes = []
+    for path in sorted(path for path in directory.iterdir() if path.suffix == SUFFIX):
+        if process := reader.read(path):
+            processes.append(process)
+        else:
+            _warn(f"{path} holds no records")
+    if not processes:
+        raise TraceError(f"{directory} holds no traces: run a job with HPCCOLL_TRACE={directory}")
+    return processes
+
+
+def _choose(runs: list[Run], number: int | None) -> Run:
+    number = len(runs) if number is None else number
+    if not 1 <= number <= len(runs):
+        raise TraceError(f"--run must be from 1 to {len(runs)}, not {number}")
+    if len(runs) > 1:
+        print(f"The directory holds {len(runs)} runs. This is run {number}; --run picks another.")
+        for index, each in enumerate(runs, 1):
+            print(f"  {index}: {_describe(each)}")
+        print()
+    return runs[number - 1]
+
+
+def _describe(run: Run) -> str:
+    started = time.localtime(run.started // NANOSECONDS_PER_SECOND)
+    calls = sum(len(process.calls) for process in run.processes)
+    return (
+        f"Started {time.strftime('%Y-%m-%d %H:%M:%S', started)}: "
+        f"{len(run.processes)} of {run.size} ranks, {calls} calls"
+    )
+
+
+def _warn_of_gaps(run: Run, guessed_hosts: list[str]) -> None:
+    for process in run.processes:
+        if process.is_cut_short:
+            _warn(f"{process.path} is cut short or damaged, and was read as far as it goes")
+    if missing := set(range(run.size)) - run.hosts.keys():
+        _warn(f"{name_ranks(missing)} left no trace, so no wait is put down to them")
+    if guessed_hosts:
+        hosts = ", ".join(guessed_hosts)
+        _warn(f"no call synchronised {hosts} with the others, so the time of day aligns them")
+
+
+def _warn(message: str) -> None:
+    print(f"hpccoll trace: warning: {message}", file=sys.stderr)
