@@ -118,14 +118,23 @@ def test_faults_of_single_ranks_fail_the_job():
     assert re.search("524,291 .* wrong Where: rank 2 on", said(job, "FAIL", "all-reduce")), job
 
 
+def broken_mpi4py(folder, source):
+    """Return the environment in which importing MPI runs `source`."""
+    (folder / "mpi4py").mkdir()
+    (folder / "mpi4py/__init__.py").touch()
+    (folder / "mpi4py/MPI.py").write_text(source)
+    return {"PYTHONPATH": f"{folder}:{os.environ.get('PYTHONPATH', '')}"}
+
+
+def test_it_reports_an_mpi_that_aborts_as_it_starts(tmp_path):
+    job = alone(**broken_mpi4py(tmp_path, "import os; os._exit(16)"))
+    assert_one_report(job, fails=True)
+    assert "ended while MPI started" in said(job, "FAIL", "launch"), job
+
+
 def test_it_reports_without_an_mpi(tmp_path):
-    (tmp_path / "mpi4py").mkdir()
-    (tmp_path / "mpi4py/__init__.py").touch()
-    (tmp_path / "mpi4py/MPI.py").write_text("raise RuntimeError('cannot load MPI library')")
-    env = {
-        "PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}",
-        "HPCCOLL_CACHE_DIR": str(tmp_path / "mpi4py/MPI.py/cache"),
-    }
+    env = broken_mpi4py(tmp_path, "raise RuntimeError('cannot load MPI library')")
+    env["HPCCOLL_CACHE_DIR"] = str(tmp_path / "mpi4py/MPI.py/cache")
     job = launch.mpiexec(2, *COMMAND, env=env)
     assert_one_report(job, fails=True)
     assert re.search("cannot load MPI library.*MPI4PY_LIBMPI", said(job, "FAIL", "MPI")), job

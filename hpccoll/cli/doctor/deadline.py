@@ -33,18 +33,22 @@ def deadline(seconds: float, rank: int, last_words: Callable[[], None]) -> Itera
 
 
 @contextlib.contextmanager
-def start_up_deadline(seconds: float, rank: int, last_words: Callable[[], None]) -> Iterator[None]:
-    """MPI_Init holds the interpreter lock, so a child keeps the time. Forking is safe before it."""
+def watch_start_up(
+    seconds: float, rank: int, if_stuck: Callable[[], None], if_dead: Callable[[], None]
+) -> Iterator[None]:
+    """MPI_Init holds the interpreter lock and may abort, so a child watches over it."""
     parent = os.getpid()
     read_end, write_end = os.pipe()
     child = os.fork()
     if child == 0:
         try:
             os.close(write_end)
-            is_released, _, _ = select.select([read_end], [], [], seconds + _delay_of(rank))
-            if not is_released:
-                last_words()
+            has_died, _, _ = select.select([read_end], [], [], seconds + _delay_of(rank))
+            if not has_died:
+                if_stuck()
                 os.kill(parent, signal.SIGKILL)
+            elif rank == 0:
+                if_dead()
         finally:
             os._exit(0)
     os.close(read_end)

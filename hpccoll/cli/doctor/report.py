@@ -49,9 +49,10 @@ class Report:
         return int(failures > 0)
 
     def _locate(self, ranks: set[int]) -> str:
-        touched = [host for host in self.hosts if not ranks.isdisjoint(host.ranks)]
-        names = abridged([host.name for host in touched])
-        if all(ranks.issuperset(host.ranks) for host in touched):
+        # Containers can give several nodes one name.
+        touched = dict.fromkeys(host.name for host in self.hosts if ranks.intersection(host.ranks))
+        names = abridged(list(touched))
+        if all(ranks.issuperset(host.ranks) for host in self.hosts if host.name in touched):
             return names
         noun = "rank" if len(ranks) == 1 else "ranks"
         return f"{noun} {abridged([str(rank) for rank in sorted(ranks)])} on {names}"

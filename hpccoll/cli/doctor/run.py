@@ -4,11 +4,12 @@ import os
 import platform
 import socket
 import sys
+from functools import partial
 from importlib import metadata
 
 import hpccoll
 from hpccoll.cli.doctor import gpus, settings
-from hpccoll.cli.doctor.deadline import start_up_deadline
+from hpccoll.cli.doctor.deadline import watch_start_up
 from hpccoll.cli.doctor.findings import Finding, Findings, describe_error, failure, ok
 from hpccoll.cli.doctor.report import Report
 from hpccoll.engine.cuda.devices import launcher_local_rank
@@ -24,7 +25,7 @@ LOAD_REMEDY = (
 )
 START_REMEDY = (
     "Check that every rank starts and can load MPI, and that the launcher suits the library: use "
-    "its own mpiexec, or try the values of srun --mpi=list."
+    "its own mpiexec, srun --mpi=pmix for Open MPI, or srun --mpi=pmi2 for the others."
 )
 
 
@@ -33,12 +34,14 @@ def run(seconds: float) -> int:
     report = Report()
     rank = _launcher_rank()
 
-    def say_mpi_is_stuck() -> None:
-        report.add("launch", [[failure(f"MPI did not start in {seconds:g} s", START_REMEDY)]])
+    def give_up(reason: str) -> None:
+        report.add("launch", [[failure(reason, START_REMEDY)]])
         report.finish()
 
+    if_stuck = partial(give_up, f"MPI did not start in {seconds:g} s")
+    if_dead = partial(give_up, "the process was ended while MPI started; see MPI's own message")
     try:
-        with start_up_deadline(seconds, rank, say_mpi_is_stuck):
+        with watch_start_up(seconds, rank, if_stuck, if_dead):
             bad_launch = _start_mpi()
     except (ImportError, OSError, RuntimeError) as error:
         return _run_without_mpi(report, rank, error)
