@@ -83,6 +83,10 @@ class Node(NamedTuple):
     def run(self, *words):
         return launch.run(self.command(*words), timeout=COMMAND_SECONDS)
 
+    def processes(self):
+        """Return the ids of all that is running here."""
+        return node_keeper.processes_in(node_keeper.network_namespace(self.keeper_pid))
+
 
 class Rig(NamedTuple):
     nodes: tuple[Node, Node]
@@ -93,6 +97,11 @@ class Rig(NamedTuple):
         launcher = self.nodes[0].command("mpiexec", *flags)
         environment |= {"HPCCOLL_TEST_MPIEXEC": shlex.join(launcher), "TMPDIR": PRIVATE_FOLDER}
         return mock.patch.dict(os.environ, environment)
+
+    def mpi_environment(self):
+        """Return the variables that make MPI use the link, for jobs that are started otherwise."""
+        _, environment = _launch_recipe()(self.nodes, BLOCK)
+        return environment
 
     def bytes_sent(self):
         """Return what each node has sent to the other so far."""
