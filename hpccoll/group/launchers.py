@@ -1,6 +1,9 @@
 """Knows the launchers: which one started this process, and which ones suit the loaded MPI."""
 
+import ctypes
+import importlib.util
 import os
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,6 +11,7 @@ from hpccoll.errors import LaunchError
 
 OPEN_MPI = "Open MPI"
 SRUN = "srun"
+VERSION_TEXT_BYTES = 1 << 16  # more than any library's MPI_MAX_LIBRARY_VERSION_STRING
 
 
 class Launch(NamedTuple):
@@ -27,7 +31,17 @@ def check_lone_process() -> None:
     """Call it when the world has one rank. Raises if the launcher meant there to be more."""
     launch = find_launch(os.environ)
     if launch is not None and launch.processes > 1:
-        raise LaunchError(explain(launch, library_name(), in_slurm="SLURM_JOB_ID" in os.environ))
+        raise _error(launch, library_name(), "made each of them rank 0 of 1")
+
+
+def check_before_start() -> None:
+    """Call it before importing mpi4py.MPI: under PMIx, an MPICH without it aborts in MPI_Init."""
+    launch = find_launch(os.environ)
+    if launch is None or launch.processes == 1:
+        return
+    offers_only_pmix = "PMIX_RANK" in os.environ and "PMI_SIZE" not in os.environ
+    if offers_only_pmix and (library := _mpich_without_pmix()):
+        raise _error(launch, library, "was built without the PMIx that would join them")
 
 
 def find_launch(environment: Mapping[str, str]) -> Launch | None:
@@ -49,29 +63,49 @@ def find_launch(environment: Mapping[str, str]) -> Launch | None:
     return None
 
 
-def explain(launch: Launch, library: str, *, in_slurm: bool) -> str:
-    launcher = launch.launcher
-    if launch.srun_plugin:
-        launcher += f" --mpi={launch.srun_plugin}"
-    fault = (
+def srun_plugin_for(library: str) -> str:
+    return "pmix" if library.startswith(OPEN_MPI) else "pmi2"
+
+
+def _error(launch: Launch, library: str, fault: str) -> LaunchError:
+    launcher = launch.launcher + (f" --mpi={launch.srun_plugin}" if launch.srun_plugin else "")
+    return LaunchError(
         f"{launcher} started {launch.processes} processes, but {library}, "
-        "which mpi4py has loaded, made each of them rank 0 of 1"
+        f"which mpi4py has loaded, {fault}. {_remedy(launch, library)}"
     )
+
+
+def _remedy(launch: Launch, library: str) -> str:
     plugin = srun_plugin_for(library)
     own_mpiexec = f"the mpiexec that came with {library}"
     if launch.srun_plugin == plugin:
-        return f"{fault}. This build of it cannot use {plugin}: use {own_mpiexec}"
+        return f"This build of it cannot use {plugin}: use {own_mpiexec}"
     if launch.launcher == SRUN:
-        return f"{fault}. Use srun --mpi={plugin} (see srun --mpi=list), or {own_mpiexec}"
-    alternative = f", or srun --mpi={plugin}" if in_slurm else ""
+        return f"Use srun --mpi={plugin} (see srun --mpi=list), or {own_mpiexec}"
+    alternative = f", or srun --mpi={plugin}" if "SLURM_JOB_ID" in os.environ else ""
     return (
-        f"{fault}. Use {own_mpiexec}{alternative}. "
+        f"Use {own_mpiexec}{alternative}. "
         "To load the launcher's own MPI instead, set MPI4PY_LIBMPI to its libmpi.so"
     )
 
 
-def srun_plugin_for(library: str) -> str:
-    return "pmix" if library.startswith(OPEN_MPI) else "pmi2"
+def _mpich_without_pmix() -> str | None:
+    """Return its name. None when in doubt, as for the libraries that are derived from MPICH."""
+    # Importing the module would start MPI, so it is only loaded, for the libraries that it links.
+    module = importlib.util.find_spec("mpi4py.MPI")
+    if module is None:
+        return None
+    try:
+        symbols = ctypes.CDLL(module.origin)
+        text = ctypes.create_string_buffer(VERSION_TEXT_BYTES)
+        symbols.MPI_Get_library_version(text, ctypes.byref(ctypes.c_int()))
+    except (OSError, AttributeError):
+        return None
+    build = text.value.decode(errors="replace")
+    version = re.match(r"MPICH Version:\s*(\S+)", build)
+    if version is None or "pmix" in build.lower() or hasattr(symbols, "PMIx_Init"):
+        return None
+    return f"MPICH {version[1]}"
 
 
 def _count(environment: Mapping[str, str], variable: str) -> int:
