@@ -15,7 +15,7 @@ import numpy as np
 import hpccoll
 from hpccoll.cli.bench.trial import Trial, Workload, slowest
 from hpccoll.config.units import parse_size
-from hpccoll.group.launch import library_name
+from hpccoll.group.launchers import library_name
 
 SIZES = ("8 B", "1 KiB", "8 KiB", "64 KiB", "1 MiB", "4 MiB", "16 MiB", "64 MiB")
 FROM_64_KIB = SIZES[SIZES.index("64 KiB") :]

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 class HpccollError(Exception):
     """The base of every exception that hpccoll defines."""
 
+    _is_relayed = False  # another rank raised it first
+
 
 class ConfigError(HpccollError, ValueError):
     """A configuration is invalid, does not fit the group, or differs between ranks."""

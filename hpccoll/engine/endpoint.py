@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -19,10 +18,12 @@ from hpccoll.engine.links import connect
 from hpccoll.engine.node import Node
 from hpccoll.engine.operation import Job, Operation
 from hpccoll.engine.queues import COLLECTIVES, Queues, Ticket, broken_by
+from hpccoll.engine.reports import Purpose
 from hpccoll.engine.shortcuts import Shortcuts
-from hpccoll.engine.watch import Watch
+from hpccoll.engine.side_channel import SideChannel
+from hpccoll.engine.watch import Watch, warn
 from hpccoll.engine.work import Work
-from hpccoll.errors import GroupBrokenError
+from hpccoll.errors import GroupBrokenError, HpccollError
 
 
 class Endpoint:
@@ -37,9 +38,10 @@ class Endpoint:
         boxes, self.links = connect(comm, node, config)
         self.host = HostEngine(comm, node, boxes)
         self.shortcuts = Shortcuts(self.host.address, self._in_flight)
-        self.watch = Watch(comm, config, self.host.recent_calls)
+        self.side_channel = SideChannel(comm, self.host.recent_calls)
+        self._watch = Watch(self.side_channel, config, self._has_sent_in)
         self.queues = Queues(
-            self.watch,
+            self._watch,
             self.shortcuts.entry,
             config.progress_thread,
             self._record_refusal,
@@ -62,6 +64,9 @@ class Endpoint:
                 "it was interrupted, or another thread is using it"
             )
         scheduler.check_thread()
+
+    def _has_sent_in(self, peer: int, number: int) -> bool:
+        return self.host.mailboxes is not None and self.host.mailboxes.has_sent_in(peer, number)
 
     def _is_in_lean_entry(self) -> bool:
         return not self.shortcuts.entry.is_queueing and self.host.state.state == State.RUNNING
@@ -128,18 +133,20 @@ class Endpoint:
             self.run(_only(farewell))
             self._end_farewell(farewell)
         if self._broken_by is not None and not self.queues.has_reported_failure:
-            raise self._broken_by
+            raise self.queues.to_report(self._broken_by)
 
-    def abandon(self, tell_peers: bool = False) -> None:
+    def abandon(self, has_raised: bool = False, speaks_for_exit: bool = False) -> None:
         """Close without waiting. Safe in a finalizer, which runs when each rank pleases."""
         if self.is_closed or os.getpid() != self._pid or MPI.Is_finalized():
             return
         if not self.queues.is_idle():
             self.queues.when_idle = self.abandon
         elif farewell := self._begin_farewell(is_abandoned=True):
-            if tell_peers:
-                self.watch.tell_all()
-            self._end_farewell(farewell)
+            if has_raised:  # this rank may not be there to be asked for its calls
+                self.side_channel.tell(Purpose.ANSWER, self.side_channel.roster.peers)
+            self._end_farewell(farewell, has_raised, speaks_for_exit)
+        elif self._broken_by is not None and not self.queues.has_reported_failure:
+            self._report_unraised(self._broken_by, has_raised)
 
     def forget(self) -> None:
         """Stop the lean entry in a forked child, which shares its parent's mailboxes."""
@@ -152,6 +159,7 @@ class Endpoint:
         if self._is_in_lean_entry():
             self._fail_current_call()
         self.is_closed = True
+        self.side_channel.retire()
         is_healthy = self._broken_by is None and not MPI.Is_finalized()
         if is_healthy:
             self.host.record(signature.encode("close"))
@@ -159,15 +167,24 @@ class Endpoint:
             self.host.release_scratch()
         self.host.state.state = State.RETIRED
         digest = self.host.state.fingerprint.digest
-        return Farewell(self.comm, self.watch, digest, is_abandoned) if is_healthy else None
+        return Farewell(self.comm, self.side_channel, digest, is_abandoned) if is_healthy else None
 
-    def _end_farewell(self, farewell: Farewell) -> None:
+    def _end_farewell(
+        self, farewell: Farewell, has_raised: bool = False, speaks_for_exit: bool = False
+    ) -> None:
         def report(error: BaseException) -> None:
             self._break(error, [farewell])
-            sys.stderr.write(f"hpccoll: rank {self.host.rank} has left a group, but {error}\n")
+            self._report_unraised(error, has_raised)
 
         self.host.mailboxes = None
-        shutdown.finish_later(farewell.free(report))
+        shutdown.finish_later(farewell.free(report, self._watch if speaks_for_exit else None))
+
+    def _report_unraised(self, error: BaseException, has_raised: bool) -> None:
+        """No call is left to raise `error`, so unless another rank has it, the exit must tell."""
+        if isinstance(error, HpccollError) and error._is_relayed:
+            return
+        warn(f"rank {self.host.rank} has left a group, but {type(error).__name__}: {error}")
+        shutdown.has_unraised_failure |= not has_raised
 
     def _fail_current_call(self) -> None:
         error = GroupBrokenError("the group was closed in the middle of a call")
@@ -183,7 +200,7 @@ class Endpoint:
         shutdown.keep_broken(self)
         if self.host.mailboxes is not None:
             self.host.mailboxes.withdraw_references()
-        self.watch.announce(error)
+        self.side_channel.announce(error)
 
 
 def _only(operation: Operation) -> Job:

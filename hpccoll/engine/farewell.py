@@ -13,6 +13,9 @@ from mpi4py import MPI
 
 from hpccoll.engine.operation import Operation, Steps
 from hpccoll.engine.polling import poll
+from hpccoll.engine.reports import EXITING
+from hpccoll.engine.side_channel import SideChannel
+from hpccoll.engine.vigil import Vigil
 from hpccoll.engine.watch import Watch
 from hpccoll.errors import HpccollError, MismatchError
 
@@ -24,9 +27,11 @@ LAST_STEP_SECONDS = 1.0
 class Farewell(Operation):
     """Waits for all ranks and checks that they made the same calls."""
 
-    def __init__(self, comm: MPI.Intracomm, watch: Watch, digest: int, is_abandoned: bool) -> None:
+    def __init__(
+        self, comm: MPI.Intracomm, channel: SideChannel, digest: int, is_abandoned: bool
+    ) -> None:
         self._comm = comm
-        self._watch = watch
+        self._channel = channel
         # The maximum of the complements gives the minimum.
         self._maxima = np.array([digest, ~digest, is_abandoned], np.int64)
         self._diagnosis_deadline = math.inf
@@ -47,12 +52,10 @@ class Farewell(Operation):
         rank, size = self._comm.rank, self._comm.size
         return {(rank - 1) % size, (rank + 1) % size} - {rank}
 
-    def free(self, on_failure: Callable[[HpccollError], None]) -> Steps:
+    def free(self, on_failure: Callable[[HpccollError], None], exit_watch: Watch | None) -> Steps:
         """Yield until the communicator is freed. A message left in it would reach a later group."""
         try:
-            while not self._have_all_arrived():
-                self._watch.read_messages(set())  # a peer may be waiting in a call instead
-                yield
+            yield from self._await_peers(exit_watch)
             while self._digests_differ() and time.monotonic() < self._diagnosis_deadline:
                 self._look_for_mismatch()
                 yield
@@ -61,16 +64,27 @@ class Farewell(Operation):
         except HpccollError as error:
             on_failure(error)
             return
-        sent = np.array([self._watch.sent[peer] for peer in range(self._comm.size)], np.int64)
+        sent = np.array([self._channel.sent[peer] for peer in range(self._comm.size)], np.int64)
         expected = np.zeros(1, np.int64)
         yield from self._until(self._comm.Ireduce_scatter_block(sent, expected).Test)
 
         def is_drained() -> bool:
-            self._watch.discard_messages()
-            return self._watch.received == expected.item() and self._watch.has_sent_all()
+            self._channel.discard_messages()
+            return self._channel.received == expected.item() and self._channel.has_sent_all()
 
         yield from self._until(is_drained)
         self._comm.Free()
+
+    def _await_peers(self, exit_watch: Watch | None) -> Steps:
+        """A peer may be waiting in a call instead, or for this process in one of MPI's."""
+        self.label = EXITING
+        vigil = Vigil(self)
+        while not self._have_all_arrived():
+            if exit_watch is None:
+                self._channel.read()
+            elif vigil.is_due(is_waited_for=True):
+                exit_watch.look(vigil)
+            yield
 
     def _until(self, is_done: Callable[[], bool]) -> Steps:
         *_, some_rank_abandoned = self._maxima
@@ -94,8 +108,8 @@ class Farewell(Operation):
 
     def _look_for_mismatch(self) -> None:
         """Some pair of neighbours must differ, and can say in which call."""
-        self._watch.ask(self.awaited())
-        self._watch.read_messages(set())
+        self._channel.ask(self.awaited())
+        self._channel.read()
 
 
 def _unexplained_mismatch() -> MismatchError:

@@ -10,7 +10,8 @@ from mpi4py import MPI
 from hpccoll.engine.layout import Mpi
 from hpccoll_kernels import native
 
-_SOURCES = Path(__file__).parent
+_HERE = Path(__file__).parent
+_SOURCES = (_HERE / "compiled", *sorted(_HERE.glob("*layout.py")))
 
 
 def run_address() -> int:

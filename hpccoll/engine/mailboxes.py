@@ -60,19 +60,31 @@ class Mailboxes:
             for peer, rank in enumerate(self._node.ranks)
         ]
 
+    def has_sent_in(self, peer: int, number: int) -> bool:
+        """Return whether `peer` is seen to have sent anyone a message in that call, or since."""
+        if peer not in self.edge_of:
+            return False
+        for receiver in range(len(self._node.ranks)):
+            outbox = self._mailbox(self.edge_of[peer], receiver, lane=0)
+            if any(cell.fingerprint.number >= number for cell in _cells(outbox)):
+                return True
+        return False
+
     def withdraw_references(self) -> None:
         """Keep late peers away from this rank's arrays, which its program may now reuse."""
         for lane in range(LANES):
             for peer in self.edge_of.values():
-                outbox = self._mailbox(self._index, peer, lane)
-                for sequence in range(CELLS_PER_MAILBOX):
-                    cell = Cell.from_address(outbox + cell_offset(sequence))
+                for cell in _cells(self._mailbox(self._index, peer, lane)):
                     if cell.form in (Form.WINDOW, Form.PRIVATE):
                         cell.form = Form.WITHDRAWN
 
     def _mailbox(self, sender: int, receiver: int, lane: int) -> int:
         first = self.address + self._memory.offsets[sender] + BUFFER_BYTES
         return first + (lane * len(self._node.ranks) + receiver) * MAILBOX_BYTES
+
+
+def _cells(mailbox: int) -> list[Cell]:
+    return [Cell.from_address(mailbox + cell_offset(index)) for index in range(CELLS_PER_MAILBOX)]
 
 
 def has_message(edge: Edge) -> bool:

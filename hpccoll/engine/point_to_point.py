@@ -65,7 +65,7 @@ class Channel:
             is_short = not source.on_device and source.nbytes <= GREETING_PAYLOAD_BYTES
             payload = ctypes.string_at(source.address, source.nbytes) if is_short else None
             request = self._comm.isend(Header(template, payload), self._peer, self._tag)
-            self._endpoint.watch.sent[self._peer] += 1  # closing accounts for every header
+            self._endpoint.side_channel.sent[self._peer] += 1  # closing accounts for every header
             yield _Wait(request.Test, self._peer, label)
             if not is_short:
                 yield from self._move(stage, source, label, is_outgoing=True)
@@ -92,7 +92,7 @@ class Channel:
         opening.can_be_dropped = True
         yield opening
         header: Header = arrived[0].recv()
-        self._endpoint.watch.received += 1
+        self._endpoint.side_channel.received += 1
         if target is None:
             x = new_array(header.template, beside=None)
             target = describe(x, "x")

@@ -14,7 +14,8 @@ from mpi4py import MPI
 from hpccoll.engine import scheduler
 from hpccoll.engine.entry_layout import Entry
 from hpccoll.engine.operation import Job, Operation
-from hpccoll.engine.watch import Vigil, Watch
+from hpccoll.engine.vigil import Vigil
+from hpccoll.engine.watch import Watch
 from hpccoll.errors import GroupBrokenError, HpccollError
 
 COLLECTIVES = "collectives"

@@ -93,11 +93,12 @@ def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> 
         process.threads_inside -= 1
 
 
-def finish_all() -> None:
+def finish_all(on_turn: Callable[[], None]) -> None:
     """Peers may be waiting for calls that this process started and never waited for."""
     deadline = time.monotonic() + UNMATCHED_SECONDS_AT_EXIT
 
     def is_done() -> bool:
+        on_turn()
         if time.monotonic() > deadline:
             for group in list(_busy):
                 group.drop_unmatched()

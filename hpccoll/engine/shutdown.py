@@ -1,6 +1,8 @@
 """What outlives a group: unfinished farewells, broken groups' memory, forks and the exit."""
 
 import atexit
+import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -9,35 +11,43 @@ import time
 import weakref
 from collections import deque
 from functools import cache
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from mpi4py import MPI
 
-from hpccoll.engine import scheduler
+from hpccoll.engine import exit_status, scheduler
 from hpccoll.engine.operation import Steps, has_finished
 
 HASTY_EXIT_SECONDS = 1.0
+FAILED_EXIT_SECONDS = 5.0  # that the other ranks get to reach their own exits
 FINALIZE_SECONDS = 10
+# An abort can overtake the output that the launcher has yet to forward.
+OUTPUT_GRACE_SECONDS = 0.1
 POLL_SECONDS = 0.001
 
 
 class Tracked(Protocol):
-    def abandon(self) -> None: ...
+    is_closed: bool
+
+    def abandon(self, *, speaks_for_exit: bool) -> None: ...
 
     def forget(self) -> None: ...
 
 
 must_finalize = False  # set by whoever starts MPI behind mpi4py's back
+owns_job = False  # set by `init`: a library must not decide how its host program ends
+has_unraised_failure = False
 
 _pid = os.getpid()
-_endpoints: weakref.WeakSet[Tracked] = weakref.WeakSet()
+_endpoints: weakref.WeakValueDictionary[int, Tracked] = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
 _broken: list[object] = []  # MPI cannot take a message back, so their buffers are never freed
 _unfinished: deque[Steps] = deque()
 
 
 def track(endpoint: Tracked) -> None:
     _watch_for_the_end()
-    _endpoints.add(endpoint)
+    _endpoints[next(_serial_numbers)] = endpoint
 
 
 def keep_broken(remains: object) -> None:
@@ -46,9 +56,13 @@ def keep_broken(remains: object) -> None:
 
 
 def finish_later(steps: Steps) -> None:
-    """Take `steps` as far as they go now, and further whenever a group is made or closed."""
+    """Take `steps` as far as they go now, and further in long waits and as groups come and go."""
     _unfinished.append(steps)
-    # A finalizer can run on any thread.
+    advance_if_allowed()
+
+
+def advance_if_allowed() -> None:
+    """A finalizer can run on any thread."""
     if scheduler.allows_threads() or MPI.Is_thread_main():
         advance_unfinished()
 
@@ -63,6 +77,21 @@ def advance_unfinished() -> bool:
         if not has_finished(steps):
             _unfinished.append(steps)
     return not _unfinished
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def end_job(status: int) -> NoReturn:
+    flush_output()
+    try:
+        time.sleep(OUTPUT_GRACE_SECONDS)
+    finally:
+        MPI.COMM_WORLD.Abort(status)
+        os._exit(status)
 
 
 @cache
@@ -95,15 +124,29 @@ def _wind_down(is_exiting: bool) -> None:
     _has_wound_down = True
     # After an error, or where mpi4py is about to abort the job, peers may never come.
     is_hasty = hasattr(sys, "last_value") or "mpi4py.run" in sys.modules
+    deadline = time.monotonic() + FAILED_EXIT_SECONDS
+
+    def end_job_if_failed() -> None:
+        """The others may be waiting in MPI's own calls, where nothing would tell them."""
+        status = exit_status.requested()
+        if owns_job and status and time.monotonic() > deadline:
+            rank = MPI.COMM_WORLD.rank
+            sys.stderr.write(f"hpccoll: rank {rank} exited with status {status}; ending the job\n")
+            end_job(status)
+
     if not hasattr(sys, "last_value"):
-        scheduler.finish_all()
-    for endpoint in list(_endpoints):
-        endpoint.abandon()
+        scheduler.finish_all(end_job_if_failed)
+    still_open = [endpoint for endpoint in list(_endpoints.values()) if not endpoint.is_closed]
+    for endpoint in still_open:
+        endpoint.abandon(speaks_for_exit=endpoint is still_open[0])
     started = time.monotonic()
     while not advance_unfinished():
+        end_job_if_failed()
         if (is_hasty or _broken) and time.monotonic() - started > HASTY_EXIT_SECONDS:
             break
         time.sleep(POLL_SECONDS)
+    if owns_job and has_unraised_failure and not exit_status.requested():
+        exit_status.force_failure()
     if _broken:
         _limit_finalize(is_exiting)
 
@@ -129,5 +172,5 @@ def _limit_finalize(is_exiting: bool) -> None:
 
 def _after_fork() -> None:
     scheduler.forget_all()
-    for endpoint in _endpoints:
+    for endpoint in _endpoints.values():
         endpoint.forget()

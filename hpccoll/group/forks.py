@@ -5,13 +5,12 @@ children of multiprocessing do.
 """
 
 import atexit
-import contextlib
 import os
-import sys
 from functools import cache
-from typing import NoReturn
 
 from mpi4py import MPI
+
+from hpccoll.engine import exit_status, shutdown
 
 
 @cache
@@ -20,23 +19,10 @@ def protect_parent() -> None:
 
 
 def _leave_before_finalize() -> None:
-    if MPI.Is_finalized():
-        return
-    status = 0
-    python_exit = sys.exit
-
-    # Exit handlers are not told the status.
-    def remember_status(code: str | int | None = None, /) -> NoReturn:
-        nonlocal status
-        status = code if isinstance(code, int) else int(code is not None)
-        python_exit(code)
-
     def leave() -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                stream.flush()
-        has_uncaught_exception = hasattr(sys, "last_value")
-        os._exit(status or int(has_uncaught_exception))
+        shutdown.flush_output()
+        os._exit(exit_status.requested())
 
-    sys.exit = remember_status
-    atexit.register(leave)
+    if not MPI.Is_finalized():
+        exit_status.observe()
+        atexit.register(leave)

@@ -1,7 +1,5 @@
 """The collective steps that make a group: a communicator, one config, and the topology."""
 
-import math
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,9 +10,8 @@ import hpccoll
 from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
 from hpccoll.engine import scheduler, shutdown
-from hpccoll.engine.polling import poll
-from hpccoll.errors import CollectiveTimeout, ConfigError, LaunchError
-from hpccoll.group import topology
+from hpccoll.errors import ConfigError, LaunchError
+from hpccoll.group import assembly, topology
 from hpccoll.group.topology import Topology
 
 
@@ -35,7 +32,7 @@ def found(
     # A bad config is reported after the ranks have met, so that all of them raise it.
     proposal = _resolve(config, origin.is_world)
     patience = proposal if isinstance(proposal, CollectiveConfig) else CollectiveConfig()
-    comm = _duplicate(checked_comm, patience)
+    comm = assembly.duplicate(checked_comm, patience)
     try:
         member = topology.introduce(comm, origin.parent, origin.parent_rank)
         introductions = comm.allgather((hpccoll.__version__, proposal, member))
@@ -75,27 +72,6 @@ def _resolve(config: object, is_world: bool) -> CollectiveConfig | Exception:
     except ConfigError as error:
         return error
     return resolved
-
-
-def _duplicate(comm: MPI.Intracomm, config: CollectiveConfig) -> MPI.Intracomm:
-    """The first collective step is the one at which a rank can be absent, so it has a deadline."""
-    duplicate, request = comm.Idup()
-    timeout = math.inf if config.timeout is None else config.timeout
-    warn_after = math.inf if config.warn_after is None else config.warn_after
-    waiting = f"rank {comm.rank} has waited {{:g}} s for all ranks to create the group"
-
-    def is_done() -> bool:
-        scheduler.run_until(request.Test, None, block=False)  # peers may be waiting for other work
-        return request.Test()
-
-    if not poll(is_done, min(warn_after, timeout)):
-        if warn_after < timeout:
-            print(f"hpccoll: {waiting.format(warn_after)}", file=sys.stderr, flush=True)
-        if not poll(is_done, timeout - min(warn_after, timeout)):
-            shutdown.keep_broken((duplicate, request))
-            raise CollectiveTimeout(waiting.format(timeout))
-    duplicate.Set_errhandler(MPI.ERRORS_RETURN)
-    return duplicate
 
 
 def _agree(proposals: Sequence[CollectiveConfig | Exception], rank: int) -> CollectiveConfig:

@@ -1,6 +1,9 @@
 """Starts MPI for an application, and makes one rank's failure the whole job's."""
 
+import contextlib
+import io
 import os
+import socket
 import sys
 import time
 from functools import cache
@@ -8,18 +11,12 @@ from types import TracebackType
 
 from mpi4py import MPI
 
-from hpccoll.engine import shutdown
-from hpccoll.errors import LaunchError
-from hpccoll.group import forks
+from hpccoll.engine import exit_status, shutdown
+from hpccoll.errors import HpccollError, LaunchError
+from hpccoll.group import forks, launchers
 
-# SLURM_NTASKS is not among them: it is also set for a single process inside a batch script.
-LAUNCHER_OF_SIZE_VARIABLE = {
-    "OMPI_COMM_WORLD_SIZE": "Open MPI's mpiexec",
-    "SLURM_STEP_NUM_TASKS": "srun",
-    "PMI_SIZE": "the mpiexec of MPICH or Intel MPI",
-}
-# An abort can overtake the output that the launcher has yet to forward.
-OUTPUT_GRACE_SECONDS = 0.1
+# The rank that raised an error first gets this long to end the job, before the rest repeat it.
+ECHO_SECONDS = 1.0
 
 
 def start() -> MPI.Intracomm:
@@ -29,31 +26,15 @@ def start() -> MPI.Intracomm:
     if MPI.Is_finalized():
         raise LaunchError("MPI has been finalised, and cannot be started again")
     if MPI.COMM_WORLD.size == 1:
-        _check_lone_process()
+        launchers.check_lone_process()
     else:
-        _abort_on_uncaught_exception()
+        _take_charge_of_failures()
     forks.protect_parent()
     return MPI.COMM_WORLD
 
 
-def library_name() -> str:
-    name, version = MPI.get_vendor()
-    return f"{name} {'.'.join(map(str, version))}"
-
-
-def _check_lone_process() -> None:
-    for variable, launcher in LAUNCHER_OF_SIZE_VARIABLE.items():
-        started = os.environ.get(variable, "")
-        if started.isdigit() and int(started) > 1:
-            flag = "pmix" if library_name().startswith("Open MPI") else "pmi2"
-            raise LaunchError(
-                f"{launcher} started {started} processes, but {library_name()} made each of them "
-                f"rank 0 of 1. Use that library's own mpiexec, or srun --mpi={flag}"
-            )
-
-
 @cache
-def _abort_on_uncaught_exception() -> None:
+def _take_charge_of_failures() -> None:
     print_exception = sys.excepthook
     pid = os.getpid()
 
@@ -61,13 +42,21 @@ def _abort_on_uncaught_exception() -> None:
         if os.getpid() != pid or MPI.Is_finalized():
             print_exception(kind, error, trace)
             return
+        # Collected first, since launchers interleave the ranks' writes.
+        text = io.StringIO()
         try:
-            sys.stderr.write(f"hpccoll: rank {MPI.COMM_WORLD.rank} failed, so the job is ending\n")
-            print_exception(kind, error, trace)
-            sys.stderr.flush()
-            sys.stdout.flush()
-            time.sleep(OUTPUT_GRACE_SECONDS)
+            if isinstance(error, HpccollError) and error._is_relayed:
+                shutdown.flush_output()
+                time.sleep(ECHO_SECONDS)
+            rank, host = MPI.COMM_WORLD.rank, socket.gethostname()
+            text.write(f"hpccoll: rank {rank} failed on {host}, so the job is ending\n")
+            with contextlib.redirect_stderr(text):
+                print_exception(kind, error, trace)
         finally:
-            MPI.COMM_WORLD.Abort(1)
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                sys.stderr.write(text.getvalue())
+            shutdown.end_job(exit_status.FAILURE)
 
     sys.excepthook = abort
+    shutdown.owns_job = True
+    exit_status.observe()

@@ -393,7 +393,7 @@ class ProcessGroup:
         if kind is None:
             self.close()
         else:
-            self._membership.endpoint.abandon(tell_peers=True)
+            self._membership.endpoint.abandon(has_raised=True)
 
     def __repr__(self) -> str:
         return f"<ProcessGroup: rank {self.rank} of {self.size}, on {self.num_nodes} node(s)>"

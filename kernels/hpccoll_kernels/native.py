@@ -8,7 +8,7 @@ alone can load.
 import ctypes
 import hashlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -26,25 +26,25 @@ _addresses: dict[str, int] = {}
 _loaded: list[object] = []  # machine code lives only as long as its execution engine
 
 
-def load(name: str, sources: Path, build: Callable[[], Any]) -> int:
+def load(name: str, sources: Sequence[Path], build: Callable[[], Any]) -> int:
     """Return the address of the `numba.cfunc` that `build` makes, compiling it only if needed.
 
-    `name` identifies the function, and the Python files under `sources` define it.
+    `name` identifies the function, and `sources` are the files and folders that define it.
     """
     with _lock:
         if name not in _addresses:
-            file_name = f"{name}-{version_of(sources)}.o"
+            file_name = f"{name}-{version_of(*sources)}.o"
             code = store.fetch(file_name, lambda: _object_code(build()))
             _addresses[name] = _link(code)
         return _addresses[name]
 
 
 @cache
-def version_of(sources: Path) -> str:
+def version_of(*sources: Path) -> str:
     """Digest everything that the machine code depends on."""
     digest = hashlib.sha256()
-    for folder in (Path(__file__).parent, sources):
-        for path in sorted(folder.rglob("*.py")):
+    for source in (*sorted(Path(__file__).parent.glob("*.py")), *sources):
+        for path in sorted(source.rglob("*.py")) if source.is_dir() else [source]:
             digest.update(path.read_bytes())
     toolchain = [metadata.version("numba"), metadata.version("llvmlite")]
     processor = [llvm.get_process_triple(), llvm.get_host_cpu_name(), _cpu_features()]

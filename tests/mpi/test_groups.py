@@ -9,7 +9,7 @@ import pytest
 from mpi4py import MPI
 
 from hpccoll import CollectiveConfig, ConfigError, ProcessGroup
-from hpccoll.engine.watch import FIRST_QUESTION_SECONDS
+from hpccoll.engine.vigil import FIRST_QUESTION_SECONDS
 from support.calls import BASIC_COLLECTIVES, Call, assert_usable, check
 
 pytestmark = pytest.mark.mpi

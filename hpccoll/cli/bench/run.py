@@ -12,7 +12,7 @@ from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.cli.bench.report import MICROSECONDS, Report, rates
 from hpccoll.cli.bench.trial import Trial, Workload, slowest
 from hpccoll.engine.cuda.awareness import mpi_is_cuda_aware
-from hpccoll.group.launch import library_name
+from hpccoll.group.launchers import library_name
 
 
 def run(world: hpccoll.ProcessGroup, options: argparse.Namespace) -> int:

@@ -31,4 +31,4 @@ def reduction_kernel(op: str, source: np.dtype[Any], target: np.dtype[Any]) -> i
 
         return kernel.build(reduction)
 
-    return native.load(reduction.name, Path(__file__).parent, build)
+    return native.load(reduction.name, [Path(__file__).parent], build)

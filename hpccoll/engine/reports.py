@@ -1,0 +1,47 @@
+"""What ranks tell each other out of band."""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from hpccoll.engine.roster import Identity
+from hpccoll.engine.signature import CallRecord
+
+CREATING = "the creation of a group"
+EXITING = "its exit"
+
+
+class Wait(NamedTuple):
+    """What a process is waiting in, in whichever of its groups."""
+
+    label: str
+    awaited: frozenset[Identity] = frozenset()
+    culprits: frozenset[Identity] = frozenset()  # where those waits lead, as far as it has heard
+    warn_after: float | None = None
+
+
+class Purpose(Enum):
+    ANSWER = auto()
+    QUESTION = auto()
+    ROLL_CALL = auto()  # a question to all, by a rank that is about to warn or time out
+    WARNED = auto()  # the sender has dealt with the warning, so nobody else need
+
+
+class Report(NamedTuple):
+    purpose: Purpose
+    calls: Sequence[CallRecord]
+    wait: Wait | None
+    waits_here: bool  # in the group that the report travels in
+
+
+class Notice(NamedTuple):
+    """Tells every rank that the group has broken."""
+
+    number: int
+    kind: str
+    message: str
+    missing: Sequence[int]
+
+
+def last_number(calls: Sequence[CallRecord]) -> int:
+    return calls[-1].number if calls else 0

@@ -1,0 +1,182 @@
+"""A group's out-of-band messages: questions about its ranks' calls, and news of its failure.
+
+A rank answers whenever it has waited a while, in this group or in any other.
+"""
+
+import itertools
+import math
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from mpi4py import MPI
+
+from hpccoll.engine.layout import WATCH_TAG
+from hpccoll.engine.mismatch import find_mismatch
+from hpccoll.engine.reports import Notice, Purpose, Report, Wait, last_number
+from hpccoll.engine.roster import Roster, identify
+from hpccoll.engine.signature import CallRecord
+from hpccoll.errors import CollectiveTimeout, GroupBrokenError, HpccollError, MismatchError
+
+# A waiting rank looks at its messages far more often than this. One that does not has moved on.
+ANSWER_SECONDS = 0.5
+
+_open: weakref.WeakValueDictionary[int, "SideChannel"] = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
+
+
+class _OwnWait:
+    wait: Wait | None = None
+    serial: int | None = None  # of the channel of the group that it is in
+    expiry = -math.inf
+
+
+def publish(wait: Wait, channel: "SideChannel | None") -> None:
+    """Say what this process is waiting in, for as long as it keeps saying so."""
+    _OwnWait.wait, _OwnWait.serial = wait, None if channel is None else channel.serial
+    _OwnWait.expiry = time.monotonic() + ANSWER_SECONDS
+
+
+def open_channels() -> list["SideChannel"]:
+    """The oldest comes first."""
+    return [channel for reference in _open.valuerefs() if (channel := reference())]
+
+
+def answer_everywhere() -> None:
+    for channel in open_channels():
+        channel.answer()
+
+
+class SideChannel:
+    def __init__(self, comm: MPI.Intracomm, recent_calls: Callable[[], list[CallRecord]]) -> None:
+        """Collective."""
+        self.roster = Roster(comm.allgather(identify(MPI.COMM_WORLD.rank)), comm.rank)
+        self.recent_calls = recent_calls
+        self.serial = next(_serial_numbers)
+        self.sent: Counter[int] = Counter()
+        self.received = 0
+        self.reports: dict[int, Report] = {}  # the latest from each peer
+        self.heard_at: dict[int, float] = {}
+        # When each of these was last heard of. A senior has a lower rank than this one.
+        self.roll_call_at = self.senior_roll_call_at = self.warning_at = -math.inf
+        self._comm = comm
+        self._requests: list[MPI.Request] = []
+        self._asked_at: dict[int, float] = {}  # for the questions that are still open
+        self._failure: HpccollError | None = None
+        self._was_notified = False
+        self._lock = threading.RLock()  # a thread that waits in another group answers here too
+        _open[self.serial] = self
+
+    def retire(self) -> None:
+        """From now on, only the group's own waits use the channel."""
+        with self._lock:
+            _open.pop(self.serial, None)
+
+    def ask(self, peers: Iterable[int]) -> None:
+        # One open question per peer, so that a rank that never waits does not pile them up.
+        self.tell(Purpose.QUESTION, set(peers) - self._asked_at.keys())
+
+    def tell(self, purpose: Purpose, peers: Iterable[int]) -> None:
+        now = time.monotonic()
+        wait = _OwnWait.wait if now < _OwnWait.expiry else None
+        with self._lock:
+            report = Report(purpose, self.recent_calls(), wait, _OwnWait.serial == self.serial)
+            self._send(report, peers := list(peers))
+            if purpose in (Purpose.QUESTION, Purpose.ROLL_CALL):
+                self._asked_at = dict.fromkeys(peers, now) | self._asked_at
+
+    def wait_of(self, peer: int) -> Wait | None:
+        """Return what `peer` last said it was waiting in, unless it has since fallen silent."""
+        now = time.monotonic()
+        is_silent = now - self._asked_at.get(peer, now) > ANSWER_SECONDS
+        return None if is_silent or peer not in self.reports else self.reports[peer].wait
+
+    def heard_since(self, moment: float) -> dict[int, Report]:
+        with self._lock:
+            return {peer: self.reports[peer] for peer, at in self.heard_at.items() if at > moment}
+
+    def answer(self) -> None:
+        """Read messages for a wait in another group. A failure keeps until this one's next."""
+        with self._lock:
+            if self.serial in _open:
+                self._read_messages()
+
+    def read(self) -> None:
+        """Answer questions, and raise if a message has shown that the group is broken."""
+        with self._lock:
+            self._read_messages()
+        if self._failure is not None:
+            raise self._failure
+
+    def discard_messages(self) -> None:
+        while self._receive(MPI.ANY_TAG):
+            pass
+
+    def has_sent_all(self) -> bool:
+        self._requests = [request for request in self._requests if not request.Test()]
+        return not self._requests
+
+    def announce(self, error: BaseException) -> None:
+        """Tell all other ranks why this one has stopped, unless one of them has already."""
+        self.retire()
+        if self._was_notified:
+            return
+        missing = error.missing_ranks if isinstance(error, CollectiveTimeout) else []
+        number = last_number(self.recent_calls())
+        self._send(Notice(number, type(error).__name__, str(error), missing), self.roster.peers)
+
+    def _read_messages(self) -> None:
+        while not self._was_notified and (received := self._receive(WATCH_TAG)):
+            peer, message = received
+            if isinstance(message, Notice):
+                self._was_notified = True
+                self._failure = self._failure or self._error_from(message, peer)
+            else:
+                self._take(message, peer)
+
+    def _take(self, report: Report, peer: int) -> None:
+        rank = self.roster.rank
+        self._failure = self._failure or find_mismatch(
+            rank, self.recent_calls(), peer, report.calls
+        )
+        self.reports[peer] = report
+        self.heard_at[peer] = now = time.monotonic()
+        if report.purpose is Purpose.ANSWER:
+            self._asked_at.pop(peer, None)
+        elif report.purpose is Purpose.WARNED:
+            self.warning_at = now
+        else:
+            self.tell(Purpose.ANSWER, [peer])
+        if report.purpose is Purpose.ROLL_CALL:
+            self.roll_call_at = now
+            if peer < rank:
+                self.senior_roll_call_at = now
+
+    def _send(self, message: Report | Notice, peers: Iterable[int]) -> None:
+        for peer in peers:
+            self._requests.append(self._comm.isend(message, peer, WATCH_TAG))
+            self.sent[peer] += 1
+        self.has_sent_all()
+
+    def _receive(self, tag: int) -> tuple[int, Report | Notice] | None:
+        status = MPI.Status()
+        handle = self._comm.improbe(MPI.ANY_SOURCE, tag, status)
+        if handle is None:
+            return None
+        self.received += 1
+        return status.source, handle.recv()
+
+    def _error_from(self, notice: Notice, peer: int) -> HpccollError:
+        is_held_up_too = self.roster.rank not in notice.missing
+        error: HpccollError
+        if notice.kind == MismatchError.__name__:
+            error = MismatchError(notice.message)
+        elif notice.kind == CollectiveTimeout.__name__ and is_held_up_too:
+            error = CollectiveTimeout(notice.message, notice.missing)
+        else:
+            cause = f"{notice.kind}: {notice.message}".removesuffix(": ")
+            error = GroupBrokenError(f"rank {peer} left call {notice.number} with {cause}")
+        error._is_relayed = True
+        return error
