@@ -11,7 +11,7 @@ from hpccoll.engine.layout import Mpi
 from hpccoll_kernels import native
 
 _HERE = Path(__file__).parent
-_SOURCES = (_HERE / "compiled", *sorted(_HERE.glob("*layout.py")))
+SOURCES = (_HERE / "compiled", _HERE / "trace_format.py", *sorted(_HERE.glob("*layout.py")))
 
 
 def run_address() -> int:
@@ -20,7 +20,7 @@ def run_address() -> int:
 
         return machine.export(loop.run)
 
-    return native.load("engine", _SOURCES, build)
+    return native.load("engine", SOURCES, build)
 
 
 def entry_address(name: str) -> int:
@@ -29,7 +29,7 @@ def entry_address(name: str) -> int:
 
         return machine.export(getattr(entry, name))
 
-    return native.load(name, _SOURCES, build)
+    return native.load(name, SOURCES, build)
 
 
 @cache

@@ -15,7 +15,7 @@ from typing import Any
 from mpi4py import MPI
 
 from hpccoll.config.environment import TRACE_VARIABLE, trace_directory
-from hpccoll.engine import signature
+from hpccoll.engine import machine_code, signature
 from hpccoll.engine.layout import Fingerprint
 from hpccoll.engine.scratch import round_up
 from hpccoll.engine.trace_format import MAGIC, RECORD_BYTES, SUFFIX, VERSION, Kind, Record
@@ -103,7 +103,7 @@ def _append_address() -> int:
 
         return machine.export(trace.append)
 
-    return native.load("trace", Path(__file__).parent, build)
+    return native.load("trace", machine_code.SOURCES, build)
 
 
 def _describe_process() -> dict[str, Any]:

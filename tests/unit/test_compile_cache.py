@@ -1,9 +1,11 @@
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from hpccoll_kernels import store
+from support import launch
 
 
 @pytest.fixture(autouse=True)
@@ -43,3 +45,21 @@ def test_a_failed_compilation_leaves_nothing_behind(cache):
     with pytest.raises(ZeroDivisionError):
         store.fetch("f.o", lambda: 1 / 0)
     assert list(cache.iterdir()) == []
+
+
+def test_the_engines_key_covers_every_module_that_its_compiled_code_imports():
+    program = """
+import importlib, pkgutil, sys
+from hpccoll.engine import compiled
+before = set(sys.modules)
+for module in pkgutil.iter_modules(compiled.__path__, "hpccoll.engine.compiled."):
+    importlib.import_module(module.name)
+imported = [sys.modules[name] for name in set(sys.modules) - before if name.startswith("hpccoll.")]
+from pathlib import Path
+from hpccoll.engine.machine_code import SOURCES
+assert imported
+for path in [Path(module.__file__) for module in imported]:
+    assert any(map(path.is_relative_to, SOURCES)), path
+"""
+    job = launch.run([sys.executable, "-c", program])
+    assert job.status == 0, job
