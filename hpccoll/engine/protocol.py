@@ -1,12 +1,16 @@
 """How a message is cut and carried on the host. All ranks get the same segments and lanes."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 from hpccoll.engine.layout import FRAME_BYTES, LANES, NEVER, Cutting
-from hpccoll.engine.links import Links
 from hpccoll.engine.linux import has_split_last_level_cache
 from hpccoll.engine.placement import Task
 from hpccoll.engine.scratch import whole_granules
+
+if TYPE_CHECKING:
+    from hpccoll.engine.links import Links
 
 KIB = 1024
 # A shared-memory message of this size is still in the cache when it is read, and hides the flags.
