@@ -4,6 +4,7 @@ HPCCOLL_TEST_MPIEXEC replaces the launcher, and may hold flags: "srun --mpi=pmix
 """
 
 import contextlib
+import functools
 import os
 import shlex
 import shutil
@@ -56,8 +57,11 @@ def mpiexec(ranks, *arguments, env=None, **options):
     return run(command, env=unset | (env or {}), **options)
 
 
-def run(command, *, env=None, timeout=DEFAULT_SECONDS, capture=True):
-    """Run `command` to its end, with `env` added to the environment."""
+def run(command, *, env=None, timeout=DEFAULT_SECONDS, capture=True, meanwhile=None):
+    """Run `command` to its end, with `env` added to the environment.
+
+    `meanwhile` is called with the `Popen` as soon as it has started.
+    """
     command = [str(word) for word in command]
     output = subprocess.PIPE if capture else None
     with subprocess.Popen(
@@ -71,6 +75,8 @@ def run(command, *, env=None, timeout=DEFAULT_SECONDS, capture=True):
         start_new_session=True,
     ) as process:
         try:
+            if meanwhile is not None:
+                meanwhile(process)
             stdout, stderr = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
             last_words = _end(process)
@@ -80,6 +86,12 @@ def run(command, *, env=None, timeout=DEFAULT_SECONDS, capture=True):
             _end(process)
             raise
     return Job(process.returncode, stdout, stderr)
+
+
+@functools.cache
+def is_hydra():
+    """MPICH's launcher ends a job whose rank calls `os._exit(0)`, but reports success."""
+    return "HYDRA" in run([*_launcher(), "--version"]).stdout
 
 
 def _launcher():
