@@ -8,6 +8,8 @@ import sys
 from support import launch
 
 PYTEST = ("-m", "pytest", "-q")
+# Many of these tests wait on timeouts. A file stays on one worker, with its fixtures.
+IN_PARALLEL = ("--numprocesses=3", "--dist=loadfile")
 SECONDS_IN_ONE_PROCESS = 1200
 SECONDS_ON_RANKS = 600
 DEVICE_RANKS = (2, 3)
@@ -22,7 +24,8 @@ raise SystemExit(not mpi_is_cuda_aware())
 
 def in_one_process(marks, folders=("unit", "jobs")):
     print(f"== tests/{' and tests/'.join(folders)}: {marks}", flush=True)
-    command = [sys.executable, *PYTEST, "-m", marks, *(launch.TESTS / name for name in folders)]
+    paths = [launch.TESTS / name for name in folders]
+    command = [sys.executable, *PYTEST, *IN_PARALLEL, "-m", marks, *paths]
     return launch.run(command, timeout=SECONDS_IN_ONE_PROCESS, capture=False).status
 
 

@@ -140,7 +140,7 @@ class Endpoint:
         if self.is_closed or os.getpid() != self._pid or MPI.Is_finalized():
             return
         if not self.queues.is_idle():
-            self.queues.when_idle = self.abandon
+            self.queues.when_idle = lambda: self.abandon(has_raised, speaks_for_exit)
         elif farewell := self._begin_farewell(is_abandoned=True):
             if has_raised:  # this rank may not be there to be asked for its calls
                 self.side_channel.tell(Purpose.ANSWER, self.side_channel.roster.peers)

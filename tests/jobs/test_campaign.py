@@ -37,7 +37,6 @@ def test_two_hundred_faults():
     assert planted.total() >= 200
 
 
-@pytest.mark.xfail(strict=True, reason="a close that is put off does not tell the peers")
 @in_job(2, check=assert_finished)
 def test_peers_learn_of_an_exception_that_leaves_work_unfinished():
     world = hpccoll.init()

@@ -1,6 +1,5 @@
 """A broken job ends soon and non-zero, says why, and leaves no process or shared memory."""
 
-import contextlib
 import errno
 import os
 import re
@@ -19,7 +18,7 @@ from support import endings, launch, limits
 from support.calls import BASIC_COLLECTIVES, Call, check
 from support.endings import LAUNCHER, report_ready, run_and_signal, run_to_the_end
 from support.jobs import FINISHED, assert_clean
-from support.two_nodes import BLOCK, RigUnavailableError, two_nodes
+from support.two_nodes import BLOCK
 
 # Far below the default timeout, which these jobs keep, and far above what a loaded machine needs.
 SOON_SECONDS = 20
@@ -56,16 +55,6 @@ def assert_shown(job, *fragments):
 
 def ones(count=4, dtype="float32"):
     return np.ones(count, dtype)
-
-
-@pytest.fixture(scope="module")
-def rig():
-    with contextlib.ExitStack() as stack:
-        try:
-            made = stack.enter_context(two_nodes())
-        except RigUnavailableError as reason:
-            pytest.skip(str(reason))
-        yield made
 
 
 # Each is given whether this is the last rank, and comes with what the job must show.

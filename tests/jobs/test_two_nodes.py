@@ -41,16 +41,6 @@ def placements(*chosen):
     return pytest.mark.parametrize("placement", chosen, ids=[each.name for each in chosen])
 
 
-@pytest.fixture(scope="module")
-def rig():
-    with contextlib.ExitStack() as stack:
-        try:
-            made = stack.enter_context(two_nodes())
-        except RigUnavailableError as reason:
-            pytest.skip(str(reason))
-        yield made
-
-
 def run_on(rig, placement, function, *arguments):
     with rig.placing(placement):
         return run_function(placement.ranks, function, *arguments)
