@@ -10,10 +10,13 @@ from hpccoll.arrays.buffer import Buffer, Template
 from hpccoll.arrays.dtypes import native
 
 
-def template_of(array: object, buffer: Buffer) -> Template:
+def is_tensor(array: object) -> bool:
     torch = sys.modules.get("torch")
-    is_torch = torch is not None and isinstance(array, torch.Tensor)
-    return Template(buffer.shape, native(buffer.dtype), is_torch, buffer.on_device)
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def template_of(array: object, buffer: Buffer) -> Template:
+    return Template(buffer.shape, native(buffer.dtype), is_tensor(array), buffer.on_device)
 
 
 def new_host_array(template: Template) -> Any:

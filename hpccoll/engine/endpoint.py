@@ -16,7 +16,8 @@ from hpccoll.engine.host_call import Failed, HostCall
 from hpccoll.engine.layout import State, Status
 from hpccoll.engine.links import connect
 from hpccoll.engine.node import Node
-from hpccoll.engine.operation import Job, Operation
+from hpccoll.engine.operation import Job, only
+from hpccoll.engine.post_office import PostOffice
 from hpccoll.engine.queues import COLLECTIVES, Queues, Ticket, broken_by
 from hpccoll.engine.reports import Purpose
 from hpccoll.engine.shortcuts import Shortcuts
@@ -38,6 +39,7 @@ class Endpoint:
         boxes, self.links = connect(comm, node, config)
         self.host = HostEngine(comm, node, boxes)
         self.shortcuts = Shortcuts(self.host.address, self._in_flight)
+        self.post_office = PostOffice(self.host, self.links, self.shortcuts)
         self.side_channel = SideChannel(comm, self.host.recent_calls)
         self._watch = Watch(self.side_channel, config, self._has_sent_in)
         self.queues = Queues(
@@ -69,7 +71,11 @@ class Endpoint:
         return self.host.mailboxes is not None and self.host.mailboxes.has_sent_in(peer, number)
 
     def _is_in_lean_entry(self) -> bool:
-        return not self.shortcuts.entry.is_queueing and self.host.state.state == State.RUNNING
+        entry = self.shortcuts.entry
+        if entry.is_queueing:
+            return False
+        is_in_message = not entry.is_messaging and self.post_office.is_counter_busy()
+        return is_in_message or self.host.state.state == State.RUNNING
 
     def run(self, job: Job, queue: Hashable = COLLECTIVES) -> Any:
         return self.queues.wait(self.queues.add(job, queue))
@@ -104,6 +110,14 @@ class Endpoint:
             raise broken_by(self._broken_by)
         self.run(self._rest_of_call(status, None))
 
+    def finish_exchange(self, status: int, *jobs: tuple[Job, Hashable]) -> None:
+        """Complete the point-to-point call that the lean entry has left with `status`."""
+        if status != Status.WAITING:
+            self.finish(status)
+        tickets = [self.queues.add(job, queue) for job, queue in jobs]
+        Work(self.queues, tickets).wait()
+        self._in_flight.clear()
+
     def continue_later(self, status: int, result: Any) -> Work:
         if status == Status.DONE:
             return Work(self.queues, [Ticket(None, result)])
@@ -130,7 +144,7 @@ class Endpoint:
             self._fail_current_call()
         self.queues.wait_for_all()
         if farewell := self._begin_farewell(is_abandoned=False):
-            self.run(_only(farewell))
+            self.run(only(farewell))
             self._end_farewell(farewell)
         if self._broken_by is not None and not self.queues.has_reported_failure:
             raise self.queues.to_report(self._broken_by)
@@ -167,7 +181,9 @@ class Endpoint:
             self.host.release_scratch()
         self.host.state.state = State.RETIRED
         digest = self.host.state.fingerprint.digest
-        return Farewell(self.comm, self.side_channel, digest, is_abandoned) if is_healthy else None
+        if not is_healthy:
+            return None
+        return Farewell(self.comm, self.side_channel, self.post_office, digest, is_abandoned)
 
     def _end_farewell(
         self, farewell: Farewell, has_raised: bool = False, speaks_for_exit: bool = False
@@ -200,8 +216,5 @@ class Endpoint:
         shutdown.keep_broken(self)
         if self.host.mailboxes is not None:
             self.host.mailboxes.withdraw_references()
+            self.post_office.withdraw_arrays()
         self.side_channel.announce(error)
-
-
-def _only(operation: Operation) -> Job:
-    yield operation

@@ -60,6 +60,7 @@ class Entry(ctypes.Structure):
     run: int
     process: int
     is_queueing: int  # earlier calls are unfinished, so a new one must take its turn
+    is_messaging: int  # the same, for point-to-point calls
     ndarray: int
     long: int  # the type `int`
     none: int

@@ -13,6 +13,7 @@ from mpi4py import MPI
 
 from hpccoll.engine.operation import Operation, Steps
 from hpccoll.engine.polling import poll
+from hpccoll.engine.post_office import PostOffice
 from hpccoll.engine.reports import EXITING
 from hpccoll.engine.side_channel import SideChannel
 from hpccoll.engine.vigil import Vigil
@@ -28,10 +29,16 @@ class Farewell(Operation):
     """Waits for all ranks and checks that they made the same calls."""
 
     def __init__(
-        self, comm: MPI.Intracomm, channel: SideChannel, digest: int, is_abandoned: bool
+        self,
+        comm: MPI.Intracomm,
+        channel: SideChannel,
+        office: PostOffice,
+        digest: int,
+        is_abandoned: bool,
     ) -> None:
         self._comm = comm
         self._channel = channel
+        self._office = office
         # The maximum of the complements gives the minimum.
         self._maxima = np.array([digest, ~digest, is_abandoned], np.int64)
         self._diagnosis_deadline = math.inf
@@ -64,13 +71,14 @@ class Farewell(Operation):
         except HpccollError as error:
             on_failure(error)
             return
-        sent = np.array([self._channel.sent[peer] for peer in range(self._comm.size)], np.int64)
+        sent = self._channel.sent + self._office.sent
         expected = np.zeros(1, np.int64)
         yield from self._until(self._comm.Ireduce_scatter_block(sent, expected).Test)
 
         def is_drained() -> bool:
             self._channel.discard_messages()
-            return self._channel.received == expected.item() and self._channel.has_sent_all()
+            received = self._channel.received + self._office.post.received
+            return received == expected.item() and self._channel.has_sent_all()
 
         yield from self._until(is_drained)
         self._comm.Free()

@@ -28,7 +28,7 @@ class HostCall(Operation):
         self._arguments = (RESUME, 0, 0, 0)
         status = self._host.run(program, source, target, units, int(patience * NANOSECONDS))
         if status not in (Status.DONE, Status.WAITING):
-            raise _failure(self._host, status)
+            raise failure(self._host, status)
         return status == Status.DONE
 
     def progress(self) -> int:
@@ -42,13 +42,13 @@ class Failed(Operation):
     """A call that the lean entry has already found to have failed."""
 
     def __init__(self, host: HostEngine, status: int) -> None:
-        self._error = _failure(host, status)
+        self._error = failure(host, status)
 
     def advance(self, patience: float) -> bool:
         raise self._error
 
 
-def _failure(host: HostEngine, status: int) -> HpccollError:
+def failure(host: HostEngine, status: int) -> HpccollError:
     state = host.state
     if status == Status.MISMATCH:
         theirs = copy_record(state.culprit_fingerprint)

@@ -278,6 +278,7 @@ class Window(ctypes.Structure):
 @struct
 class Mpi(ctypes.Structure):
     isend: int
+    issend: int
     irecv: int
     test: int
     iprobe: int

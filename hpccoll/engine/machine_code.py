@@ -1,6 +1,7 @@
 """Where the compiled engine's functions are, and MPI's."""
 
 import ctypes
+import importlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,22 +15,24 @@ _HERE = Path(__file__).parent
 SOURCES = (_HERE / "compiled", _HERE / "trace_format.py", *sorted(_HERE.glob("*layout.py")))
 
 
+def address_of(module: str, function: str) -> int:
+    """Return a function of the package `compiled`, as C code."""
+
+    def build() -> Any:
+        from hpccoll.engine.compiled import machine
+
+        source = importlib.import_module(f"{machine.__package__}.{module}")
+        return machine.export(getattr(source, function))
+
+    return native.load(f"{module}_{function}", SOURCES, build)
+
+
 def run_address() -> int:
-    def build() -> Any:
-        from hpccoll.engine.compiled import loop, machine
-
-        return machine.export(loop.run)
-
-    return native.load("engine", SOURCES, build)
+    return address_of("loop", "run")
 
 
-def entry_address(name: str) -> int:
-    def build() -> Any:
-        from hpccoll.engine.compiled import entry, machine
-
-        return machine.export(getattr(entry, name))
-
-    return native.load(name, SOURCES, build)
+def transfers_address() -> int:
+    return address_of("transfers", "advance")
 
 
 @cache
@@ -42,6 +45,7 @@ def _mpi_function(name: str) -> int:
 def mpi_bindings(comm: MPI.Intracomm, status_address: int) -> Mpi:
     return Mpi(
         isend=_mpi_function("MPI_Isend"),
+        issend=_mpi_function("MPI_Issend"),
         irecv=_mpi_function("MPI_Irecv"),
         test=_mpi_function("MPI_Test"),
         iprobe=_mpi_function("MPI_Iprobe"),

@@ -1,6 +1,8 @@
-"""A group's shared memory. Each rank's part holds its frames, its bucket and its outboxes."""
+"""A group's shared memory. Each rank's part holds its frames, bucket, pipes and outboxes."""
 
 import ctypes
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,16 +19,18 @@ from hpccoll.engine.layout import (
     Form,
     cell_offset,
 )
+from hpccoll.engine.message_layout import LETTERBOX_BYTES, PIPE_BYTES, PIPES
 from hpccoll.engine.node import Node, SharedMemory
 
 ALL_FRAMES_BYTES = LANES * FRAMES_PER_LANE * FRAME_BYTES
-BUFFER_BYTES = ALL_FRAMES_BYTES + BUCKET_BYTES
+PIPES_OFFSET = ALL_FRAMES_BYTES + BUCKET_BYTES
+BUFFER_BYTES = PIPES_OFFSET + PIPES * PIPE_BYTES
 
 
 def bytes_per_rank(local_size: int) -> int:
     if local_size == 1:
         return MAILBOX_BYTES  # it has nobody to talk to, but takes part in the set-up
-    return BUFFER_BYTES + LANES * local_size * MAILBOX_BYTES
+    return BUFFER_BYTES + local_size * (LANES * MAILBOX_BYTES + LETTERBOX_BYTES)
 
 
 class Mailboxes:
@@ -49,13 +53,22 @@ class Mailboxes:
         address = self.frame(0, 0) + ALL_FRAMES_BYTES
         return np.asarray((ctypes.c_uint8 * BUCKET_BYTES).from_address(address), np.uint8)
 
+    def pipes(self) -> int:
+        return self.frame(0, 0) + PIPES_OFFSET
+
     def edges(self, lane: int) -> list[Edge]:
+        return self._edges(partial(self._mailbox, lane=lane))
+
+    def letterbox_edges(self) -> list[Edge]:
+        return [edge for edge in self._edges(self._letterbox) if edge.rank in self.edge_of]
+
+    def _edges(self, box: Callable[[int, int], int]) -> list[Edge]:
         return [
             Edge(
                 rank=rank,
                 pid=self._node.processes[peer].pid,
-                outbox=self._mailbox(self._index, peer, lane),
-                inbox=self._mailbox(peer, self._index, lane),
+                outbox=box(self._index, peer),
+                inbox=box(peer, self._index),
             )
             for peer, rank in enumerate(self._node.ranks)
         ]
@@ -81,6 +94,10 @@ class Mailboxes:
     def _mailbox(self, sender: int, receiver: int, lane: int) -> int:
         first = self.address + self._memory.offsets[sender] + BUFFER_BYTES
         return first + (lane * len(self._node.ranks) + receiver) * MAILBOX_BYTES
+
+    def _letterbox(self, sender: int, receiver: int) -> int:
+        after_mailboxes = self._mailbox(sender, 0, LANES)
+        return after_mailboxes + receiver * LETTERBOX_BYTES
 
 
 def _cells(mailbox: int) -> list[Cell]:

@@ -33,6 +33,10 @@ class Operation:
 Job: TypeAlias = Generator[Operation, None, Any]
 
 
+def only(operation: Operation) -> Job:
+    yield operation
+
+
 def has_finished(steps: Steps) -> bool:
     return next(steps, _FINISHED) is _FINISHED
 

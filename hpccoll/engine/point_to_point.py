@@ -1,48 +1,60 @@
-"""Messages between two ranks, over MPI.
-
-A header opens each one, and the payload follows on the same tag only once it is known to fit.
-"""
+"""The general path of messages between two ranks: any array, blocking or not."""
 
 import ctypes
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-from mpi4py import MPI
+import pickle
+from collections.abc import Generator
+from typing import Any
 
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, Template
-from hpccoll.arrays.dtypes import BYTE, native
+from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType, named, native
 from hpccoll.engine.endpoint import Endpoint
-from hpccoll.engine.layout import FIRST_USER_TAG, GREETING_PAYLOAD_BYTES
-from hpccoll.engine.operation import Job, Stepped, Steps
-from hpccoll.engine.requests import raw_bytes
+from hpccoll.engine.host_call import failure
+from hpccoll.engine.layout import Status
+from hpccoll.engine.message_layout import (
+    ANY_DTYPE,
+    ENVELOPE_BYTES,
+    MOST_DIMENSIONS,
+    MOST_DTYPES,
+    Envelope,
+    Phase,
+    Route,
+    Trait,
+    Transfer,
+)
+from hpccoll.engine.operation import Job, Operation
 from hpccoll.engine.results import new_array
+from hpccoll.engine.scheduler import NANOSECONDS
 from hpccoll.engine.staging import Stage
-from hpccoll.engine.trace_format import Kind
 from hpccoll.errors import MismatchError
 
-# Within any MPI's counts, and small enough to stage through pooled pinned memory.
-PIECE_BYTES = 32 * 1024 * 1024
+# A dtype that has no code is pickled, and goes ahead as a message of its own.
+PICKLED_DTYPE = MOST_DTYPES
+AS_PICKLED = MOST_DTYPES + 1
 
 
-class Header(NamedTuple):
-    template: Template
-    payload: bytes | None  # of a short host message
+class Advance(Operation):
+    """Takes a transfer on until it is at rest."""
 
+    def __init__(self, endpoint: Endpoint, transfer: Transfer) -> None:
+        self._endpoint = endpoint
+        self._transfer = transfer
+        is_outgoing = transfer.phase in (Phase.TO_SEND, Phase.SENDING)
+        self.label = f"{'send' if is_outgoing else 'recv'}(tag={transfer.tag})"
 
-class _Wait(Stepped):
-    def __init__(self, is_done: Callable[[], object], peer: int, label: str) -> None:
-        def steps() -> Steps:
-            while not is_done():
-                yield
+    def advance(self, patience: float) -> bool:
+        status = self._endpoint.post_office.advance(self._transfer, int(patience * NANOSECONDS))
+        if status not in (Status.DONE, Status.WAITING):
+            raise failure(self._endpoint.host, status)
+        self.can_be_dropped = self._transfer.phase == Phase.AWAITING_ENVELOPE
+        return status == Status.DONE
 
-        super().__init__(steps())
-        self.label = label
-        self._peer = peer
+    def progress(self) -> int:
+        return self._transfer.progress
 
     def awaited(self) -> set[int]:
-        return {self._peer}
+        return {self._transfer.peer}
 
 
 class Channel:
@@ -50,97 +62,122 @@ class Channel:
 
     def __init__(self, endpoint: Endpoint, peer: int, tag: int) -> None:
         self._endpoint = endpoint
-        self._comm = endpoint.comm
+        self._office = endpoint.post_office
         self._peer = peer
-        self._user_tag = tag
-        self._tag = FIRST_USER_TAG + tag
+        self._tag = tag
 
-    def send(self, x: Buffer, template: Template) -> Job:
-        stage = Stage(self._comm, [x])
-        label = f"send(tag={self._user_tag})"
+    def send(self, x: Buffer, template: Template, stays: bool) -> Job:
+        """`stays` promises that this rank waits for the job."""
+        if len(x.shape) > MOST_DIMENSIONS:
+            raise ValueError(f"x has {len(x.shape)} dimensions, and {MOST_DIMENSIONS} is the most")
+        stage = Stage(self._endpoint.comm, [x])
+        code = self._office.code_of(template.dtype)
+        traits = Trait.TORCH * template.is_torch | Trait.ON_DEVICE * template.on_device
 
         def body(source: Buffer | None, _target: Buffer | None) -> Job:
             assert source is not None
-            self._trace(Kind.SEND_BEGIN, source.nbytes)
-            is_short = not source.on_device and source.nbytes <= GREETING_PAYLOAD_BYTES
-            payload = ctypes.string_at(source.address, source.nbytes) if is_short else None
-            request = self._comm.isend(Header(template, payload), self._peer, self._tag)
-            self._endpoint.side_channel.sent[self._peer] += 1  # closing accounts for every header
-            yield _Wait(request.Test, self._peer, label)
-            if not is_short:
-                yield from self._move(stage, source, label, is_outgoing=True)
-            self._trace(Kind.SEND_END, source.nbytes)
+            if code is None:
+                pickled = describe(pickle.dumps(template.dtype), "dtype")
+                yield from self._carry(stage, self._outgoing(pickled, PICKLED_DTYPE), pickled)
+            transfer = self._outgoing(source, AS_PICKLED if code is None else code, x.shape)
+            transfer.envelope.traits = traits
+            transfer.stays = stays
+            yield from self._carry(stage, transfer, source)
 
         return stage.run(x, None, body, is_elementwise=True)
 
     def receive(self, x: Any, target: Buffer | None) -> Job:
         """Receive into `x`, whose buffer is `target`, or into a new array."""
-        stage = Stage(self._comm, [target])
-        return self._receive(stage, x, target)
+        return self.go_on_receiving(
+            self._incoming(), x, target, Stage(self._endpoint.comm, [target])
+        )
 
-    def _receive(self, stage: Stage, x: Any, target: Buffer | None) -> Job:
-        label = f"recv(tag={self._user_tag})"
-        arrived: list[MPI.Message] = []
-
-        def has_arrived() -> bool:
-            if message := self._comm.improbe(self._peer, self._tag):
-                arrived.append(message)
-            return bool(arrived)
-
-        self._trace(Kind.RECEIVE_BEGIN, target.nbytes if target else 0)
-        opening = _Wait(has_arrived, self._peer, label)
-        opening.can_be_dropped = True
-        yield opening
-        header: Header = arrived[0].recv()
-        self._endpoint.side_channel.received += 1
+    def go_on_receiving(
+        self, transfer: Transfer, x: Any, target: Buffer | None, stage: Stage
+    ) -> Job:
+        yield Advance(self._endpoint, transfer)
+        if transfer.phase == Phase.IDLE:
+            return x
+        dtype = yield from self._dtype_sent(stage, transfer)
+        traits = transfer.envelope.traits
+        shape = tuple(_shape_in(transfer))
+        sent = Template(shape, dtype, bool(traits & Trait.TORCH), bool(traits & Trait.ON_DEVICE))
         if target is None:
-            x = new_array(header.template, beside=None)
+            x = new_array(sent, beside=None)
             target = describe(x, "x")
-            stage = Stage(self._comm, [target])
-        self._check(header.template, target)
+            stage = Stage(self._endpoint.comm, [target])
+        self._check(sent, target)
+        self._office.code_of(native(target.dtype))
 
         def body(_source: Buffer | None, plain: Buffer | None) -> Job:
             assert plain is not None
-            if header.payload is None:
-                yield from self._move(stage, plain, label, is_outgoing=False)
-            elif plain.on_device:
-                yield from stage.copy([(plain, describe(header.payload, "payload"))])
-            else:
-                ctypes.memmove(plain.address, header.payload, plain.nbytes)
+            transfer.phase = Phase.RECEIVING
+            return self._carry(stage, transfer, plain)
 
         yield from stage.run(None, target, body, is_elementwise=True)
-        self._trace(Kind.RECEIVE_END, target.nbytes)
         return x
 
-    def _trace(self, kind: Kind, nbytes: int) -> None:
-        if trace := self._endpoint.host.trace:
-            trace.message(kind, self._peer, self._user_tag, nbytes)
+    def _outgoing(self, source: Buffer, code: int, shape: tuple[int, ...] = ()) -> Transfer:
+        envelope = Envelope(nbytes=source.nbytes, dtype=code, ndim=len(shape))
+        transfer = self._office.new_transfer(phase=Phase.TO_SEND, peer=self._peer, tag=self._tag)
+        transfer.envelope = envelope
+        _shape_in(transfer)[:] = shape
+        return transfer
+
+    def _incoming(self) -> Transfer:
+        return self._office.new_transfer(
+            phase=Phase.TO_RECEIVE, peer=self._peer, tag=self._tag, dtype=ANY_DTYPE
+        )
+
+    def _dtype_sent(self, stage: Stage, transfer: Transfer) -> Generator[Operation, None, DType]:
+        """If that takes a message of its own, `transfer` moves on to the next."""
+        if transfer.envelope.dtype != PICKLED_DTYPE:
+            return named(REDUCIBLE.names[transfer.envelope.dtype])
+        pickled = bytearray(transfer.envelope.nbytes)
+        transfer.phase = Phase.RECEIVING
+        yield from self._carry(stage, transfer, describe(pickled, "dtype"))
+        transfer.phase, transfer.dtype = Phase.TO_RECEIVE, ANY_DTYPE
+        yield Advance(self._endpoint, transfer)
+        dtype: DType = pickle.loads(pickled)
+        return dtype
 
     def _check(self, sent: Template, target: Buffer) -> None:
         count = math.prod(sent.shape)
         if (count, sent.dtype) != (target.size, native(target.dtype)):
             raise MismatchError(
-                f"ranks disagree about a message with tag {self._user_tag}:\n"
+                f"ranks disagree about a message with tag {self._tag}:\n"
                 f"  rank {self._peer}: send({count} x {sent.dtype})\n"
-                f"  rank {self._comm.rank}: recv({target.size} x {native(target.dtype)})"
+                f"  rank {self._endpoint.host.rank}: recv({target.size} x {native(target.dtype)})"
             )
 
-    def _move(self, stage: Stage, plain: Buffer, label: str, is_outgoing: bool) -> Job:
-        # A synchronous send cannot be left behind, unreceived, in a communicator that is freed.
-        post = self._comm.Issend if is_outgoing else self._comm.Irecv
-        gpu = None if self._endpoint.links.cuda_aware else stage.gpu
-        pinned = gpu.borrow(min(plain.nbytes, PIECE_BYTES), pinned=True) if gpu else None
-        for start in range(0, plain.nbytes, PIECE_BYTES):
-            nbytes = min(PIECE_BYTES, plain.nbytes - start)
+    def _carry(self, stage: Stage, transfer: Transfer, plain: Buffer) -> Job:
+        is_outgoing = transfer.phase == Phase.TO_SEND
+        transfer.address, transfer.nbytes, transfer.stop = plain.address, plain.nbytes, plain.nbytes
+        is_for_mpi = is_outgoing or transfer.envelope.route == Route.MPI
+        is_direct = not plain.on_device or (is_for_mpi and self._endpoint.links.cuda_aware)
+        if is_direct or plain.nbytes == 0:
+            yield Advance(self._endpoint, transfer)
+            return
+        assert stage.gpu is not None
+        piece_bytes = self._office.post.piece_bytes
+        pinned = stage.gpu.borrow(min(plain.nbytes, piece_bytes), pinned=True)
+        for start in range(0, plain.nbytes, piece_bytes):
+            nbytes = min(piece_bytes, plain.nbytes - start)
             piece = Buffer(
                 plain.address + start, (nbytes,), (1,), BYTE, True, plain, on_device=True
             )
-            wire = piece._replace(address=pinned.address) if pinned else piece
-            if pinned and is_outgoing:
+            wire = piece._replace(address=pinned.address)
+            if is_outgoing:
                 yield from stage.copy([(wire, piece)])
-            request = post(raw_bytes(wire.address, nbytes), self._peer, self._tag)
-            yield _Wait(request.Test, self._peer, label)
-            if pinned and not is_outgoing:
+            transfer.address, transfer.stop = pinned.address - start, start + nbytes
+            yield Advance(self._endpoint, transfer)
+            if not is_outgoing:
                 yield from stage.copy([(piece, wire)])
-        if gpu and pinned:
-            gpu.pool.return_memory(pinned, pinned=True)
+        stage.gpu.pool.return_memory(pinned, pinned=True)
+
+
+def _shape_in(transfer: Transfer) -> Any:
+    envelope = transfer.envelope
+    return (ctypes.c_int64 * envelope.ndim).from_address(
+        ctypes.addressof(envelope) + ENVELOPE_BYTES
+    )

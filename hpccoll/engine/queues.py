@@ -72,9 +72,14 @@ class Queues:
                 ticket.finish(error=broken_by(self._failure))
                 return ticket
             self._queues.setdefault(queue, deque()).append(ticket)
-            self._entry.is_queueing = COLLECTIVES in self._queues
+            self._tell_lean_entry()
             scheduler.add(self)
         return ticket
+
+    def _tell_lean_entry(self) -> None:
+        has_collectives = COLLECTIVES in self._queues
+        self._entry.is_queueing = has_collectives
+        self._entry.is_messaging = len(self._queues) > has_collectives
 
     def get_going(self) -> None:
         """Post what can be posted, for a caller that will not wait yet."""
@@ -184,7 +189,7 @@ class Queues:
             if queue:
                 return False
             del self._queues[name]
-            self._entry.is_queueing = COLLECTIVES in self._queues
+            self._tell_lean_entry()
             if not self._queues:
                 scheduler.remove(self)
             return True

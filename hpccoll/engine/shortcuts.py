@@ -52,11 +52,11 @@ class Shortcuts:
             shortcuts=ctypes.addressof(self._heads),
         )
         self.is_available = array_header_is_as_expected()
-        self.enter = self.builtin("enter")
-        self.launch = self.builtin("launch")
+        self.enter = self.builtin("entry", "enter", self.entry)
+        self.launch = self.builtin("entry", "launch", self.entry)
 
-    def builtin(self, name: str) -> Callable[..., int]:
-        return _builtin(name, ctypes.addressof(self.entry)) if self.is_available else _decline
+    def builtin(self, module: str, name: str, bound_to: ctypes.Structure) -> Callable[..., int]:
+        return _builtin(module, name, ctypes.addressof(bound_to)) if self.is_available else decline
 
     def add(
         self,
@@ -90,21 +90,22 @@ class Shortcuts:
         self._filed.clear()
 
 
-def _decline(*_arguments: object) -> int:
+def decline(*_arguments: object) -> int:
     return Status.DECLINED
 
 
 @cache
-def _definition(name: str) -> _MethodDefinition:
-    return _MethodDefinition(name.encode(), machine_code.entry_address(name), METH_FASTCALL, None)
+def _definition(module: str, name: str) -> _MethodDefinition:
+    address = machine_code.address_of(module, name)
+    return _MethodDefinition(name.encode(), address, METH_FASTCALL, None)
 
 
-def _builtin(name: str, entry_address: int) -> Callable[..., int]:
+def _builtin(module: str, name: str, bound_to: int) -> Callable[..., int]:
     pointer, python_object = ctypes.c_void_p, ctypes.py_object
     prototype = ctypes.PYFUNCTYPE(python_object, pointer, python_object, pointer)
     new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
     builtin: Callable[..., int] = new_builtin(
-        ctypes.addressof(_definition(name)), entry_address, None
+        ctypes.addressof(_definition(module, name)), bound_to, None
     )
     return builtin
 

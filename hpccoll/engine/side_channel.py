@@ -8,9 +8,9 @@ import math
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable
 
+import numpy as np
 from mpi4py import MPI
 
 from hpccoll.engine.layout import WATCH_TAG
@@ -55,7 +55,7 @@ class SideChannel:
         self.roster = Roster(comm.allgather(identify(MPI.COMM_WORLD.rank)), comm.rank)
         self.recent_calls = recent_calls
         self.serial = next(_serial_numbers)
-        self.sent: Counter[int] = Counter()
+        self.sent = np.zeros(comm.size, np.int64)
         self.received = 0
         self.reports: dict[int, Report] = {}  # the latest from each peer
         self.heard_at: dict[int, float] = {}
@@ -111,8 +111,11 @@ class SideChannel:
             raise self._failure
 
     def discard_messages(self) -> None:
-        while self._receive(MPI.ANY_TAG):
-            pass
+        """The envelopes of point-to-point messages that were never received go too."""
+        status = MPI.Status()
+        while handle := self._comm.improbe(MPI.ANY_SOURCE, MPI.ANY_TAG, status):
+            handle.Recv(bytearray(status.count))
+            self.received += 1
 
     def has_sent_all(self) -> bool:
         self._requests = [request for request in self._requests if not request.Test()]
@@ -128,7 +131,7 @@ class SideChannel:
         self._send(Notice(number, type(error).__name__, str(error), missing), self.roster.peers)
 
     def _read_messages(self) -> None:
-        while not self._was_notified and (received := self._receive(WATCH_TAG)):
+        while not self._was_notified and (received := self._receive()):
             peer, message = received
             if isinstance(message, Notice):
                 self._was_notified = True
@@ -160,9 +163,9 @@ class SideChannel:
             self.sent[peer] += 1
         self.has_sent_all()
 
-    def _receive(self, tag: int) -> tuple[int, Report | Notice] | None:
+    def _receive(self) -> tuple[int, Report | Notice] | None:
         status = MPI.Status()
-        handle = self._comm.improbe(MPI.ANY_SOURCE, tag, status)
+        handle = self._comm.improbe(MPI.ANY_SOURCE, WATCH_TAG, status)
         if handle is None:
             return None
         self.received += 1

@@ -20,7 +20,6 @@ from hpccoll.engine.layout import Fingerprint
 from hpccoll.engine.scratch import round_up
 from hpccoll.engine.trace_format import MAGIC, RECORD_BYTES, SUFFIX, VERSION, Kind, Record
 from hpccoll.engine.trace_layout import STOPPED, Pen, Sink
-from hpccoll_kernels import native
 
 IDENTITY_BITS = 63
 _AppendFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
@@ -30,7 +29,7 @@ class TraceFile:
     def __init__(self, directory: Path) -> None:
         rank = MPI.COMM_WORLD.rank
         path = directory / f"{time.strftime('%Y%m%d-%H%M%S')}-rank{rank}-{secrets.token_hex(4)}"
-        self._append = _AppendFunction(_append_address())
+        self._append = _AppendFunction(machine_code.address_of("trace", "append"))
         directory.mkdir(parents=True, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
         descriptor = os.open(path.with_suffix(SUFFIX), flags, 0o666)
@@ -65,13 +64,6 @@ class GroupTrace:
     def call(self, kind: Kind, call: Fingerprint, nbytes: int) -> None:
         self._file.append(self._record(kind, nbytes, number=call.number, signature=call.signature))
 
-    def message(self, kind: Kind, peer: int, tag: int, nbytes: int = 0) -> None:
-        """Record that a send or a receive begins or ends. A receive may give bytes only at its end.
-
-        Messages have no numbers: for one direction, peer and tag, they begin and end in order.
-        """
-        self._file.append(self._record(kind, nbytes, peer=peer, tag=tag))
-
     def _record(self, kind: Kind, nbytes: int, **fields: int) -> bytes:
         return bytes(Record(kind, time.monotonic_ns(), self._identity, nbytes, **fields))
 
@@ -95,15 +87,6 @@ def _open(directory: str) -> TraceFile | None:
             f"{TRACE_VARIABLE}={directory}: {error.strerror}\n"
         )
         return None
-
-
-def _append_address() -> int:
-    def build() -> Any:
-        from hpccoll.engine.compiled import machine, trace
-
-        return machine.export(trace.append)
-
-    return native.load("trace", machine_code.SOURCES, build)
 
 
 def _describe_process() -> dict[str, Any]:

@@ -65,7 +65,7 @@ class Dispatcher:
         self, status: int, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
     ) -> Any:
         """Take over an elementwise call from the lean entry, and return where its result is."""
-        if status == DECLINED and out is None and (view := _numpy_view(x)) is not None:
+        if status == DECLINED and out is None and (view := numpy_view(x)) is not None:
             status = self._enter(collective, view, None, op, root, algorithm)
             if not status or self.has_finished(status):
                 return scalars.unbox(view, x) if isinstance(x, scalars.SCALAR_TYPES) else x
@@ -77,7 +77,7 @@ class Dispatcher:
         return x if out is None else out
 
 
-def _numpy_view(x: Any) -> Any:
+def numpy_view(x: Any) -> Any:
     """Return a scalar or another library's host array in the form that the lean entry takes."""
     try:
         if isinstance(x, scalars.SCALAR_TYPES):

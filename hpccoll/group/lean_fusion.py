@@ -41,7 +41,9 @@ class LeanFusion:
         self._endpoint = endpoint
         self._elementwise = elementwise
         self._launch = dispatcher.launch
-        self._move_bucket = endpoint.shortcuts.builtin("move_bucket")
+        self._move_bucket = endpoint.shortcuts.builtin(
+            "entry", "move_bucket", endpoint.shortcuts.entry
+        )
         shared = endpoint.host.mailboxes.bucket() if endpoint.host.mailboxes else None
         self._memory = np.empty(BUCKET_BYTES, np.uint8) if shared is None else shared
         self._bucket = Bucket(address=self._memory.ctypes.data)

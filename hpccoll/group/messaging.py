@@ -1,18 +1,26 @@
 """Checks point-to-point calls. They take no number, since only two ranks make them."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
+
+import numpy as np
 
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import check_writable
-from hpccoll.arrays.kinds import template_of
+from hpccoll.arrays.kinds import is_tensor, template_of
 from hpccoll.engine.endpoint import Endpoint
-from hpccoll.engine.operation import Job
-from hpccoll.engine.point_to_point import Channel
+from hpccoll.engine.layout import Status
+from hpccoll.engine.message_layout import LAST_TAG, Trait
+from hpccoll.engine.operation import Job, only
+from hpccoll.engine.point_to_point import Advance, Channel
+from hpccoll.engine.shortcuts import decline
+from hpccoll.engine.staging import Stage
+from hpccoll.engine.work import Work
+from hpccoll.group.dispatch import numpy_view
 from hpccoll.group.request import check_integer
 
-TAGS = range(32768)
+TAGS = range(LAST_TAG + 1)
 
 Queued = tuple[Job, Hashable]
 
@@ -21,49 +29,82 @@ class Messaging:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._ranks = range(endpoint.host.size)
+        self.exchange: Callable[..., int] = decline  # the lean entry, once it has been loaded
 
-    def send(self, x: Any, dest: Any, tag: Any, async_op: bool) -> Any:
-        return self._submit(async_op, self._sending(x, dest, tag))
+    def start(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str) -> Work:
+        """Start a send and a receive, either of which may be skipped. `name` is that of `out`."""
+        return self._endpoint.start(*self._jobs(x, dest, out, source, tag, name, stays=False))
 
-    def recv(self, x: Any, source: Any, tag: Any, async_op: bool) -> Any:
-        return self._submit(async_op, self._receiving(x, "x", source, tag))
+    def complete(
+        self, status: int, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str
+    ) -> Any:
+        """Take over a blocking call from the lean entry, and return what it received."""
+        if status == Status.DECLINED:
+            status = self._retry_on_views(x, dest, out, source, tag)
+        if status == Status.DECLINED:
+            jobs = self._jobs(x, dest, out, source, tag, name, stays=True)
+            return self._endpoint.start(*jobs).wait()
+        if status != Status.DONE:
+            self._finish(status, dest, out, source, tag)
+        return out
 
-    def sendrecv(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, async_op: bool) -> Any:
-        receiving = self._receiving(out, "out", source, tag)
+    def _retry_on_views(self, x: Any, dest: Any, out: Any, source: Any, tag: Any) -> int:
+        if self.exchange is decline:
+            self.exchange = self._endpoint.post_office.open_counter()
+        sent = None if dest is None else _as_ndarray(x)
+        is_scalar = isinstance(out, scalars.SCALAR_TYPES)  # whose view would be a copy
+        target = None if source is None or is_scalar else _as_ndarray(out)
+        traits = int(Trait.TORCH) if is_tensor(x) else 0
+        return self.exchange(sent, dest, target, source, tag, traits)
+
+    def _finish(self, status: int, dest: Any, out: Any, source: Any, tag: int) -> None:
+        endpoint = self._endpoint
+        counter = endpoint.post_office.counter
+        jobs: list[Queued] = []
+        if source is not None:
+            channel, stage = Channel(endpoint, source, tag), Stage(endpoint.comm, [])
+            job = channel.go_on_receiving(counter.incoming, out, describe(out, "out"), stage)
+            jobs.append((job, ("recv", source, tag)))
+        if dest is not None:
+            jobs.append((only(Advance(endpoint, counter.outgoing)), ("send", dest, tag)))
+        endpoint.finish_exchange(status, *jobs)
+
+    def _jobs(
+        self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str, stays: bool
+    ) -> list[Queued]:
+        """The first gives the result."""
+        self._endpoint.check_usable()
+        tag = check_integer("tag", tag, TAGS)
+        jobs = [] if source is None else [self._receiving(out, name, source, tag)]
+        if source is None and (dest is None or out is not None):
+            jobs.append(_skipped(out))
+        if dest is not None:
+            jobs.append(self._sending(x, dest, tag, stays))
         if dest is not None and source is not None and out is not None:
             sent, target = describe(scalars.as_array(x), "x"), describe(out, "out")
             if sent.on_device == target.on_device and sent.shares_memory(target):
                 raise ValueError(
                     "out overlaps x, so what arrives could overwrite what is being sent"
                 )
-        sending = self._sending(x, dest, tag)
-        return self._submit(async_op, receiving, sending)
+        return jobs
 
-    def _submit(self, async_op: bool, *jobs: Queued) -> Any:
-        work = self._endpoint.start(*jobs)
-        return work if async_op else work.wait()
-
-    def _sending(self, x: Any, dest: Any, tag: Any) -> Queued:
-        self._endpoint.check_usable()
-        tag = check_integer("tag", tag, TAGS)
-        if dest is None:
-            return _skipped(None)
+    def _sending(self, x: Any, dest: Any, tag: int, stays: bool) -> Queued:
         dest = check_integer("dest", dest, self._ranks)
         array = scalars.as_array(x)
         buffer = describe(array, "x")
         channel = Channel(self._endpoint, dest, tag)
-        return channel.send(buffer, template_of(array, buffer)), ("send", dest, tag)
+        return channel.send(buffer, template_of(array, buffer), stays), ("send", dest, tag)
 
-    def _receiving(self, x: Any, name: str, source: Any, tag: Any) -> Queued:
-        self._endpoint.check_usable()
-        tag = check_integer("tag", tag, TAGS)
-        if source is None:
-            return _skipped(x)
+    def _receiving(self, x: Any, name: str, source: Any, tag: int) -> Queued:
         source = check_integer("source", source, self._ranks)
         target = None if x is None else describe(x, name)
         if target is not None:
             check_writable(target, name)
         return Channel(self._endpoint, source, tag).receive(x, target), ("recv", source, tag)
+
+
+def _as_ndarray(x: Any) -> Any:
+    return x if x is None or type(x) is np.ndarray else numpy_view(x)
 
 
 def _skipped(result: Any) -> Queued:

@@ -66,6 +66,7 @@ class ProcessGroup:
         self._submit = membership.dispatcher.submit
         self._recipes = membership.recipes
         self._repeats = membership.repeats
+        self._messaging = membership.messaging
         weakref.finalize(self, membership.endpoint.abandon).atexit = False
 
         topology = membership.topology
@@ -335,11 +336,29 @@ class ProcessGroup:
 
     def send(self, x: Any, dest: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
         """Send `x` to `dest`, or do nothing if that is None. It may block until received."""
-        return self._membership.messaging.send(x, dest, tag, async_op)
+        messaging = self._messaging
+        if async_op:
+            return messaging.start(x, dest, None, None, tag, "out")
+        try:
+            if status := messaging.exchange(x, dest, None, None, tag, 0):
+                return messaging.complete(status, x, dest, None, None, tag, "out")
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+        return None
 
     def recv(self, x: Any, source: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
         """Receive into `x` and return it. With None, return a new array like the sender's."""
-        return self._membership.messaging.recv(x, source, tag, async_op)
+        messaging = self._messaging
+        if async_op:
+            return messaging.start(None, None, x, source, tag, "x")
+        try:
+            if status := messaging.exchange(None, None, x, source, tag, 0):
+                return messaging.complete(status, None, None, x, source, tag, "x")
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+        return x
 
     def sendrecv(
         self,
@@ -352,7 +371,16 @@ class ProcessGroup:
         async_op: bool = False,
     ) -> Any:
         """Send `x` and receive into `out` at once, so that neither waits for the other."""
-        return self._membership.messaging.sendrecv(x, dest, out, source, tag, async_op)
+        messaging = self._messaging
+        if async_op:
+            return messaging.start(x, dest, out, source, tag, "out")
+        try:
+            if status := messaging.exchange(x, dest, out, source, tag, 0):
+                return messaging.complete(status, x, dest, out, source, tag, "out")
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+        return out
 
     def plan(self, name: str, /, *args: Any, **kwargs: Any) -> Plan:
         """Prepare the collective called `name` on fixed buffers, to be run often. Collective."""

@@ -1,10 +1,12 @@
 """Messages between two ranks. They go round a ring, in which a lone rank is its own peer."""
 
+import random
+
 import numpy as np
 import pytest
 
-from hpccoll.engine import point_to_point
 from hpccoll.engine.layout import GREETING_PAYLOAD_BYTES
+from hpccoll.engine.message_layout import LETTERBOX_SLOTS, PIPE_CAPACITY, PIPE_CHUNK_BYTES, PIPES
 from support import layouts, limits
 from support.calls import assert_equal, assert_usable, contribution
 from support.guards import assert_guards_intact, guarded
@@ -28,14 +30,53 @@ def message(rank, shape, seed=0):
     return contribution(rank, shape, "int32", seed)
 
 
-def test_messages_of_any_length(world, before, after, monkeypatch):
+@pytest.mark.parametrize("tag", [0, 9])
+def test_messages_of_any_length(group, before, after, tag, monkeypatch):
     piece = 64 * 1024
-    monkeypatch.setattr(point_to_point, "PIECE_BYTES", piece)
-    for count in (0, 1, *limits.counts_around([GREETING_PAYLOAD_BYTES, piece, 3 * piece], 4)):
-        out = guarded(np.zeros(count, "int32"))
-        assert world.sendrecv(message(world.rank, count), after, out, before) is out
-        assert_equal(out, message(before, count))
-        assert_guards_intact(out)
+    monkeypatch.setattr(group._membership.endpoint.post_office.post, "piece_bytes", piece)
+    lengths = [GREETING_PAYLOAD_BYTES, PIPE_CHUNK_BYTES, piece, PIPE_CAPACITY, 3 * PIPE_CAPACITY]
+    for count in (*range(70), *limits.counts_around(lengths, 4)):
+        for async_op in (False, True):
+            x, out = message(group.rank, count), guarded(np.zeros(count, "int32"))
+            result = group.sendrecv(x, after, out, before, tag=tag, async_op=async_op)
+            assert (result.wait() if async_op else result) is out
+            assert_equal(out, message(before, count))
+            assert_guards_intact(out)
+
+
+def test_short_sends_do_not_wait_for_their_receiver_and_keep_their_order(group, before, after):
+    counts = [1, 100, 0, 400] * (LETTERBOX_SLOTS + PIPES)
+    for _ in range(2):
+        for seed, count in enumerate(counts):
+            group.send(message(group.rank, count, seed), after)
+        for seed, count in enumerate(counts):
+            assert_equal(group.recv(np.zeros(count, "int32"), before), message(before, count, seed))
+
+
+def test_each_end_chooses_its_own_way_of_making_a_call(group, before, after):
+    shared, own = random.Random(0), random.Random(group.rank)
+    sends_first = group.rank == 0
+    for seed in range(150):
+        count, tag = shared.choice([0, 3, 300, 5000, LONG]), shared.choice([0, 0, 1])
+        dtype = shared.choice(["int32", "int32", "i1,f8"])
+        x = own.choice(layouts.LAYOUTS)(contribution(group.rank, (count, 1), dtype, seed))
+        out = own.choice([None, np.zeros((count, 1), dtype)])
+        async_op = own.random() < 0.3 or group.size == 1
+        work = group.send(x, after, tag=tag, async_op=async_op) if sends_first else None
+        received = group.recv(out, before, tag=tag)
+        work = work if sends_first else group.send(x, after, tag=tag, async_op=async_op)
+        assert not async_op or work.wait() is None
+        np.testing.assert_array_equal(received, contribution(before, (count, 1), dtype, seed))
+
+
+def test_a_long_async_send_arrives_while_its_sender_is_away(world, before, after):
+    if "single copy" not in str(world.explain("barrier")):
+        pytest.skip("it then depends on the MPI")
+    work = world.send(message(world.rank, LONG), after, async_op=True) if world.rank == 0 else None
+    if world.rank == 1:
+        assert_equal(world.recv(None, 0), message(0, LONG))
+    world.comm.Barrier()
+    assert work is None or work.done()
 
 
 @pytest.mark.parametrize("rows", [2, LONG])

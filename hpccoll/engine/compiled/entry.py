@@ -28,6 +28,7 @@ from hpccoll.engine.entry_layout import (
     Entry,
     EntryArguments,
     LaunchArguments,
+    Process,
 )
 from hpccoll.engine.layout import RESUME
 
@@ -47,7 +48,7 @@ bucket_arguments_at = accessor(BucketArguments)
 entry_at = accessor(Entry)
 launch_arguments_at = accessor(LaunchArguments)
 prepared_at = accessor(entry_layout.Prepared)
-process_at = accessor(entry_layout.Process)
+process_at = accessor(Process)
 shortcut_at = accessor(entry_layout.Shortcut)
 long_as_address = c_function("PyLong_AsVoidPtr")
 list_append = c_function("PyList_Append")
@@ -113,6 +114,18 @@ def is_free(entry: Entry) -> bool:
 
 
 @compiled
+def leave_python(process: Process) -> int:
+    process.threads_inside += 1
+    return release_gil()
+
+
+@compiled
+def return_to_python(process: Process, thread: int) -> None:
+    acquire_gil(thread)
+    process.threads_inside -= 1
+
+
+@compiled
 def run(entry: Entry, program: int, source: int, target: int, units: int) -> int:
     engine_at(entry.engine).state = RUNNING  # while the GIL still keeps other threads out
     if units * program_at(program).itemsize < LONG_CALL_BYTES:
@@ -122,11 +135,9 @@ def run(entry: Entry, program: int, source: int, target: int, units: int) -> int
         program = RESUME
     process = process_at(entry.process)
     patience = process.patience
-    process.threads_inside += 1
-    thread = release_gil()
+    thread = leave_python(process)
     status = call(entry.run, entry.engine, program, source, target, units, patience)
-    acquire_gil(thread)
-    process.threads_inside -= 1
+    return_to_python(process, thread)
     return status
 
 

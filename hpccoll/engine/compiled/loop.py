@@ -19,9 +19,9 @@ from hpccoll.engine.compiled.common import (
     push,
     resolve_span,
 )
-from hpccoll.engine.compiled.machine import accessor, address_of, call, compiled, copy, load, pause
-from hpccoll.engine.compiled.system import now, sched_yield
+from hpccoll.engine.compiled.machine import accessor, address_of, call, compiled, copy, load
 from hpccoll.engine.compiled.trace import CALL_BEGIN, CALL_END, trace_call
+from hpccoll.engine.compiled.waiting import deadline_after, should_go_on
 from hpccoll.engine.layout import (
     FINGERPRINT_BYTES,
     HISTORY_LENGTH,
@@ -215,7 +215,7 @@ def run(state: int, program: int, source: int, target: int, elements: int, patie
         engine.output = target
         engine.elements = elements
         begin(engine)
-    deadline = now() + patience if patience > 0 else 0
+    deadline = deadline_after(patience)
     fruitless = 0
     while True:
         progress = engine.progress
@@ -227,13 +227,5 @@ def run(state: int, program: int, source: int, target: int, elements: int, patie
         if status != WAITING:
             return status
         fruitless = fruitless + 1 if engine.progress == progress else 0
-        if 0 < fruitless <= engine.spins:
-            pause()
-            continue
-        if fruitless > 0:
-            if patience == 0:
-                return WAITING
-            mpi_link.keep_mpi_moving(engine)
-            sched_yield()
-        if patience > 0 and now() > deadline:
+        if not should_go_on(engine, fruitless, deadline):
             return WAITING

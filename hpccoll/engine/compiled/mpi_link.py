@@ -72,14 +72,19 @@ def post(
 
 
 @compiled
-def test(engine: Engine, lane: Lane, request: Request) -> int:
+def poll(engine: Engine, request: Request) -> int:
     is_complete = two_stack_words()
     store(is_complete, 0, 0)
     code = call_for_int(engine.mpi.test, address_of(request), is_complete, engine.mpi.status)
     if code == MPI_SUCCESS and load(is_complete, 0) == 0:
-        lane.awaited = request.peer
         return WAITING
     return status_of(engine, code, request.peer)
+
+
+@compiled
+def test(engine: Engine, lane: Lane, request: Request) -> int:
+    lane.awaited = request.peer
+    return poll(engine, request)
 
 
 @compiled
@@ -151,8 +156,15 @@ def receive(engine: Engine, lane: Lane, instruction: Instruction) -> int:
 
 
 @compiled
-def keep_mpi_moving(engine: Engine) -> None:
-    """Let MPI work on the program's own requests, which the awaited peer may be waiting for."""
+def has_message(engine: Engine, source: int, tag: int) -> bool:
     mpi = engine.mpi
     found = two_stack_words()
-    call_for_int(mpi.iprobe, mpi.any_source, UNUSED_TAG, mpi.comm, found, mpi.status)
+    store(found, 0, 0)
+    call_for_int(mpi.iprobe, source, tag, mpi.comm, found, mpi.status)
+    return load(found, 0) != 0
+
+
+@compiled
+def keep_mpi_moving(engine: Engine) -> None:
+    """Let MPI work on the program's own requests, which the awaited peer may be waiting for."""
+    has_message(engine, engine.mpi.any_source, UNUSED_TAG)

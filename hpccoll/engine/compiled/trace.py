@@ -60,7 +60,7 @@ def trace_call(engine: Engine, kind: int) -> None:
 
 @compiled
 def trace_message(pen_address: int, kind: int, peer: int, tag: int, nbytes: int) -> None:
-    """As `GroupTrace.message`, with the address of one of its `new_pen`s."""
+    """Messages have no numbers: for one direction, peer and tag, they begin and end in order."""
     pen = pen_at(pen_address)
     pen.record.peer = peer
     pen.record.tag = tag

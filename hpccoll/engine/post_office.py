@@ -1,0 +1,96 @@
+"""Owns the memory behind a group's point-to-point messages."""
+
+import ctypes
+from collections.abc import Callable
+
+import numpy as np
+
+from hpccoll.arrays.dtypes import REDUCIBLE, DType
+from hpccoll.engine import machine_code, protocol
+from hpccoll.engine.host import HostEngine
+from hpccoll.engine.layout import NEVER, Edge
+from hpccoll.engine.links import Links
+from hpccoll.engine.linux import has_split_last_level_cache
+from hpccoll.engine.message_layout import (
+    MOST_DTYPES,
+    PIPE_BYTES,
+    PIPES,
+    WITHDRAWN,
+    Counter,
+    KnownDtype,
+    Phase,
+    Pipe,
+    Post,
+    Transfer,
+)
+from hpccoll.engine.shortcuts import Shortcuts
+
+# Within any MPI's counts, and small enough to stage through pooled pinned memory.
+PIECE_BYTES = 32 * 1024 * 1024
+
+_AdvanceFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+
+
+class PostOffice:
+    """It compiles nothing until the first message."""
+
+    def __init__(self, host: HostEngine, links: Links, shortcuts: Shortcuts) -> None:
+        self.sent = np.zeros(host.size, np.int64)
+        self._shortcuts = shortcuts
+        self._edges: list[Edge] = host.mailboxes.letterbox_edges() if host.mailboxes else []
+        self._edge_addresses = np.zeros(host.size, np.int64)
+        for edge in self._edges:
+            self._edge_addresses[edge.rank] = ctypes.addressof(edge)
+        self._pen = host.trace.new_pen() if host.trace else None
+        self.post = Post(
+            engine=host.address,
+            edges=self._edge_addresses.ctypes.data,
+            pipes=host.mailboxes.pipes() if host.mailboxes and self._edges else 0,
+            single_copy=links.single_copy,
+            stream_from=protocol.STREAM_FROM_BYTES if has_split_last_level_cache() else NEVER,
+            stream_output_from=protocol.STREAM_OUTPUT_FROM_BYTES,
+            piece_bytes=PIECE_BYTES,
+            pen=0 if self._pen is None else ctypes.addressof(self._pen),
+            sent=self.sent.ctypes.data,
+        )
+        self._dtypes = (KnownDtype * MOST_DTYPES)()
+        self._kept_dtypes: dict[int, DType] = {}  # or other objects could take their identities
+        self.counter = Counter(
+            entry=ctypes.addressof(shortcuts.entry),
+            size=host.size,
+            dtypes=ctypes.addressof(self._dtypes),
+            outgoing=self.new_transfer(stays=True),
+            incoming=self.new_transfer(),
+        )
+        self._advance: Callable[[int, int, int], int] | None = None
+
+    def new_transfer(self, **fields: int) -> Transfer:
+        return Transfer(post=ctypes.addressof(self.post), **fields)
+
+    def advance(self, transfer: Transfer, nanoseconds: int) -> int:
+        if self._advance is None:
+            self._advance = _AdvanceFunction(machine_code.transfers_address())
+        address = ctypes.addressof(transfer)
+        return self._advance(address, address, nanoseconds)
+
+    def open_counter(self) -> Callable[..., int]:
+        """Return the lean entry's builtin. See `compiled/exchange.py` for its arguments."""
+        self.counter.advance = machine_code.transfers_address()
+        return self._shortcuts.builtin("exchange", "exchange", self.counter)
+
+    def is_counter_busy(self) -> bool:
+        return (self.counter.outgoing.phase, self.counter.incoming.phase) != (Phase.IDLE,) * 2
+
+    def code_of(self, dtype: DType) -> int | None:
+        """Return the number that stands for `dtype`, if one does, and tell the lean entry of it."""
+        if dtype not in REDUCIBLE:
+            return None
+        code = REDUCIBLE.names.index(dtype.name)
+        self._dtypes[code] = KnownDtype(id(dtype), dtype.itemsize)
+        self._kept_dtypes[code] = dtype
+        return code
+
+    def withdraw_arrays(self) -> None:
+        """Keep late peers away from this rank's arrays, which its program may now reuse."""
+        for index in range(PIPES if self.post.pipes else 0):
+            Pipe.from_address(self.post.pipes + index * PIPE_BYTES).source = WITHDRAWN
