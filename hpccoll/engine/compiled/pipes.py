@@ -55,7 +55,8 @@ def let_go(post: Post, transfer: Transfer) -> None:
 def fill(post: Post, transfer: Transfer) -> int:
     pipe = pipe_of(post, transfer)
     if transfer.done == transfer.available:
-        transfer.available = load_acquire(pipe + DRAINED_OFFSET) + PIPE_CAPACITY
+        drained = load_acquire(pipe + DRAINED_OFFSET)
+        transfer.available = drained - drained % PIPE_CHUNK_BYTES + PIPE_CAPACITY
         if transfer.done == transfer.available:
             return WAITING
     nbytes = min(PIPE_CHUNK_BYTES, transfer.nbytes - transfer.done)
@@ -75,7 +76,8 @@ def drain(post: Post, transfer: Transfer) -> int:
         transfer.available = load_acquire(pipe)
         if transfer.done == transfer.available:
             return WAITING
-    nbytes = min(PIPE_CHUNK_BYTES, transfer.nbytes - transfer.done)
+    rest_of_chunk = PIPE_CHUNK_BYTES - transfer.done % PIPE_CHUNK_BYTES
+    nbytes = min(rest_of_chunk, transfer.stop - transfer.done)
     source = pipe + PIPE_DATA_OFFSET + transfer.done % PIPE_CAPACITY
     past_cache = transfer.nbytes >= post.stream_output_from
     copy_payload(transfer.address + transfer.done, source, nbytes, past_cache)

@@ -65,8 +65,9 @@ def receive_some(post: Post, transfer: Transfer) -> int:
         transfer.phase = IDLE
         return DONE
     if route == ENCLOSED:
-        copy(transfer.address, envelopes.enclosure(transfer.envelope), transfer.nbytes)
-        transfer.done = transfer.nbytes
+        source = envelopes.enclosure(transfer.envelope) + transfer.done
+        copy(transfer.address + transfer.done, source, transfer.stop - transfer.done)
+        transfer.done = transfer.stop
         return DONE
     if route == PIPE:
         return pipes.drain(post, transfer)
