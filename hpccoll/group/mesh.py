@@ -17,6 +17,8 @@ DIGEST_BYTES = 7  # so that a digest and its negative both fit an int64
 REFUSED = "a shape that was refused"
 
 _default: Mesh | None = None
+# The default mesh's "pp" group, at hand for transfers that cannot afford a look-up. Not public.
+default_pp_group: ProcessGroup | None = None
 
 
 class Mesh:
@@ -82,6 +84,9 @@ class Mesh:
         return self
 
     def __exit__(self, *exception: Any) -> None:
+        global _default, default_pp_group
+        if self is _default:
+            _default = default_pp_group = None
         self._is_closed = True
         self._to_close.__exit__(*exception)  # a group that is told of an exception does not wait
 
@@ -97,15 +102,24 @@ def init_model_parallel(*, tp: int = 1, pp: int = 1, ep: int = 1) -> Mesh:
 
     Ranks are in Megatron's order, and `dp` takes those that the other axes leave.
     """
-    global _default
+    global _default, default_pp_group
     shape = mesh_layout.model_parallel_shape(tp=tp, pp=pp, ep=ep)
-    _default = Mesh(init(), shape)
-    return _default
+    mesh = Mesh(init(), shape)
+    replica_group(mesh)  # the first look-up needs every rank, and later only one replica may ask
+    _default, default_pp_group = mesh, mesh["pp"]
+    return mesh
 
 
 def default_mesh() -> Mesh | None:
     """Return the latest mesh of `init_model_parallel`, unless it is closed. Not public."""
-    return None if _default is None or _default._is_closed else _default
+    return _default
+
+
+def replica_group(mesh: Mesh) -> ProcessGroup:
+    """Return the ranks that hold one copy of the model, in a mesh of `init_model_parallel`."""
+    # Where one axis holds them all, its group serves, which saves making another.
+    long_axes = tuple(axis for axis in ("pp", "tp") if mesh.shape[axis] > 1)
+    return mesh[long_axes or "pp"]
 
 
 def _require_agreement(group: ProcessGroup, request: str) -> None:

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 DEVICES = ("cpu", "cuda")
 
-_world: ProcessGroup | None = None
+# Neither is public. A later `init()` does not take back a GPU: `init_model_parallel` makes one.
+current: ProcessGroup | None = None
+uses_gpu = False
 
 
 def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> ProcessGroup:
@@ -22,24 +24,25 @@ def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> Proc
     rank ends the whole job. A library should make a `ProcessGroup` instead, which changes nothing
     process-wide.
     """
-    global _world
+    global current
     if device not in DEVICES:
         raise ValueError(f"device must be one of {', '.join(DEVICES)}, not {device!r}")
     if device == "cuda":
         return _init_with_gpu(config)
-    if _world is not None and not _world._membership.endpoint.is_closed:
-        if config is not None and config != _world.config:
+    if current is not None and not current._membership.endpoint.is_closed:
+        if config is not None and config != current.config:
             warnings.warn("init() has already run, so this config is not used", stacklevel=2)
-        return _world
+        return current
 
     from hpccoll.group import launch
     from hpccoll.group.founding import Origin
 
-    _world = ProcessGroup._create(launch.start(), config, Origin(is_world=True))
-    return _world
+    current = ProcessGroup._create(launch.start(), config, Origin(is_world=True))
+    return current
 
 
 def _init_with_gpu(config: CollectiveConfig | None) -> ProcessGroup:
+    global uses_gpu
     from hpccoll.engine.cuda import devices
 
     # Open MPI picks its GPU transport only if a context exists before it starts.
@@ -52,4 +55,5 @@ def _init_with_gpu(config: CollectiveConfig | None) -> ProcessGroup:
     from hpccoll.engine.cuda import gpu  # imports MPI
 
     gpu.lend_to_progress_thread()
+    uses_gpu = True
     return world
