@@ -1,0 +1,112 @@
+"""The little that differs between NumPy, CuPy and torch, for code that computes with all three.
+
+An array of a library proves that the library is imported, so none is imported to recognise one.
+"""
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpccoll.arrays.dtypes import FLOATS
+
+ARRAY_CLASSES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor"}
+
+
+def _is_instance(thing: object, library: str, class_name: str) -> bool:
+    module = sys.modules.get(library)
+    return module is not None and isinstance(thing, getattr(module, class_name))
+
+
+def is_tensor(thing: object) -> bool:
+    return _is_instance(thing, "torch", "Tensor")
+
+
+def is_torch_dtype(thing: object) -> bool:
+    return _is_instance(thing, "torch", "dtype")
+
+
+def is_parameter(thing: object) -> bool:
+    return _is_instance(thing, "torch.nn", "Parameter")
+
+
+def library_of(array: object, name: str = "x") -> Any:
+    """Return the module `numpy`, `cupy` or `torch`, whose common functions take `array`."""
+    for library, class_name in ARRAY_CLASSES.items():
+        if _is_instance(array, library, class_name):
+            return sys.modules[library]
+    raise TypeError(f"{name} must be a NumPy, CuPy or torch array, not {type(array).__name__}")
+
+
+def device_of(array: Any) -> str:
+    """Return "cpu", or a name such as "cuda:0"."""
+    if _is_instance(array, "cupy", "ndarray"):
+        return f"cuda:{array.device.id}"
+    return str(array.device)
+
+
+def kind_of(array: Any) -> str:
+    """Return the library and dtype, such as "torch float32", to compare or to put in a message."""
+    return f"{library_of(array).__name__} {dtype_name(array.dtype)}"
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.") if is_torch_dtype(dtype) else np.dtype(dtype).name
+
+
+def check_floats(array: Any, name: str) -> None:
+    library_of(array, name)
+    if dtype_name(array.dtype) not in FLOATS.names:
+        raise TypeError(f"{name} must hold real floating-point numbers, not {array.dtype}")
+
+
+def detached(array: Any) -> Any:
+    """Return the same memory, without any history in autograd."""
+    return array.detach() if is_tensor(array) else array
+
+
+def copy_of(array: Any) -> Any:
+    """Return a contiguous copy that is a view of nothing."""
+    if is_tensor(array):
+        return array.clone(memory_format=sys.modules["torch"].contiguous_format)
+    return array.copy(order="C")
+
+
+def new_empty(like: Any, shape: tuple[int, ...]) -> Any:
+    """Return a contiguous array with the library, dtype and device of `like`."""
+    if is_tensor(like):
+        return like.new_empty(shape)
+    return library_of(like).empty(shape, like.dtype)
+
+
+def new_zeros(like: Any, shape: tuple[int, ...]) -> Any:
+    array = new_empty(like, shape)
+    array[...] = 0
+    return array
+
+
+def cast(array: Any, dtype: Any) -> Any:
+    """Return `array` itself if it has that dtype already."""
+    return array.to(dtype) if is_tensor(array) else array.astype(dtype, copy=False)
+
+
+def from_numpy(values: NDArray[Any], dtype: Any, device: Any = None) -> Any:
+    """Return a contiguous copy: torch's for a torch dtype, and otherwise NumPy's or CuPy's."""
+    if is_torch_dtype(dtype):
+        return sys.modules["torch"].tensor(values, dtype=dtype, device=device).contiguous()
+    converted = values.astype(dtype, order="C")
+    if device in (None, "cpu"):
+        return converted
+    kind, _, index = str(device).partition(":")
+    if kind != "cuda" or (index and not index.isdecimal()):
+        raise ValueError(f"device must be 'cpu', 'cuda' or such as 'cuda:0', not {device!r}")
+    cupy = importlib.import_module("cupy")
+    with cupy.cuda.Device(int(index) if index else None):
+        return cupy.asarray(converted)
+
+
+def trainable(array: Any) -> Any:
+    """Return a tensor as a `Parameter`, and any other array as it is."""
+    return sys.modules["torch"].nn.Parameter(array) if is_tensor(array) else array

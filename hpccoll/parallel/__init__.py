@@ -1,0 +1,7 @@
+"""Tensor and data parallelism for NumPy, CuPy and torch. Importing it does not import torch."""
+
+from hpccoll.parallel.gradients import sync_gradients
+from hpccoll.parallel.linear import ColumnParallelLinear, RowParallelLinear
+from hpccoll.parallel.sharded import ShardedParameters
+
+__all__ = ["ColumnParallelLinear", "RowParallelLinear", "ShardedParameters", "sync_gradients"]

@@ -1,0 +1,91 @@
+"""Data parallelism's reduction of gradients, for models with and without experts."""
+
+from typing import Any
+
+from hpccoll.arrays import libraries
+from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.buffer import check_writable
+from hpccoll.arrays.dtypes import COMPLEXES, FLOATS
+from hpccoll.group.mesh import Mesh, default_mesh
+from hpccoll.group.process_group import ProcessGroup
+from hpccoll.parallel.arguments import keyed
+from hpccoll.parallel.groups import data_group
+
+GRADIENT_DTYPES = FLOATS + COMPLEXES
+
+
+def sync_gradients(
+    dense: Any, experts: Any = None, mesh: Mesh | None = None, *, average: bool = True
+) -> None:
+    """Sum `dense` over `mesh["dp", "ep"]` and `experts` over `mesh["dp"]`, in place. Collective.
+
+    Each is a sequence or dict of gradient arrays or of torch parameters, or None. With `average`
+    both are divided by dp * ep, which gives the gradient of the mean of the ranks' losses.
+    """
+    mesh = _check_mesh(mesh)
+    dense_gradients, expert_gradients = _Gradients(dense, "dense"), _Gradients(experts, "experts")
+    if dense_gradients.identities & expert_gradients.identities:
+        raise ValueError("dense and experts have an entry in common; leave experts out of dense")
+
+    op = "mean" if average else "sum"
+    dense_gradients.reduce(data_group(mesh), op)
+    expert_gradients.reduce(mesh["dp"], op)
+    # An expert's gradient came with the tokens of all its `ep` ranks, so it is a sum over them.
+    expert_ranks = mesh.shape.get("ep", 1)
+    if average and expert_ranks > 1:
+        for array in expert_gradients.arrays:
+            array /= expert_ranks
+
+
+class _Gradients:
+    """The arrays behind one argument, with zeros where a parameter has no gradient on this rank."""
+
+    def __init__(self, entries: Any, name: str) -> None:
+        self.arrays: list[Any] = []
+        self.identities: set[int] = set()
+        self._parameters: list[tuple[Any, Any]] = []
+        for key, entry in keyed(() if entries is None else entries, name).items():
+            is_frozen = libraries.is_parameter(entry) and not entry.requires_grad
+            if not is_frozen and id(entry) not in self.identities:  # tied weights come twice
+                self.identities.add(id(entry))
+                self._add(entry, f"{name}[{key!r}]")
+
+    def _add(self, entry: Any, name: str) -> None:
+        libraries.library_of(entry, name)
+        array = entry
+        if libraries.is_tensor(entry) and entry.requires_grad and entry.is_leaf:
+            array = libraries.new_zeros(entry, entry.shape) if entry.grad is None else entry.grad
+            self._parameters.append((entry, array))
+        # Checked now, so that a bad expert is refused before the dense gradients change.
+        buffer = describe(array, name)
+        check_writable(buffer, name)
+        if buffer.dtype.newbyteorder("=") not in GRADIENT_DTYPES:
+            raise TypeError(f"{name} must hold floating-point numbers, not {buffer.dtype}")
+        self.arrays.append(libraries.detached(array))
+
+    def reduce(self, group: ProcessGroup, op: str) -> None:
+        if not self._parameters:
+            group.all_reduce_many(self.arrays, op)
+            return
+        # A parameter that no rank used keeps None, so that optimisers skip it as in one process.
+        is_used_here = [parameter.grad is not None for parameter, _ in self._parameters]
+        _, like = self._parameters[0]
+        usage = like.new_tensor(is_used_here, dtype=libraries.library_of(like).float32)
+        group.all_reduce_many([*self.arrays, usage], op)
+        if all(is_used_here):
+            return  # without waiting for a GPU to hand over `usage`
+        for (parameter, array), share in zip(self._parameters, usage.tolist(), strict=True):
+            if share:
+                parameter.grad = array
+
+
+def _check_mesh(mesh: object) -> Mesh:
+    if mesh is None:
+        mesh = default_mesh()
+        if mesh is None:
+            raise ValueError("there is no default mesh: pass one, or call init_model_parallel()")
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a Mesh, not {type(mesh).__name__}")
+    if "dp" not in mesh.shape:
+        raise ValueError(f"mesh needs an axis 'dp', but its shape is {mesh.shape}")
+    return mesh

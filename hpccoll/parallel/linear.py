@@ -1,0 +1,280 @@
+"""Linear layers whose weight is divided among ranks, as in Megatron's tensor parallelism."""
+
+import functools
+import math
+import operator
+import sys
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from hpccoll.arrays import libraries
+from hpccoll.arrays.dtypes import FLOATS
+from hpccoll.group.process_group import ProcessGroup
+from hpccoll.parallel.exchanges import NO_EXCHANGE, Exchange, Partition
+from hpccoll.parallel.groups import group_or_default, tensor_group
+from hpccoll.parallel.weights import draw_seed, draw_weight
+
+OUT_AXIS, IN_AXIS = 0, 1  # of a weight, as in `torch.nn.Linear`
+
+
+class _ParallelLinear:
+    """`x @ weight.T + bias`, between two exchanges that a subclass chooses."""
+
+    _divided_axis: ClassVar[int]
+    _before: Exchange
+    _after: Exchange
+    _input_width: int
+    _output_width: int
+
+    def __new__(cls, *args: Any, dtype: Any = None, **kwargs: Any) -> Self:
+        layer_class: Any = cls
+        if libraries.is_torch_dtype(dtype):
+            layer_class = _as_module(layer_class)
+        layer: Self = super().__new__(layer_class)
+        return layer
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        group: ProcessGroup | None,
+        bias: bool,
+        dtype: Any,
+        device: Any,
+        seed: int | None,
+    ) -> None:
+        super().__init__()
+        self.in_features = _check_integer("in_features", in_features, least=1)
+        self.out_features = _check_integer("out_features", out_features, least=1)
+        self._check_dtype(dtype)
+        if not isinstance(bias, bool | np.bool_):
+            raise TypeError("bias must be True or False; from_full() takes an array")
+        group = group_or_default(group, tensor_group)
+        seed = draw_seed(group, dtype) if seed is None else _check_integer("seed", seed, least=0)
+
+        shape = (self.out_features, self.in_features)
+        self._partition = Partition(group, shape[self._divided_axis])
+        values = draw_weight(seed, shape, self._divided_axis, self._partition)
+        weight = libraries.from_numpy(values, dtype, device)
+        self.weight = libraries.trainable(weight)
+        self.bias = None
+        if bias:
+            self.bias = libraries.trainable(libraries.new_zeros(weight, (len(weight),)))
+        if not libraries.is_tensor(weight):
+            self.weight_grad = libraries.new_zeros(weight, weight.shape)
+            self.bias_grad = libraries.new_zeros(weight, (len(weight),)) if bias else None
+
+    @classmethod
+    def from_full(
+        cls, weight: Any, bias: Any = None, group: ProcessGroup | None = None, **options: Any
+    ) -> Self:
+        """Copy this rank's part of an `(out_features, in_features)` weight, and of its bias.
+
+        The layer takes the weight's library, dtype and device. `options` are `gather_output` or
+        `input_is_parallel`.
+        """
+        _check_full(weight, bias)
+        out_features, in_features = weight.shape
+        options = dict(
+            **options,
+            bias=bias is not None,
+            dtype=weight.dtype,
+            device=libraries.device_of(weight),
+            seed=0,
+        )
+        layer = cls(in_features, out_features, group, **options)
+        own_part, detached = layer._partition.own_part, libraries.detached
+        detached(layer.weight)[...] = own_part(detached(weight), cls._divided_axis)
+        if bias is not None:
+            bias = detached(bias)
+            detached(layer.bias)[...] = own_part(bias) if layer._divides_bias else bias
+        return layer
+
+    def to_full(self) -> tuple[Any, Any]:
+        """Return copies of the whole weight and bias, as `from_full` takes them. Collective."""
+        weight = self._partition.join(libraries.detached(self.weight), self._divided_axis)
+        if self.bias is None:
+            return weight, None
+        bias = libraries.detached(self.bias)
+        return weight, self._partition.join(bias) if self._divides_bias else libraries.copy_of(bias)
+
+    @property
+    def group(self) -> ProcessGroup:
+        return self._partition.group
+
+    @property
+    def _divides_bias(self) -> bool:
+        """A whole bias is added after the ranks' terms are summed, or it would count many times."""
+        return self._divided_axis == OUT_AXIS
+
+    def forward(self, x: Any) -> Any:
+        """Return `y` with torch, and otherwise `(y, saved)`. Collective."""
+        self._check_activation(x, "x", self._input_width)
+        if libraries.is_tensor(x):
+            from hpccoll.parallel.autograd import exchanged
+
+            return self._output(exchanged(x, self._before), lambda y: exchanged(y, self._after))
+        saved = self._before.forward(x)
+        return self._output(saved, self._after.forward), saved
+
+    def _output(self, x: Any, exchange: Any) -> Any:
+        y = _product(x, self.weight.T)
+        if self.bias is None:
+            return exchange(y)
+        bias = libraries.cast(self.bias, y.dtype)  # they differ under autocast
+        return exchange(y + bias) if self._divides_bias else exchange(y) + bias
+
+    def backward(self, saved: Any, grad_y: Any) -> Any:
+        """Add to `weight_grad` and `bias_grad`, and return the input's gradient. Collective."""
+        if libraries.is_tensor(self.weight):
+            raise TypeError("a torch layer gets its gradients from autograd: call loss.backward()")
+        self._check_activation(saved, "saved", self.weight.shape[IN_AXIS])
+        self._check_activation(grad_y, "grad_y", self._output_width)
+        if grad_y.shape[:-1] != saved.shape[:-1]:
+            output_shape = (*saved.shape[:-1], self._output_width)
+            raise ValueError(f"grad_y has shape {grad_y.shape}, but y had {output_shape}")
+        gradient = self._after.backward(grad_y)
+        grad_x = self._before.backward(_product(gradient, self.weight))
+        rows = _as_rows(gradient)
+        self.weight_grad += _product(rows.T, _as_rows(saved))
+        if self.bias_grad is not None:
+            self.bias_grad += rows.sum(axis=0, dtype=np.promote_types(rows.dtype, np.float32))
+        return grad_x
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the gradients added so far. `set_to_none` applies only to torch."""
+        if libraries.is_tensor(self.weight):
+            sys.modules["torch"].nn.Module.zero_grad(self, set_to_none)
+            return
+        self.weight_grad[...] = 0
+        if self.bias_grad is not None:
+            self.bias_grad[...] = 0
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({self.in_features}, {self.out_features}, "
+            f"bias={self.bias is not None}, rank {self.group.rank} of {self.group.size})"
+        )
+
+    def _check_dtype(self, dtype: Any) -> None:
+        if dtype is None or libraries.dtype_name(dtype) not in FLOATS.names:
+            raise TypeError(f"dtype must be one of {', '.join(FLOATS.names)}, not {dtype}")
+        if libraries.is_torch_dtype(dtype) and not isinstance(self, sys.modules["torch"].nn.Module):
+            raise TypeError(
+                f"to hold tensors, {type(self).__name__} must derive from nn.Module too"
+            )
+
+    def _check_activation(self, array: Any, name: str, width: int) -> None:
+        libraries.library_of(array, name)
+        kind, own_kind = libraries.kind_of(array), libraries.kind_of(self.weight)
+        # torch checks dtypes itself, and knows when autocast allows two.
+        is_for_torch = libraries.is_tensor(array) and libraries.is_tensor(self.weight)
+        if kind != own_kind and not is_for_torch:
+            raise TypeError(f"{name} is {kind}, but the layer's dtype makes it {own_kind}")
+        if tuple(array.shape[-1:]) != (width,):
+            raise ValueError(
+                f"{name} has shape {tuple(array.shape)}, but {self!r} needs a last axis of {width}"
+            )
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """A linear layer of which each rank computes some of the output features.
+
+    All ranks give the same input. Each gets its own features, or with `gather_output` all of them.
+    A torch `dtype` makes a `torch.nn.Module`. A NumPy one makes a stage with `forward` and
+    `backward`, on CuPy arrays if `device` is "cuda". Making one without a `seed` is collective.
+    """
+
+    _divided_axis = OUT_AXIS
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        group: ProcessGroup | None = None,
+        *,
+        dtype: Any,
+        bias: bool = True,
+        gather_output: bool = False,
+        device: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, group, bias, dtype, device, seed)
+        self._before = self._partition.summing().transposed()
+        self._after = self._partition.gathering() if gather_output else NO_EXCHANGE
+        self._input_width = self.in_features
+        self._output_width = self.out_features if gather_output else self._partition.count
+
+
+class RowParallelLinear(_ParallelLinear):
+    """A linear layer of which each rank multiplies some of the input features.
+
+    Each rank gives its own features, or all of them if `input_is_parallel` is False. All get the
+    whole output. The other arguments are `ColumnParallelLinear`'s.
+    """
+
+    _divided_axis = IN_AXIS
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        group: ProcessGroup | None = None,
+        *,
+        dtype: Any,
+        bias: bool = True,
+        input_is_parallel: bool = True,
+        device: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, group, bias, dtype, device, seed)
+        scattering = self._partition.gathering().transposed()
+        self._before = NO_EXCHANGE if input_is_parallel else scattering
+        self._after = self._partition.summing()
+        self._input_width = self._partition.count if input_is_parallel else self.in_features
+        self._output_width = self.out_features
+
+
+@functools.cache
+def _as_module(layer_class: type) -> Any:
+    """The classes cannot derive from `nn.Module` as they are defined, since torch is optional."""
+    module_class = sys.modules["torch"].nn.Module
+    if issubclass(layer_class, module_class):
+        return layer_class
+    attributes = {"__module__": layer_class.__module__, "__doc__": layer_class.__doc__}
+    return type(layer_class.__name__, (layer_class, module_class), attributes)
+
+
+def _as_rows(array: Any) -> Any:
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])  # -1 fails if it is empty
+
+
+def _product(x: Any, matrix: Any) -> Any:
+    if libraries.is_tensor(x):
+        return x @ matrix
+    # NumPy would multiply once for each leading index, and would widen bfloat16.
+    rows = libraries.cast(_as_rows(x) @ matrix, x.dtype)
+    return rows.reshape(*x.shape[:-1], matrix.shape[-1])
+
+
+def _check_integer(name: str, value: Any, *, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return operator.index(value)
+
+
+def _check_full(weight: Any, bias: Any) -> None:
+    libraries.check_floats(weight, "weight")
+    if weight.ndim != 2:
+        raise ValueError(f"weight must be (out_features, in_features), not {tuple(weight.shape)}")
+    if bias is None:
+        return
+    libraries.check_floats(bias, "bias")
+    kind, weight_kind = libraries.kind_of(bias), libraries.kind_of(weight)
+    if kind != weight_kind:
+        raise TypeError(f"bias is {kind}, but weight is {weight_kind}")
+    if tuple(bias.shape) != (len(weight),):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}, but weight has {len(weight)} rows")
