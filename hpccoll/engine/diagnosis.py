@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from hpccoll.engine.mismatch import CALLS_SHOWN
-from hpccoll.engine.reports import Report, Wait, last_number
+from hpccoll.engine.reports import EXITING, Report, Wait, last_number
 from hpccoll.engine.roster import Roster, locate_in_world, name_ranks
 from hpccoll.engine.signature import CallRecord
 
@@ -21,6 +21,7 @@ class Stall(NamedTuple):
     awaited: set[int]
     calls: Sequence[CallRecord]
     is_collective: bool  # and then it is the last of `calls`
+    waited: float
 
 
 class Diagnosis:
@@ -30,6 +31,8 @@ class Diagnosis:
         absent: They have not arrived, and are not waiting in hpccoll.
         detained: They have not arrived, since they are waiting for something else.
         stopped: They have arrived, but are not doing their part.
+        fellows: The ranks that have waited about as long, for whatever reason.
+        absent_elsewhere: They hold up a fellow, but not this rank.
     """
 
     def __init__(
@@ -55,9 +58,18 @@ class Diagnosis:
         self.detained = (late & self._waits.keys()) - self._held_up_by(self.absent)
         self.stopped = set() if late else blockers - self._waits.keys()
 
+        is_here = {peer for peer in self._waits if reports[peer].waits_here}
+        self.fellows = {peer for peer in is_here if self._waits[peer].waited >= stall.waited / 2}
+        fellows_blockers = _closure(self.fellows, self._awaited_by) - {roster.rank}
+        self.absent_elsewhere = fellows_blockers - self._waits.keys() - self.missing
+
     @property
     def missing(self) -> set[int]:
         return self.absent | self.detained | self.stopped
+
+    def speaks_for(self) -> set[int]:
+        """Return the waiting ranks that would have nothing to add to `describe`."""
+        return (self.fellows | self._held_up_by(self.missing)) & self._waits.keys()
 
     def is_for_another_group_to_report(self, warn_after: float) -> bool:
         """One absent rank may stall hundreds of groups. Those that it belongs to speak for all."""
@@ -67,19 +79,23 @@ class Diagnosis:
             return bool(wait.culprits) and is_in_time
 
         elsewhere = [peer for peer in self.detained if not self._reports[peer].waits_here]
-        is_only_detained = bool(elsewhere) and self.missing == self.detained
+        is_only_detained = bool(elsewhere) and self.missing | self.absent_elsewhere == self.detained
         return is_only_detained and all(will_warn(self._waits[peer]) for peer in elsewhere)
 
-    def describe(self, waited: float) -> str:
+    def describe(self) -> str:
         roster, stall = self._roster, self._stall
         ranks = self.missing or stall.awaited
         whom = name_ranks(ranks) if ranks else "its GPU"
-        lines = [f"rank {roster.rank} has waited {waited:.1f} s for {whom} in {stall.label}"]
+        lines = [f"rank {roster.rank} has waited {stall.waited:.1f} s for {whom} in {stall.label}"]
         if self.absent:
             lines.append(f"  absent, and not waiting in hpccoll: {roster.locate(self.absent)}")
         if self.stopped:
             lines.append(f"  in the call, but not advancing it: {roster.locate(self.stopped)}")
         lines += self._describe_detained()
+        if self.absent_elsewhere:
+            lines.append(f"  other ranks wait for: {roster.locate(self.absent_elsewhere)}")
+        if stall.label == EXITING:
+            lines.append("  this is harmless if they have work of their own to finish")
         if stall.calls:
             lines.append(f"  the last calls of rank {roster.rank}:")
         lines += [f"    call {call.number}: {call}" for call in stall.calls[-CALLS_SHOWN:]]

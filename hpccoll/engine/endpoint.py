@@ -21,10 +21,10 @@ from hpccoll.engine.post_office import PostOffice
 from hpccoll.engine.queues import COLLECTIVES, Queues, Ticket, broken_by
 from hpccoll.engine.reports import Purpose
 from hpccoll.engine.shortcuts import Shortcuts
-from hpccoll.engine.side_channel import SideChannel
+from hpccoll.engine.side_channel import SideChannel, is_relayed
 from hpccoll.engine.watch import Watch, warn
 from hpccoll.engine.work import Work
-from hpccoll.errors import GroupBrokenError, HpccollError
+from hpccoll.errors import GroupBrokenError
 
 
 class Endpoint:
@@ -197,7 +197,7 @@ class Endpoint:
 
     def _report_unraised(self, error: BaseException, has_raised: bool) -> None:
         """No call is left to raise `error`, so unless another rank has it, the exit must tell."""
-        if isinstance(error, HpccollError) and error._is_relayed:
+        if is_relayed(error):
             return
         warn(f"rank {self.host.rank} has left a group, but {type(error).__name__}: {error}")
         shutdown.has_unraised_failure |= not has_raised
@@ -213,7 +213,7 @@ class Endpoint:
         if self._broken_by is not None:
             return
         self._broken_by = error
-        shutdown.keep_broken(self)
+        shutdown.keep_broken(self, is_relayed(error))
         if self.host.mailboxes is not None:
             self.host.mailboxes.withdraw_references()
             self.post_office.withdraw_arrays()

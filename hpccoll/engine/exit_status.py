@@ -24,7 +24,7 @@ class _Exit(SystemExit):
 
 @cache
 def observe() -> None:
-    """Wrap `sys.exit`. A bare `raise SystemExit` stays unseen."""
+    """Wrap `sys.exit`. A bare `raise SystemExit`, or an earlier look-up of it, stays unseen."""
     python_exit = sys.exit
 
     def exit_observed(status: Any = None, /) -> NoReturn:

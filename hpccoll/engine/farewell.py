@@ -11,10 +11,11 @@ from collections.abc import Callable
 import numpy as np
 from mpi4py import MPI
 
+from hpccoll.engine import shutdown
 from hpccoll.engine.operation import Operation, Steps
 from hpccoll.engine.polling import poll
 from hpccoll.engine.post_office import PostOffice
-from hpccoll.engine.reports import EXITING
+from hpccoll.engine.reports import EXITING, Purpose
 from hpccoll.engine.side_channel import SideChannel
 from hpccoll.engine.vigil import Vigil
 from hpccoll.engine.watch import Watch
@@ -86,8 +87,11 @@ class Farewell(Operation):
     def _await_peers(self, exit_watch: Watch | None) -> Steps:
         """A peer may be waiting in a call instead, or for this process in one of MPI's."""
         self.label = EXITING
-        vigil = Vigil(self)
+        vigil, has_told = Vigil(self), False
         while not self._have_all_arrived():
+            if shutdown.is_leaving_early and not has_told:  # and will answer no more questions
+                self._channel.tell(Purpose.ANSWER, self._channel.roster.peers)
+                has_told = True
             if exit_watch is None:
                 self._channel.read()
             elif vigil.is_due(is_waited_for=True):

@@ -18,6 +18,7 @@ class Wait(NamedTuple):
     awaited: frozenset[Identity] = frozenset()
     culprits: frozenset[Identity] = frozenset()  # where those waits lead, as far as it has heard
     warn_after: float | None = None
+    waited: float = 0.0
 
 
 class Purpose(Enum):

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import itertools
 import os
 import signal
@@ -24,6 +25,7 @@ FINALIZE_SECONDS = 10
 # An abort can overtake the output that the launcher has yet to forward.
 OUTPUT_GRACE_SECONDS = 0.1
 POLL_SECONDS = 0.001
+EXIT_STATUSES = 256
 
 
 class Tracked(Protocol):
@@ -37,11 +39,14 @@ class Tracked(Protocol):
 must_finalize = False  # set by whoever starts MPI behind mpi4py's back
 owns_job = False  # set by `init`: a library must not decide how its host program ends
 has_unraised_failure = False
+is_winding_down = False
+is_leaving_early = False  # without waiting for the other ranks
 
 _pid = os.getpid()
 _endpoints: weakref.WeakValueDictionary[int, Tracked] = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
 _broken: list[object] = []  # MPI cannot take a message back, so their buffers are never freed
+_broke_first = False  # then this rank speaks for the others
 _unfinished: deque[Steps] = deque()
 
 
@@ -50,8 +55,10 @@ def track(endpoint: Tracked) -> None:
     _endpoints[next(_serial_numbers)] = endpoint
 
 
-def keep_broken(remains: object) -> None:
+def keep_broken(remains: object, is_relayed: bool = False) -> None:
+    global _broke_first
     _watch_for_the_end()
+    _broke_first |= not is_relayed
     _broken.append(remains)
 
 
@@ -86,6 +93,7 @@ def flush_output() -> None:
 
 
 def end_job(status: int) -> NoReturn:
+    status = status % EXIT_STATUSES or exit_status.FAILURE
     flush_output()
     try:
         time.sleep(OUTPUT_GRACE_SECONDS)
@@ -113,17 +121,14 @@ class _AfterExitHandlers:
                 MPI.Finalize()
 
 
-_has_wound_down = False
-
-
 def _wind_down(is_exiting: bool) -> None:
     """Say farewell in every group, since peers may be waiting in a call or in `close()`."""
-    global _has_wound_down
-    if _has_wound_down:
+    global is_winding_down
+    if is_winding_down:
         return
-    _has_wound_down = True
+    is_winding_down = True
     # After an error, or where mpi4py is about to abort the job, peers may never come.
-    is_hasty = hasattr(sys, "last_value") or "mpi4py.run" in sys.modules
+    is_hasty = (hasattr(sys, "last_value") and not owns_job) or "mpi4py.run" in sys.modules
     deadline = time.monotonic() + FAILED_EXIT_SECONDS
 
     def end_job_if_failed() -> None:
@@ -143,12 +148,25 @@ def _wind_down(is_exiting: bool) -> None:
     while not advance_unfinished():
         end_job_if_failed()
         if (is_hasty or _broken) and time.monotonic() - started > HASTY_EXIT_SECONDS:
+            _leave_early()
             break
         time.sleep(POLL_SECONDS)
     if owns_job and has_unraised_failure and not exit_status.requested():
         exit_status.force_failure()
-    if _broken:
+    if _broke_first:
+        sys.stderr.write(
+            f"hpccoll: world rank {MPI.COMM_WORLD.rank} is finishing with a broken group; "
+            f"the job will be ended if MPI_Finalize takes over {FINALIZE_SECONDS} s\n"
+        )
+    if _broken or (owns_job and exit_status.requested()):
         _limit_finalize(is_exiting)
+
+
+def _leave_early() -> None:
+    global is_leaving_early
+    is_leaving_early = True
+    advance_unfinished()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unfinished))  # MPI may yet write to their buffers
 
 
 def _limit_finalize(is_exiting: bool) -> None:
@@ -159,10 +177,6 @@ def _limit_finalize(is_exiting: bool) -> None:
             time.sleep(POLL_SECONDS)
         signal.alarm(0)
 
-    sys.stderr.write(
-        f"hpccoll: world rank {MPI.COMM_WORLD.rank} is finishing with a broken group; "
-        f"the job will be ended if MPI_Finalize takes over {FINALIZE_SECONDS} s\n"
-    )
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(FINALIZE_SECONDS)

@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -27,16 +28,24 @@ _open: weakref.WeakValueDictionary[int, "SideChannel"] = weakref.WeakValueDictio
 _serial_numbers = itertools.count()
 
 
-class _OwnWait:
+class _OwnWait(NamedTuple):
     wait: Wait | None = None
     serial: int | None = None  # of the channel of the group that it is in
-    expiry = -math.inf
+    expiry: float = -math.inf
+
+
+_own = _OwnWait()
 
 
 def publish(wait: Wait, channel: "SideChannel | None") -> None:
     """Say what this process is waiting in, for as long as it keeps saying so."""
-    _OwnWait.wait, _OwnWait.serial = wait, None if channel is None else channel.serial
-    _OwnWait.expiry = time.monotonic() + ANSWER_SECONDS
+    global _own
+    serial = None if channel is None else channel.serial
+    _own = _OwnWait(wait, serial, time.monotonic() + ANSWER_SECONDS)
+
+
+def is_relayed(error: BaseException) -> bool:
+    return isinstance(error, HpccollError) and error._is_relayed
 
 
 def open_channels() -> list["SideChannel"]:
@@ -74,15 +83,21 @@ class SideChannel:
         with self._lock:
             _open.pop(self.serial, None)
 
+    def ask_if_open(self, peers: Iterable[int]) -> None:
+        """Ask for a wait that is not this group's, which may be closed at any moment."""
+        with self._lock:
+            if self.serial in _open:
+                self.ask(peers)
+
     def ask(self, peers: Iterable[int]) -> None:
         # One open question per peer, so that a rank that never waits does not pile them up.
         self.tell(Purpose.QUESTION, set(peers) - self._asked_at.keys())
 
     def tell(self, purpose: Purpose, peers: Iterable[int]) -> None:
-        now = time.monotonic()
-        wait = _OwnWait.wait if now < _OwnWait.expiry else None
+        now, own = time.monotonic(), _own
+        wait = own.wait if now < own.expiry else None
         with self._lock:
-            report = Report(purpose, self.recent_calls(), wait, _OwnWait.serial == self.serial)
+            report = Report(purpose, self.recent_calls(), wait, own.serial == self.serial)
             self._send(report, peers := list(peers))
             if purpose in (Purpose.QUESTION, Purpose.ROLL_CALL):
                 self._asked_at = dict.fromkeys(peers, now) | self._asked_at

@@ -45,12 +45,15 @@ class Watch:
 
     def look(self, vigil: Vigil) -> None:
         """Talk to peers about a call that is taking long, and warn or raise when it is time."""
-        stall = self._stall(vigil.operation)
-        if not stall.is_collective:
-            self._check_still_open(stall)
+        stall = self._stall(vigil)
+        if vigil.is_waited_for and not stall.is_collective:
+            self._check_still_open(vigil.operation, stall)
         if vigil.is_waited_for:
             side_channel.publish(self._wait(stall), self._channel)
-        self._channel.read()
+        try:
+            self._channel.read()
+        except CollectiveTimeout as relayed:
+            raise self._own_timeout(stall, relayed) from None
         vigil.first_look = min(vigil.first_look, time.monotonic())
         if not vigil.is_waited_for:
             return
@@ -62,11 +65,12 @@ class Watch:
                 self._check_alive(stall)
         self._keep_deadlines(vigil, stall)
 
-    def _stall(self, operation: Operation) -> Stall:
+    def _stall(self, vigil: Vigil) -> Stall:
+        operation = vigil.operation
         calls = self._channel.recent_calls()
         is_collective = operation.label in (None, EXITING)
         label = operation.label or f"call {calls[-1].number}, {calls[-1]}"
-        return Stall(label, operation.awaited(), calls, is_collective)
+        return Stall(label, operation.awaited(), calls, is_collective, vigil.waited)
 
     def _wait(self, stall: Stall) -> Wait:
         roster = self._roster
@@ -79,10 +83,28 @@ class Watch:
         culprits |= roster.identities_of(stall.awaited)
         culprits -= roster.identities_of(waiting)
         awaited = roster.identities_of(stall.awaited)
-        return Wait(stall.label, awaited, frozenset(culprits), self._config.warn_after)
+        return Wait(
+            stall.label, awaited, frozenset(culprits), self._config.warn_after, stall.waited
+        )
 
-    def _check_still_open(self, stall: Stall) -> None:
+    def _own_timeout(self, stall: Stall, relayed: CollectiveTimeout) -> CollectiveTimeout:
+        """Another rank has timed out first, but messages can be held up by different ranks."""
+        silent = {peer for peer in stall.awaited if self._channel.wait_of(peer) is None}
+        is_own = silent and silent.isdisjoint(relayed.missing_ranks) and not stall.is_collective
+        if not is_own or stall.waited < side_channel.ANSWER_SECONDS:
+            return relayed
+        error = CollectiveTimeout(
+            f"rank {self._roster.rank} has waited {stall.waited:.1f} s for "
+            f"{self._roster.locate(silent)} in {stall.label}, and {relayed}",
+            silent,
+        )
+        error._is_relayed = True
+        return error
+
+    def _check_still_open(self, operation: Operation, stall: Stall) -> None:
         """Point-to-point has no fingerprints. An earlier look's news leaves a last message time."""
+        if operation.can_be_dropped and shutdown.is_winding_down:
+            return
         for peer in stall.awaited & self._channel.reports.keys():
             calls = self._channel.reports[peer].calls
             if calls and calls[-1].signature == encode("close"):
@@ -109,10 +131,10 @@ class Watch:
         reports = self._channel.heard_since(vigil.roll_call_at)
         diagnosis = Diagnosis(self._roster, stall, reports, self._has_sent_in)
         if vigil.waited >= timeout and warn_after >= timeout:
-            raise CollectiveTimeout(diagnosis.describe(vigil.waited), diagnosis.missing)
+            raise CollectiveTimeout(diagnosis.describe(), diagnosis.missing)
         if not diagnosis.is_for_another_group_to_report(warn_after):
-            warn(diagnosis.describe(vigil.waited))
-        self._channel.tell(Purpose.WARNED, reports)
+            warn(diagnosis.describe())
+        self._channel.tell(Purpose.WARNED, diagnosis.speaks_for())
         vigil.has_warned, vigil.roll_call_at = True, None
 
     def _has_called_roll(self, vigil: Vigil, limit: float) -> bool:

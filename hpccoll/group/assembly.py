@@ -65,7 +65,7 @@ class _Assembly:
     def _enquire(self, witness: SideChannel, waited: float) -> None:
         if waited >= self._next_question:
             self._next_question = waited + side_channel.ANSWER_SECONDS
-            witness.ask(set(self._witness_ranks) - {witness.roster.rank})
+            witness.ask_if_open(set(self._witness_ranks) - {witness.roster.rank})
         for rank, peer in enumerate(self._witness_ranks):
             if (wait := witness.wait_of(peer)) and wait.label == EXITING:
                 raise MismatchError(

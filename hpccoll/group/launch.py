@@ -11,8 +11,8 @@ from types import TracebackType
 
 from mpi4py import MPI
 
-from hpccoll.engine import exit_status, shutdown
-from hpccoll.errors import HpccollError, LaunchError
+from hpccoll.engine import exit_status, shutdown, side_channel
+from hpccoll.errors import LaunchError
 from hpccoll.group import forks, launchers
 
 # The rank that raised an error first gets this long to end the job, before the rest repeat it.
@@ -45,7 +45,7 @@ def _take_charge_of_failures() -> None:
         # Collected first, since launchers interleave the ranks' writes.
         text = io.StringIO()
         try:
-            if isinstance(error, HpccollError) and error._is_relayed:
+            if side_channel.is_relayed(error):
                 shutdown.flush_output()
                 time.sleep(ECHO_SECONDS)
             rank, host = MPI.COMM_WORLD.rank, socket.gethostname()

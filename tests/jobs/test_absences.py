@@ -53,6 +53,13 @@ def test_every_waiting_rank_names_exactly_the_absent_ones():
         assert timeout_of(group.recv, None, world.rank - 1).missing_ranks == [0]
     stay_away(world)
 
+    group = impatient_group(world)
+    if world.rank in (0, 2):
+        error = timeout_of(group.recv, None, world.rank + 1)
+        assert error.missing_ranks == [world.rank + 1]
+        assert "other ranks wait for: rank " in str(error)
+    stay_away(world)
+
     # Ranks that have done their part of a reduce are silent, and so is one that started early.
     group = impatient_group(world)
     if world.rank == 0:
@@ -128,19 +135,40 @@ def test_many_waiting_ranks_give_one_warning():
     assert f"rank 0 on {HOST}" in job.stderr, job
 
 
-def fail_while_the_peer_is_in_mpi():
+def fail_while_the_peer_is_in_mpi(how):
+    from hpccoll.engine import shutdown
+
+    shutdown.FAILED_EXIT_SECONDS, shutdown.FINALIZE_SECONDS = 1.5, 1
     world = hpccoll.init()
-    with pytest.raises(SystemExit):
-        sys.exit(9)
+    if how == "after close":
+        world.close()
+    if world.rank == 1 and how == "own hook":
+        sys.excepthook = sys.__excepthook__
+        raise RuntimeError
     if world.rank == 1:
-        sys.exit(3)
+        sys.exit(256)  # which a shell would see as 0
     stay_away(world)
 
 
-def test_a_failed_exit_ends_a_job_that_waits_outside_hpccoll():
-    job = run_function(2, fail_while_the_peer_is_in_mpi)
+@pytest.mark.parametrize("how", ["exit", "own hook", "after close"])
+def test_a_failed_exit_ends_a_job_that_waits_outside_hpccoll(how):
+    job = run_function(2, fail_while_the_peer_is_in_mpi, how)
     assert job.status != 0, job
-    assert "rank 1 exited with status 3" in job.stderr, job
+    assert "rank 1 exited with status" in job.stderr or how == "after close", job
+
+
+def receive_from_a_distant_rank_that_has_left():
+    import mpi4py.run  # noqa: F401  (under it, a rank does not stay to answer questions)
+
+    world = hpccoll.init(CollectiveConfig(timeout=30))
+    if world.rank == 0:
+        time.sleep(2)
+        world.recv(None, 2)
+
+
+def test_a_rank_that_leaves_in_haste_tells_all_the_others():
+    job = run_function(4, receive_from_a_distant_rank_that_has_left)
+    assert "rank 2, which has closed the group or exited" in job.stderr, job
 
 
 def finish_long_before_the_peer():

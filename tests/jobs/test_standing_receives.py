@@ -43,6 +43,16 @@ def test_a_standing_receive_does_not_time_out():
     assert listener.wait() == 1
 
 
+@in_job(2)
+def test_a_standing_receive_may_outlive_its_sender():
+    world = hpccoll.init()
+    if world.rank == 0:
+        listener = world.recv(None, 1, async_op=True)
+        for _ in range(20):
+            time.sleep(0.05)
+            assert not listener.done()
+
+
 def send_to_a_closing_rank():
     group = ProcessGroup(hpccoll.init().comm, CollectiveConfig(timeout=SOONER_THAN_ANY_TIMEOUT))
     with pytest.raises(MismatchError, match=r"send\(tag=0\) for rank 1, which has closed"):
