@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
+from hpccoll.group import launchers
 from hpccoll.group.process_group import ProcessGroup
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> Proc
         if config is not None and config != current.config:
             warnings.warn("init() has already run, so this config is not used", stacklevel=2)
         return current
+
+    launchers.check_before_start()  # the next import starts MPI
 
     from hpccoll.group import launch
     from hpccoll.group.founding import Origin

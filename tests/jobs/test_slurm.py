@@ -120,7 +120,15 @@ def test_plain_srun_is_a_launch_error(cluster, library, plugin):
     assert job.status != 0, job
     assert "size" not in job.stdout, job
     assert f"LaunchError: srun started 2 processes, but {library}" in job.stderr, job
-    assert f"srun --mpi={plugin}" in job.stderr, job
+    assert f"Use srun --mpi={plugin}" in job.stderr, job
+
+
+def test_srun_with_the_other_plugin_is_a_launch_error(cluster, library, plugin):
+    (other,) = {"pmi2", "pmix"} - {plugin}
+    job = cluster.run("srun", "-N2", "-n2", f"--mpi={other}", sys.executable, "-c", PRINT_SIZE)
+    assert job.status != 0, job
+    assert f"srun --mpi={other} started 2 processes, but {library}" in job.stderr, job
+    assert f"Use srun --mpi={plugin}" in job.stderr, job
 
 
 def test_one_process_in_a_larger_job_is_fine(cluster):
