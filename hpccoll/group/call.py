@@ -12,7 +12,7 @@ from hpccoll.engine.cuda.executor import DeviceCall
 from hpccoll.engine.cuda.messages import Messenger
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.entry_layout import NO_ARRAY, Prepared
-from hpccoll.engine.extent import Extent, detail_of
+from hpccoll.engine.extent import Blocks, Extent, detail_of
 from hpccoll.engine.host_call import HostCall
 from hpccoll.engine.operation import Job, Operation
 from hpccoll.engine.staging import Stage
@@ -38,6 +38,19 @@ class Launcher:
             allows_in_place=extent.blocks is None,
         )
         self.address = ctypes.addressof(self._prepared)
+
+    def deal(self, sent: list[int], received: list[int], row_elements: int) -> None:
+        """Give an all-to-all other counts of rows. Its program counts in bytes."""
+        prepared = self._prepared
+        row_bytes = row_elements * prepared.itemsize
+        self._blocks = blocks = Blocks(
+            [n * row_bytes for n in sent], [n * row_bytes for n in received]
+        )
+        self._header.input_bounds = ctypes.addressof(blocks.input_bounds)
+        self._header.output_bounds = ctypes.addressof(blocks.output_bounds)
+        prepared.units = blocks.longest
+        prepared.input_elements = sum(sent) * row_elements
+        prepared.output_elements = sum(received) * row_elements
 
 
 class Call:

@@ -11,7 +11,7 @@ from hpccoll.engine import scheduler
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.layout import Status
 from hpccoll.engine.queues import COLLECTIVES
-from hpccoll.group.call import Launcher, Resolution, job_of
+from hpccoll.group.call import Call, Launcher, Resolution, job_of
 from hpccoll.group.recipes import Recipes
 
 DECLINED = Status.DECLINED.value
@@ -31,6 +31,14 @@ class Dispatcher:
         with self._endpoint.refusing_on_error():
             job = job_of(recipe(*args, **kwargs))
         return self._endpoint.start((job, COLLECTIVES)) if async_op else self._endpoint.run(job)
+
+    def learn(self, recipe: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
+        """Run a call whose lengths are known on the general path, and return it for repeating."""
+        with self._endpoint.refusing_on_error():
+            call: Call = recipe(*args, **kwargs)
+            job = call.job()
+        self._endpoint.run(job)
+        return call
 
     def launch(self, launcher: Launcher, x: Any, out: Any) -> bool:
         """Repeat an earlier call. Return False, having done nothing, if the lean entry declines."""

@@ -19,6 +19,7 @@ from hpccoll.group import objects
 from hpccoll.group.call import Call, resolve
 from hpccoll.group.dispatch import Dispatcher
 from hpccoll.group.founding import Origin, found
+from hpccoll.group.lean_all_to_all import LeanAllToAll
 from hpccoll.group.lean_fusion import LeanFusion
 from hpccoll.group.messaging import Messaging
 from hpccoll.group.planner import Planner
@@ -49,6 +50,10 @@ class Membership:
     @cached_property
     def lean_fusion(self) -> LeanFusion:
         return LeanFusion(self.endpoint, self.recipes.elementwise, self.dispatcher)
+
+    @cached_property
+    def lean_all_to_all(self) -> LeanAllToAll:
+        return LeanAllToAll(self.endpoint, self.recipes, self.dispatcher)
 
     def meet(self, call: str, detail: int = 0) -> None:
         """Wait for all ranks under the engine's checks and deadlines, which MPI's calls lack."""

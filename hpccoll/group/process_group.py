@@ -279,10 +279,12 @@ class ProcessGroup:
         async_op: bool = False,
     ) -> Any:
         """Send each rank its rows of `x`, and return the rows sent here, in rank order."""
-        has_counts = send_counts is not None or recv_counts is not None or return_counts
-        is_simple = algorithm is None and not (has_counts or async_op)
-        if type(x) is ndarray and is_simple and x.ndim and not x.dtype.hasobject:
-            return self._repeats.all_to_all(x, out)
+        is_simple = type(x) is ndarray and algorithm is None and not async_op
+        if is_simple and x.ndim and not x.dtype.hasobject:
+            if send_counts is None and recv_counts is None and not return_counts:
+                return self._repeats.all_to_all(x, out)
+            result, counts = self._membership.lean_all_to_all.run(x, send_counts, recv_counts, out)
+            return (result, counts) if return_counts else result
         return self._submit(
             self._recipes.all_to_all,
             x,

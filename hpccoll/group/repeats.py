@@ -4,15 +4,16 @@ This is a hot path: at these speeds each Python call is a tenth of a short colle
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpccoll.engine.endpoint import Endpoint
-from hpccoll.group.call import Call, Launcher
+from hpccoll.group.call import Launcher
 from hpccoll.group.counts import split_evenly
 from hpccoll.group.dispatch import Dispatcher
+from hpccoll.group.lean_all_to_all import CountExchange
 from hpccoll.group.memo import Memo
 from hpccoll.group.recipes import Recipes
 from hpccoll.group.rows import COUNT_DTYPE
@@ -24,12 +25,6 @@ class Known(NamedTuple):
     launcher: Launcher
 
 
-class Exchange(NamedTuple):
-    launcher: Launcher
-    sent: Any
-    received: Any
-
-
 class Repeats:
     """For blocking calls on NumPy arrays, with no counts given."""
 
@@ -39,12 +34,12 @@ class Repeats:
         self._dispatcher = dispatcher
         self._launch = endpoint.shortcuts.launch
         self._known: Memo[Hashable, Known] = Memo()
-        self._last_all_to_all: Memo[Hashable, tuple[Exchange, bytes, Known]] = Memo()
+        self._last_all_to_all: Memo[Hashable, tuple[CountExchange, int, bytes, Known]] = Memo()
         self._barrier: Launcher | None = None
 
     def barrier(self) -> None:
         if not (self._barrier and self._dispatcher.launch(self._barrier, None, None)):
-            self._barrier = self._run(self._recipes.barrier).launcher()
+            self._barrier = self._dispatcher.learn(self._recipes.barrier).launcher()
 
     def call(self, name: str, x: Any, out: Any, choice: Hashable = None) -> Any:
         """Make the call `name`. `choice` is its op, its root, or the counts that it receives."""
@@ -66,13 +61,16 @@ class Repeats:
         key = (x.shape, x.dtype)
         last = self._last_all_to_all.get(key)
         if last is None:
-            exchange = self._exchange_counts(len(x))
+            exchange = CountExchange(self._endpoint.host.size, self._recipes, self._dispatcher)
+            exchange.sent[:] = split_evenly(len(x), self._endpoint.host.size)
+            exchange.run()
         else:
-            exchange, expected, (address, shape, _) = last
+            exchange, exchange_address, expected, (address, shape, _) = last
             try:
-                status = self._launch(exchange.launcher.address, exchange.sent, exchange.received)
+                status = self._launch(exchange_address, exchange.sent, exchange.received)
                 if status and not self._dispatcher.has_finished(status):
-                    exchange = self._exchange_counts(len(x))
+                    self._last_all_to_all.pop(key)
+                    exchange.run()
                 elif exchange.received.tobytes() == expected:
                     result = np.empty(shape or (), x.dtype) if out is None else out
                     status = self._launch(address, x, result)
@@ -84,33 +82,19 @@ class Repeats:
 
         counts = exchange.received.tobytes()
         result = self.call("all_to_all", x, out, counts)
-        if known := self._known.get(("all_to_all", *key, counts)):
-            self._last_all_to_all[key] = (exchange, counts, known)
+        known = self._known.get(("all_to_all", *key, counts))
+        if known and exchange.launcher:
+            self._last_all_to_all[key] = (exchange, exchange.launcher.address, counts, known)
         return result
 
     def _learn(self, key: Hashable, name: str, x: Any, out: Any, choice: Any) -> Any:
         keyword = {"reduce_scatter": "op", "gather": "root", "all_to_all": "recv_counts"}.get(name)
         choice = np.frombuffer(choice, COUNT_DTYPE) if name == "all_to_all" else choice
         chosen = {} if keyword is None else {keyword: choice}
-        call = self._run(getattr(self._recipes, name), x, out=out, **chosen)
+        call = self._dispatcher.learn(getattr(self._recipes, name), x, out=out, **chosen)
         _, target = call.buffers
         row_elements = math.prod(x.shape[1:])
         if row_elements and (launcher := call.launcher()):
             shape = None if target is None else (target.size // row_elements, *x.shape[1:])
             self._known[key] = Known(launcher.address, shape, launcher)
         return call.result()
-
-    def _exchange_counts(self, rows: int) -> Exchange:
-        sent = np.array(split_evenly(rows, self._endpoint.host.size), COUNT_DTYPE)
-        received = np.empty_like(sent)
-        recipe = self._recipes.rows.exchange_of_counts
-        launcher = self._run(recipe, "all_to_all (counts)", "all_to_all", sent, received).launcher()
-        assert launcher is not None
-        return Exchange(launcher, sent, received)
-
-    def _run(self, recipe: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
-        with self._endpoint.refusing_on_error():
-            call: Call = recipe(*args, **kwargs)
-            job = call.job()
-        self._endpoint.run(job)
-        return call

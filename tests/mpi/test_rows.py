@@ -26,6 +26,16 @@ def only(rank, rows, size, others=0):
     return tuple(rows if peer == rank else others for peer in range(size))
 
 
+def test_an_all_to_all_may_have_new_counts_in_every_call(group):
+    random = np.random.default_rng(0)
+    for seed in range(40):
+        rows = tuple(random.choice([0, 1, 7, 900, 30_000], group.size).tolist())
+        scenario = Scenario("all_to_all", rows, row_shape=(3,), learns_counts=seed % 2 == 0)
+        trial = Trial(group, scenario._replace(out_layout=guarded if seed % 3 else None), seed)
+        takes_general_path = seed % 5 == group.rank
+        trial.verify(trial.call(async_op=True).wait() if takes_general_path else trial.call())
+
+
 @every_algorithm
 def test_counts_of_every_kind(group, collective, algorithm):
     size, last = group.size, group.size - 1
