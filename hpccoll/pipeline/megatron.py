@@ -33,23 +33,24 @@ def is_pipeline_last_stage(pp_group: ProcessGroup | None = None) -> bool:
     return group.rank == group.size - 1
 
 
-# A short transfer costs little more than a Python call. So these two spell out `pipeline_group`,
-# and look for the cause of an error only once there is one.
+# A short transfer costs little more than a Python call. So these two spell out the usual
+# cases of `pipeline_group`, and leave the checking of arrays to the group.
 
 
 def send_to_next_pipeline_rank(tensor: Any = None, pp_group: ProcessGroup | None = None) -> None:
     """Send `tensor` to the next stage. The last stage's next is the first."""
     if pp_group is None:
         pp_group = mesh.default_pp_group or world.current or world.init()
+    elif type(pp_group) is not ProcessGroup:
+        pipeline_group(pp_group)
+    stages = pp_group.size
     try:
-        stages = pp_group.size
         if stages == 1:
             handover.send_to_self(pp_group, tensor)
         else:
             pp_group.send(tensor, (pp_group.rank + 1) % stages)
-    except (AttributeError, TypeError, ValueError):
-        group = pipeline_group(pp_group)
-        handover.report_if_unsendable(group, tensor, (group.rank + 1) % group.size)
+    except (TypeError, ValueError):
+        handover.report_if_unsendable(pp_group, tensor, (pp_group.rank + 1) % stages)
         raise
 
 
@@ -59,13 +60,11 @@ def recv_from_prev_pipeline_rank_(
     """Fill `recv_buffer` from the previous stage. The first stage's previous is the last."""
     if pp_group is None:
         pp_group = mesh.default_pp_group or world.current or world.init()
+    elif type(pp_group) is not ProcessGroup:
+        pipeline_group(pp_group)
     if recv_buffer is None:
         raise TypeError("recv_buffer must be an array to receive into, not None")
-    try:
-        pp_group.recv(recv_buffer, (pp_group.rank or pp_group.size) - 1)
-    except (AttributeError, TypeError):
-        pipeline_group(pp_group)
-        raise
+    pp_group.recv(recv_buffer, (pp_group.rank or pp_group.size) - 1)
 
 
 def broadcast_from_last_pipeline_stage(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hpccoll
-from hpccoll.pipeline import megatron as pipeline
+from hpccoll import pipeline
 from support.jobs import assert_finished, in_job
 
 
