@@ -34,7 +34,7 @@ class Mesh:
         try:
             self._shape = mesh_layout.resolve_shape(shape, group.size)
         except (TypeError, ValueError):
-            _all_ranks_agree(group, REFUSED)  # or ranks with a good shape would wait for this one
+            all_ranks_agree(group, REFUSED)  # or ranks with a good shape would wait for this one
             raise
         _require_agreement(group, f"the mesh {self._shape}")
 
@@ -123,11 +123,12 @@ def replica_group(mesh: Mesh) -> ProcessGroup:
 
 
 def _require_agreement(group: ProcessGroup, request: str) -> None:
-    if not _all_ranks_agree(group, request):
+    if not all_ranks_agree(group, request):
         raise MismatchError(f"rank {group.rank} asked for {request}, but another rank did not")
 
 
-def _all_ranks_agree(group: ProcessGroup, text: str) -> bool:
+def all_ranks_agree(group: ProcessGroup, text: str) -> bool:
+    """Return whether every rank gave the same `text`. Collective, and not public."""
     # `import hpccoll` would otherwise pay for these.
     import hashlib
 
