@@ -136,5 +136,5 @@ def report_if_unsendable(group: ProcessGroup, tensor: Any, dest: int) -> None:
         if dest != group.rank:
             # No buffer has this dtype, and the receiver's MismatchError quotes it.
             notice = np.empty(0, [(f"nothing, because {error}", np.uint8)])
-            group.send(notice, dest, async_op=True)
+            group.send(notice, dest)  # to the end, since this rank may never call the group again
         raise error from None
