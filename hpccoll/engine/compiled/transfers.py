@@ -21,6 +21,8 @@ SEND_BEGIN = trace_format.Kind.SEND_BEGIN.value
 SEND_END = trace_format.Kind.SEND_END.value
 RECEIVE_BEGIN = trace_format.Kind.RECEIVE_BEGIN.value
 RECEIVE_END = trace_format.Kind.RECEIVE_END.value
+# Enough to fill a pipe, however short the patience: its receiver must not have to wait for more.
+FEWEST_TURNS = 2 * message_layout.PIPE_CAPACITY // message_layout.PIPE_CHUNK_BYTES
 
 post_at = accessor(message_layout.Post)
 transfer_at = accessor(Transfer)
@@ -119,9 +121,10 @@ def advance(first: int, second: int, patience: int) -> int:
     """Work on two transfers, or twice on one, until both are at rest or `patience` has run out."""
     post = post_at(transfer_at(first).post)
     deadline = deadline_after(patience)
-    fruitless = 0
+    fruitless = turns = 0
     while not (is_at_rest(transfer_at(first)) and is_at_rest(transfer_at(second))):
         fruitless += 1
+        turns += 1
         for address in (first, second):
             transfer = transfer_at(address)
             status = WAITING if is_at_rest(transfer) else step(post, transfer)
@@ -130,6 +133,8 @@ def advance(first: int, second: int, patience: int) -> int:
                 fruitless = 0
             elif status != WAITING:
                 return status
+        if fruitless == 0 and turns < FEWEST_TURNS:
+            continue
         if not should_go_on(engine_at(post.engine), fruitless, deadline):
             return WAITING
     return DONE
