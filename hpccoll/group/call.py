@@ -43,9 +43,8 @@ class Launcher:
         """Give an all-to-all other counts of rows. Its program counts in bytes."""
         prepared = self._prepared
         row_bytes = row_elements * prepared.itemsize
-        self._blocks = blocks = Blocks(
-            [n * row_bytes for n in sent], [n * row_bytes for n in received]
-        )
+        blocks = Blocks([n * row_bytes for n in sent], [n * row_bytes for n in received])
+        self._blocks = blocks  # which the header points into
         self._header.input_bounds = ctypes.addressof(blocks.input_bounds)
         self._header.output_bounds = ctypes.addressof(blocks.output_bounds)
         prepared.units = blocks.longest

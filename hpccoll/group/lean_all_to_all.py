@@ -5,6 +5,7 @@ It makes the same calls as `Rows`, since other ranks may be taking that path.
 
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,16 +28,13 @@ class CountExchange:
     def __init__(self, size: int, recipes: Recipes, dispatcher: Dispatcher) -> None:
         self.sent, self.received = np.zeros(size, COUNT_DTYPE), np.zeros(size, COUNT_DTYPE)
         self.launcher: Launcher | None = None
-        self._recipe = recipes.rows.exchange_of_counts
+        self._recipe = partial(recipes.rows.exchange_of_counts, "all_to_all (counts)", "all_to_all")
         self._dispatcher = dispatcher
 
     def run(self) -> None:
         arrays = self.sent, self.received
         if not (self.launcher and self._dispatcher.launch(self.launcher, *arrays)):
-            call = self._dispatcher.learn(
-                self._recipe, "all_to_all (counts)", "all_to_all", *arrays
-            )
-            self.launcher = call.launcher()
+            self.launcher = self._dispatcher.learn(self._recipe, *arrays).launcher()
 
 
 class LeanAllToAll:

@@ -69,12 +69,15 @@ def test_each_end_chooses_its_own_way_of_making_a_call(group, before, after):
         np.testing.assert_array_equal(received, contribution(before, (count, 1), dtype, seed))
 
 
-def test_a_long_async_send_arrives_while_its_sender_is_away(world, before, after):
-    if "single copy" not in str(world.explain("barrier")):
+@pytest.mark.parametrize("count", [1, PIPE_CAPACITY // 4, LONG])
+@pytest.mark.parametrize("dtype", ["int32", "i2,i2"])
+def test_an_async_send_arrives_while_its_sender_is_away(world, count, dtype):
+    if world.size == 1 or "single copy" not in str(world.explain("barrier")):
         pytest.skip("it then depends on the MPI")
-    work = world.send(message(world.rank, LONG), after, async_op=True) if world.rank == 0 else None
+    x = contribution(0, count, dtype)
+    work = world.send(x, 1, async_op=True) if world.rank == 0 else None
     if world.rank == 1:
-        assert_equal(world.recv(None, 0), message(0, LONG))
+        np.testing.assert_array_equal(world.recv(None, 0), x)
     world.comm.Barrier()
     assert work is None or work.done()
 
