@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from typing import TYPE_CHECKING, Any, Self
 
+from hpccoll.errors import GroupBrokenError
 from hpccoll.pipeline import planning
 from hpccoll.pipeline.agreement import Refusal, agree_on_rows, agree_on_settings
 from hpccoll.pipeline.executor import Batch, Execution
@@ -118,8 +119,10 @@ class Pipeline:
         try:
             return self._execution.run()
         except BaseException as error:
-            # Messages are under way, which a later call would mistake for its own.
-            self._group.__exit__(type(error))
+            # Messages are under way, and the other ranks would wait for more. Breaking the group
+            # tells them, and keeps this process from hanging at its exit.
+            broken = GroupBrokenError(f"the pipeline was stopped by {error!r}")
+            self._group._membership.endpoint.queues.fail(broken, is_reported=True)
             raise
         finally:
             self._execution = None
