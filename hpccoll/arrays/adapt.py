@@ -1,6 +1,5 @@
 """Finds the memory behind an array of any library, without copying it."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays import devices, tensors
 from hpccoll.arrays.buffer import Buffer, host_buffer
+from hpccoll.arrays.libraries import is_tensor
 
 
 def describe(array: Any, name: str) -> Buffer:
@@ -23,8 +23,7 @@ def describe(array: Any, name: str) -> Buffer:
 def _find_buffer(array: Any, name: str) -> Buffer:
     if isinstance(array, np.ndarray):
         return host_buffer(np.asarray(array))
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
+    if is_tensor(array):
         return tensors.describe(array, name)
     return devices.describe(array, name) or host_buffer(_foreign_view(array, name))
 

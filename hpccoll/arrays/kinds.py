@@ -1,18 +1,13 @@
 """Makes new arrays of the same library as the user's."""
 
 import importlib
-import sys
 from typing import Any
 
 import numpy as np
 
 from hpccoll.arrays.buffer import Buffer, Template
 from hpccoll.arrays.dtypes import native
-
-
-def is_tensor(array: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+from hpccoll.arrays.libraries import is_tensor
 
 
 def template_of(array: object, buffer: Buffer) -> Template:

@@ -8,7 +8,8 @@ import numpy as np
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import check_writable
-from hpccoll.arrays.kinds import is_tensor, template_of
+from hpccoll.arrays.kinds import template_of
+from hpccoll.arrays.libraries import is_tensor
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.layout import Status
 from hpccoll.engine.message_layout import LAST_TAG, Trait
