@@ -26,6 +26,8 @@ TAGS_PER_PARCEL = 8
 MICROBATCHES_UNDER_WAY = 32
 DIRECTIONS = 2
 
+SENDS_LEFT_UNPOLLED = 8
+
 
 class _Array:
     """Stands in a manifest for an array that follows it."""
@@ -86,8 +88,9 @@ class Transfers:
         if self._shape.ranks == 1:
             return self._kept.pop(work)
         parcel = self._arrivals.pop(work).wait()
-        for arrival in self._arrivals.values():
-            arrival.advance()
+        if not _is_lone_array(parcel):  # so the next may have a manifest too, and arrays to post
+            for arrival in self._arrivals.values():
+                arrival.advance()
         return parcel
 
     def send(self, work: Pass, parcel: Parcel) -> None:
@@ -102,7 +105,9 @@ class Transfers:
             self._group.send(array, dest, tag=tag, async_op=True)
             for tag, array in _messages(parcel, self._tag(consumer))
         ]
-        self._drop_finished_sends()
+        # Polling delays the next pass, and inside a node the receiver needs no help.
+        if self._group.num_nodes > 1 or len(self._departures) >= SENDS_LEFT_UNPOLLED:
+            self._drop_finished_sends()
         self._departures[work] = started
 
     def settle(self, work: Pass) -> None:
@@ -124,8 +129,12 @@ class Transfers:
         return ((consumer.microbatch % window) * lanes + lane) * TAGS_PER_PARCEL
 
 
+def _is_lone_array(parcel: Parcel) -> bool:
+    return is_array(parcel.value) and not parcel.constants
+
+
 def _messages(parcel: Parcel, tag: int) -> list[tuple[int, Any]]:
-    if is_array(parcel.value) and not parcel.constants:
+    if _is_lone_array(parcel):
         return [(tag, parcel.value)]
     outline = transform(lambda member: _Array if is_array(member) else member, parcel.value)
     manifest = np.frombuffer(pickle.dumps((outline, parcel.constants)), MANIFEST)
