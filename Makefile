@@ -2,6 +2,7 @@
 # EXTRAS=a,b              install these extras of hpccoll too
 # RANKS="2 4"             run tests/mpi on these numbers of ranks
 # UNIT=no                 leave out tests/unit, which do not depend on the MPI
+# FULL=yes                run every case of tests/mpi beyond two ranks too, not a sample
 PYTHON ?= python3
 MPI ?=
 EXTRAS ?=
@@ -27,7 +28,8 @@ run: $(READY)
 	$(BIN)/python tests/run.py launch 2 -m hpccoll bench all_reduce --compare
 
 test: $(READY) $(INSTALLED)test
-	$(BIN)/python tests/run.py suite $(if $(filter no,$(UNIT)),--no-unit) $(RANKS)
+	$(BIN)/python tests/run.py suite $(if $(filter no,$(UNIT)),--no-unit) \
+		$(if $(filter yes,$(FULL)),--full) $(RANKS)
 
 test-slow: $(READY) $(INSTALLED)test
 	$(BIN)/python tests/run.py slow

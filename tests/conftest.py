@@ -12,6 +12,9 @@ RUN_ON_RANKS = [Path(__file__).parent / name for name in ("mpi", "device")]
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="with --with-mpi, use a real GPU")
+    parser.addoption(
+        "--one-in", type=int, default=1, help="with --with-mpi, sample each test's parameter sets"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)

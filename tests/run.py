@@ -12,6 +12,7 @@ PYTEST = ("-m", "pytest", "-q")
 IN_PARALLEL = ("--numprocesses=3", "--dist=loadfile")
 SECONDS_IN_ONE_PROCESS = 1200
 SECONDS_ON_RANKS = 600
+RANKS_TESTED_IN_FULL = 2  # p ranks beyond that share cores, and run one case in p of each test
 DEVICE_RANKS = (2, 3)
 GPU_BENCH = "-m hpccoll bench --device cuda -b 1M -e 256M -f 4 -n 15 -w 3".split()  # noqa: SIM905
 EXIT_UNLESS_CUDA_AWARE = """
@@ -40,10 +41,13 @@ def python_job(ranks, *arguments, env=None):
     ).status
 
 
-def suite(rank_counts, with_unit):
+def suite(rank_counts, with_unit, in_full):
     folders = ["unit", "jobs"] if with_unit else ["jobs"]
     failed = ["one process"] if in_one_process("not slow and not gpu", folders) else []
-    failed += [f"{ranks} rank(s)" for ranks in rank_counts if on_ranks(ranks, "tests/mpi")]
+    for ranks in rank_counts:
+        one_in = 1 if in_full or ranks <= RANKS_TESTED_IN_FULL else ranks
+        if on_ranks(ranks, "tests/mpi", f"--one-in={one_in}"):
+            failed.append(f"{ranks} rank(s)")
     if importlib.util.find_spec("numba_cuda") is None:
         print("== tests/device is skipped: it needs the extra cuda12 or cuda13")
     else:
@@ -82,7 +86,10 @@ def main():
     command = commands.add_parser("suite", help="all tests but the slow ones and the GPU's")
     command.add_argument("ranks", type=int, nargs="*", help="group sizes for tests/mpi")
     command.add_argument("--no-unit", action="store_true", help="leave out tests/unit")
-    command.set_defaults(run=lambda options: suite(options.ranks, not options.no_unit))
+    command.add_argument("--full", action="store_true", help="every case on every group size")
+    command.set_defaults(
+        run=lambda options: suite(options.ranks, not options.no_unit, options.full)
+    )
 
     command = commands.add_parser("slow", help="the slow tests")
     command.set_defaults(run=lambda _: in_one_process("slow and not gpu"))

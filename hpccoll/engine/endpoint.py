@@ -153,6 +153,9 @@ class Endpoint:
         """Close without waiting. Safe in a finalizer, which runs when each rank pleases."""
         if self.is_closed or os.getpid() != self._pid or MPI.Is_finalized():
             return
+        if has_raised and self.shortcuts.entry.is_messaging:  # their other ends may never come
+            error = GroupBrokenError("an exception left its messages unfinished")
+            self.queues.fail(error, is_reported=True)
         if not self.queues.is_idle():
             self.queues.when_idle = lambda: self.abandon(has_raised, speaks_for_exit)
         elif farewell := self._begin_farewell(is_abandoned=True):

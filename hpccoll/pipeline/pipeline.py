@@ -56,6 +56,7 @@ class Pipeline:
         self._schedule_name = schedule
         self._loss = loss
         self._execution: Execution | None = None
+        self._stopped_by: str | None = None
 
     @property
     def microbatch(self) -> int | None:
@@ -94,6 +95,8 @@ class Pipeline:
         return planning.build(self._schedule_name, shape, has_backward)
 
     def _agree_on_batch(self, call: str, inputs: Any, targets: Any) -> Batch:
+        if self._stopped_by is not None:
+            raise GroupBrokenError(f"the pipeline was stopped by {self._stopped_by}")
         input_rows = target_rows = 0
         refusal: Refusal | None = None
         try:
@@ -119,10 +122,8 @@ class Pipeline:
         try:
             return self._execution.run()
         except BaseException as error:
-            # Messages are under way, and the other ranks would wait for more. Breaking the group
-            # tells them, and keeps this process from hanging at its exit.
-            broken = GroupBrokenError(f"the pipeline was stopped by {error!r}")
-            self._group._membership.endpoint.queues.fail(broken, is_reported=True)
+            self._stopped_by = repr(error)
+            self.__exit__(type(error))  # tells the other ranks, which would wait for more messages
             raise
         finally:
             self._execution = None

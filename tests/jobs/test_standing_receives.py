@@ -53,6 +53,16 @@ def test_a_standing_receive_may_outlive_its_sender():
             assert not listener.done()
 
 
+@in_job(2, check=assert_finished)
+def test_an_exception_that_leaves_a_receive_unfinished_reaches_the_peer():
+    world = hpccoll.init()
+    group = ProcessGroup(world.comm, CollectiveConfig(timeout=SOONER_THAN_ANY_TIMEOUT))
+    with pytest.raises(hpccoll.GroupBrokenError if world.rank else KeyError), group:  # noqa: PT012
+        receive = group.recv(None, 1 - world.rank, async_op=True)
+        receive.wait() if world.rank else {}["absent"]
+    world.comm.Barrier()
+
+
 def send_to_a_closing_rank():
     group = ProcessGroup(hpccoll.init().comm, CollectiveConfig(timeout=SOONER_THAN_ANY_TIMEOUT))
     with pytest.raises(MismatchError, match=r"send\(tag=0\) for rank 1, which has closed"):

@@ -1,8 +1,11 @@
 """A pytest plugin for runs on many ranks: rank 0 shows progress, and any failure ends the job."""
 
+import math
 import os
+import random
 import sys
 import time
+from collections import defaultdict
 
 import pytest
 import pytest_mpi
@@ -18,6 +21,20 @@ def pytest_configure(config):
     del pytest_mpi.MPIPlugin.pytest_terminal_summary  # a page about MPI, after every run
     if WORLD.rank != 0:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keep at least one case of every test. Each group size and each MPI draws its own sample."""
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.path, item.originalname].append(item)
+    draw = random.Random(f"{WORLD.size} {MPI.get_vendor()[0]}")
+    one_in = config.getoption("--one-in")
+    kept = {
+        item for each in cases.values() for item in draw.sample(each, math.ceil(len(each) / one_in))
+    }
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_runtest_logreport(report):
