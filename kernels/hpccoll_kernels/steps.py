@@ -46,7 +46,7 @@ def steps_for(reduction: Reduction, pack_length: int, lanes: type[Lanes]) -> Ste
     def load(typing: Any, array: Any, index: Any) -> Definition:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             array, index = arguments
-            address = _element_address(builder, array, index, source.itemsize)
+            address = element_address(builder, array, index, source.itemsize)
             return source.decode(lanes.load(builder, address, source.bits, lane_count)).value
 
         return partial_type(types.int64, types.int64), emit
@@ -72,7 +72,7 @@ def steps_for(reduction: Reduction, pack_length: int, lanes: type[Lanes]) -> Ste
     def store(typing: Any, array: Any, index: Any, bits: Any) -> Definition:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             array, index, bits = arguments
-            address = _element_address(builder, array, index, target.itemsize)
+            address = element_address(builder, array, index, target.itemsize)
             lanes(builder, bits, target.bits).store(address)
             return context.get_dummy_value()
 
@@ -81,5 +81,5 @@ def steps_for(reduction: Reduction, pack_length: int, lanes: type[Lanes]) -> Ste
     return Steps(load, combine, finish, store)
 
 
-def _element_address(builder: Any, array: Any, index: Any, itemsize: int) -> Any:
+def element_address(builder: Any, array: Any, index: Any, itemsize: int) -> Any:
     return builder.add(array, builder.mul(index, index.type(itemsize)))

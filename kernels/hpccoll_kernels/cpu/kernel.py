@@ -22,10 +22,9 @@ SIGNATURE = types.void(
 
 def build(reduction: Reduction) -> Any:
     """Return the `numba.cfunc` that `reduction_kernel` describes."""
-    accumulator_bytes = reduction.source.components * reduction.source.accumulator.itemsize
-    wide_sweep = _sweep(reduction, WIDE_PACK_BYTES // accumulator_bytes)
-    narrow_sweep = _sweep(reduction, NARROW_PACK_BYTES // accumulator_bytes)
-    scalar_sweep = _sweep(reduction, 1)
+    wide_sweep, narrow_sweep, scalar_sweep = (
+        _sweep(reduction, length) for length in pack_lengths(reduction)
+    )
 
     def kernel(
         sources: Any, source_count: int, targets: Any, target_count: int, count: int, divisor: int
@@ -36,6 +35,12 @@ def build(reduction: Reduction) -> Any:
         scalar_sweep(done, count, sources, source_count, targets, target_count, divisor)
 
     return numba.cfunc(SIGNATURE)(kernel)
+
+
+def pack_lengths(reduction: Reduction) -> tuple[int, int, int]:
+    """Return how many elements the wide, the narrow and the scalar sweep take at a time."""
+    accumulator_bytes = reduction.source.components * reduction.source.accumulator.itemsize
+    return WIDE_PACK_BYTES // accumulator_bytes, NARROW_PACK_BYTES // accumulator_bytes, 1
 
 
 def _sweep(reduction: Reduction, pack_length: int) -> Callable[..., int]:
