@@ -1,0 +1,73 @@
+"""Puts finished calls into torch's autograd. Imported only by code that has a tensor in hand.
+
+Every rank must make the same collectives in its backward pass, whatever its own tensors need. So
+ranks agree on whether to record a call, an anchor makes it recorded where nothing else requires a
+gradient, and a link leads from `combine` to `dispatch` where no expert's outputs do.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+
+class _Dispatched(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        context: Any, batches: list[Any], backward: Callable[..., Any], anchor: Any, tokens: Any
+    ) -> tuple[Any, ...]:
+        context.run_backward = backward
+        return (tokens.new_empty(0), *batches)
+
+    @staticmethod
+    @once_differentiable  # type: ignore[untyped-decorator]
+    def backward(context: Any, grad_link: Any, *grad_batches: Any) -> tuple[Any, ...]:
+        return None, None, None, context.run_backward(grad_batches)
+
+
+class _Combined(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        context: Any,
+        results: list[Any],
+        backward: Callable[..., Any],
+        link: Any,
+        weights: Any,
+        *outputs: Any,
+    ) -> Any:
+        context.run_backward = backward
+        context.grad_link = torch.zeros_like(link)
+        context.save_for_backward(*outputs)
+        return results[0]
+
+    @staticmethod
+    @once_differentiable  # type: ignore[untyped-decorator]
+    def backward(context: Any, grad_y: Any) -> tuple[Any, ...]:
+        grad_outputs, grad_weights = context.run_backward(grad_y, context.saved_tensors)
+        if not isinstance(grad_weights, torch.Tensor):
+            grad_weights = None
+        return None, None, context.grad_link, grad_weights, *grad_outputs
+
+
+def record_dispatch(
+    tokens: Any, batches: list[Any], backward: Callable[..., Any]
+) -> tuple[Any, list[Any]]:
+    """Return the link and the batches. `backward(grad_batches)` gives the tokens' gradient."""
+    with torch.enable_grad():
+        link, *recorded = _Dispatched.apply(batches, backward, _anchor(tokens), tokens)
+    return link, recorded
+
+
+def record_combine(
+    y: Any, outputs: Sequence[Any], weights: Any, link: Any, backward: Callable[..., Any]
+) -> Any:
+    """`backward(grad_y, outputs)` gives the gradients of the outputs and of the weights."""
+    with torch.enable_grad():
+        link = _anchor(y) if link is None else link
+        # In a list, y is no input to autograd, which would forbid changing it in place.
+        return _Combined.apply([y], backward, link, weights, *outputs)
+
+
+def _anchor(like: Any) -> Any:
+    return like.new_empty(0).requires_grad_()

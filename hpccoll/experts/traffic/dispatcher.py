@@ -1,0 +1,213 @@
+"""Checks the user's arguments, plans the route, and agrees with the other ranks on autograd."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hpccoll.arrays.dtypes import FLOATS, DType, named
+from hpccoll.arrays.libraries import device_of, is_tensor, library_of
+from hpccoll.errors import MismatchError
+from hpccoll.experts.traffic import checks
+from hpccoll.experts.traffic.device import CupyMemory, DeviceTensorMemory
+from hpccoll.experts.traffic.handle import Handle, Route
+from hpccoll.experts.traffic.host import HostTensorMemory, NumpyMemory
+from hpccoll.experts.traffic.memory import Memory, Rows, on_host
+from hpccoll.experts.traffic.movement import Mover, Steps, finish
+from hpccoll_kernels.routing import plan_arrivals, plan_departures
+from hpccoll_kernels.routing.records import CHOICE, CHOICES, WANTS_GRADIENT
+
+if TYPE_CHECKING:
+    from hpccoll import ProcessGroup
+
+Batches = dict[int, Any]
+
+NO_OUTPUTS = -1  # in place of their width and dtype, from a rank that holds no experts
+
+
+class Dispatcher:
+    """`holders[e]` lists the ranks that hold expert e, its owner first.
+
+    A batch has a row for each choice of its expert, by the rank that made it and then by token.
+
+    The `_steps` forms yield each `Work` that they need finished. Every resumption may start another
+    collective, so all ranks must resume them at the same points among the group's other calls.
+    """
+
+    def __init__(
+        self, group: ProcessGroup, holders: Sequence[Sequence[int]], capacity_factor: float | None
+    ) -> None:
+        self._rank, self._size = group.rank, group.size
+        self._capacity_factor = capacity_factor
+        self._blocking, self._overlapping = Mover(group, False), Mover(group, True)
+        servers = [self._rank if self._rank in ranks else ranks[0] for ranks in holders]
+        self._servers = np.array(servers, np.int64)
+        is_local = self._servers == self._rank
+        self._experts: list[int] = np.flatnonzero(is_local).tolist()
+        self._batch_of_expert = np.cumsum(is_local, dtype=np.int64) - 1
+        self._numpy_memory, self._tensor_memory = NumpyMemory(), HostTensorMemory()
+
+    def dispatch(self, tokens: Any, expert_indices: Any, weights: Any) -> tuple[Batches, Handle]:
+        return finish(self._dispatch(self._blocking, tokens, expert_indices, weights))
+
+    def dispatch_steps(
+        self, tokens: Any, expert_indices: Any, weights: Any
+    ) -> Steps[tuple[Batches, Handle]]:
+        return self._dispatch(self._overlapping, tokens, expert_indices, weights)
+
+    def combine(self, outputs: Mapping[int, Any], handle: Handle) -> Any:
+        return finish(self._combine(self._blocking, outputs, handle))
+
+    def combine_steps(self, outputs: Mapping[int, Any], handle: Handle) -> Steps[Any]:
+        return self._combine(self._overlapping, outputs, handle)
+
+    def combine_backward(
+        self, grad_y: Any, outputs: Mapping[int, Any], handle: Handle
+    ) -> tuple[Batches, Any]:
+        """Return the gradients of the outputs, and of the routing's weights."""
+        route, weights = self._route_of(handle), handle._weights
+        batches = checks.checked_batches(route, self._experts, outputs, "outputs")
+        rows = checks.checked_rows(route.memory, grad_y, "grad_y")
+        if rows.count != route.token_count:
+            raise ValueError(f"grad_y has {rows.count} rows, but y has {route.token_count}")
+        if batches:
+            checks.check_like(rows, "grad_y", batches[0].width, batches[0].dtype, "y")
+        steps = self._blocking.to_gradients(route, rows, batches, math.prod(weights.shape))
+        grad_outputs, grad_weights = finish(steps)
+        memory = self._memory_of(weights, "weights")
+        return self._by_id(grad_outputs), memory.upload(
+            grad_weights.reshape(weights.shape), weights
+        )
+
+    def dispatch_backward(self, grad_batches: Mapping[int, Any], handle: Handle) -> Any:
+        """Return the gradient of the tokens."""
+        return self._dispatch_backward(grad_batches, self._route_of(handle))
+
+    def _dispatch(
+        self, mover: Mover, tokens: Any, expert_indices: Any, weights: Any
+    ) -> Steps[tuple[Batches, Handle]]:
+        memory = self._memory_of(tokens, "tokens")
+        rows = checks.checked_rows(memory, tokens, "tokens")
+        checks.check_routing(rows.count, expert_indices, weights)
+        indices = on_host(expert_indices, np.int64)
+        capacity = self._capacity(*indices.shape)
+        departures = plan_departures(
+            indices, on_host(weights, np.float64), self._servers, capacity, self._rank, self._size
+        )
+        can_record = _can_record(memory)
+        if can_record and tokens.requires_grad:
+            departures.manifest[:, WANTS_GRADIENT] = True
+
+        manifest, ones = np.empty_like(departures.manifest), [1] * self._size
+        yield from mover.all_to_all(departures.manifest, ones, manifest, ones)
+        counts = manifest[:, CHOICES].tolist()
+        choices = np.empty(sum(counts), CHOICE)
+        yield from mover.all_to_all(departures.choices, departures.choice_counts, choices, counts)
+        arrivals = plan_arrivals(
+            departures, manifest, choices, self._batch_of_expert, len(self._experts), self._rank
+        )
+        route = Route(self, memory, rows.count, rows.width, rows.dtype, departures, arrivals)
+        batches = yield from mover.to_batches(route, rows)
+
+        link = None
+        if can_record and manifest[:, WANTS_GRADIENT].any():
+            from hpccoll.experts.traffic.autograd import record_dispatch
+
+            link, batches = record_dispatch(tokens, batches, partial(self._undo_dispatch, route))
+        return self._by_id(batches), Handle(route, capacity, weights, link)
+
+    def _combine(self, mover: Mover, outputs: Mapping[int, Any], handle: Handle) -> Steps[Any]:
+        route = self._route_of(handle)
+        batches = checks.checked_batches(route, self._experts, outputs, "outputs")
+        arrays = [outputs[expert] for expert in self._experts]
+        can_record = _can_record(route.memory)
+        inputs = (handle._link, handle._weights, *arrays)
+        wants_gradient = can_record and any(is_tensor(x) and x.requires_grad for x in inputs)
+
+        width, dtype, is_recorded = yield from _agree(mover, batches, wants_gradient)
+        rows = yield from mover.homeward(route, batches, width, dtype, weighted=True)
+        y = route.memory.export(rows.array)
+        if can_record and is_recorded:
+            from hpccoll.experts.traffic.autograd import record_combine
+
+            backward = partial(self._undo_combine, handle)
+            return record_combine(y, arrays, handle._weights, handle._link, backward)
+        return y
+
+    def _dispatch_backward(self, grad_batches: Mapping[int, Any], route: Route) -> Any:
+        batches = checks.checked_batches(route, self._experts, grad_batches, "grad_batches")
+        if batches:
+            checks.check_like(batches[0], "grad_batches", route.width, route.dtype, "the tokens")
+        steps = self._blocking.homeward(route, batches, route.width, route.dtype, weighted=False)
+        return route.memory.export(finish(steps).array)
+
+    def _undo_dispatch(self, route: Route, grad_batches: Sequence[Any]) -> Any:
+        return self._dispatch_backward(self._by_id(grad_batches), route)
+
+    def _undo_combine(
+        self, handle: Handle, grad_y: Any, outputs: Sequence[Any]
+    ) -> tuple[list[Any], Any]:
+        grad_outputs, grad_weights = self.combine_backward(grad_y, self._by_id(outputs), handle)
+        return list(grad_outputs.values()), grad_weights
+
+    def _by_id(self, arrays: Sequence[Any]) -> Batches:
+        return dict(zip(self._experts, arrays, strict=True))
+
+    def _capacity(self, token_count: int, choices_per_token: int) -> int:
+        choice_count = token_count * choices_per_token
+        if self._capacity_factor is None:
+            return choice_count
+        share = self._capacity_factor * token_count * choices_per_token / len(self._servers)
+        return math.ceil(min(share, choice_count))
+
+    def _memory_of(self, array: Any, name: str) -> Memory:
+        if isinstance(array, np.ndarray):
+            return self._numpy_memory
+        library, device = library_of(array, name).__name__, device_of(array)
+        if device == "cpu":
+            return self._tensor_memory
+        if not device.startswith("cuda:"):
+            raise TypeError(f"{name} is on the device {device}, which hpccoll cannot reach")
+        return (DeviceTensorMemory if is_tensor(array) else CupyMemory)(library, device)
+
+    def _route_of(self, handle: Handle) -> Route:
+        if not isinstance(handle, Handle):
+            raise TypeError(f"handle must be what dispatch returned, not a {type(handle).__name__}")
+        if handle._route.dispatcher is not self:
+            raise ValueError("handle comes from another manager's dispatch")
+        return handle._route
+
+
+def _can_record(memory: Memory) -> bool:
+    return memory.is_torch and bool(sys.modules["torch"].is_grad_enabled())
+
+
+def _agree(
+    mover: Mover, batches: Sequence[Rows], wants_gradient: bool
+) -> Steps[tuple[int, DType, bool]]:
+    """Return the outputs' width and dtype, and whether any rank wants a gradient.
+
+    A rank that holds no experts can learn none of them in another way.
+    """
+    width = code = NO_OUTPUTS
+    if batches:
+        width, code = batches[0].width, FLOATS.names.index(batches[0].dtype.type.__name__)
+    gathered = yield from mover.all_gather(np.array([[width, code, wants_gradient]], np.int64))
+    reports = gathered.tolist()
+    first_rank_with: dict[tuple[int, str], int] = {}
+    for rank, (width, code, _) in enumerate(reports):
+        if width != NO_OUTPUTS:
+            first_rank_with.setdefault((width, FLOATS.names[code]), rank)
+    if len(first_rank_with) > 1:
+        found = "; ".join(
+            f"rank {rank}'s are {name} of width {width}"
+            for (width, name), rank in first_rank_with.items()
+        )
+        raise MismatchError(f"combine needs every rank's outputs to be alike, but {found}")
+    ((width, name),) = first_rank_with
+    return width, named(name), any(wants for _, _, wants in reports)

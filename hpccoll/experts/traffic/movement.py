@@ -1,0 +1,160 @@
+"""The two ways in which rows travel. Each is the other's backward pass.
+
+Outward, a token's row goes once to each rank that serves it, and is copied into the batches there.
+Homeward, each of those ranks adds up its rows for the token, and sends one partial sum back. Rows
+that stay on their rank are read where they lie.
+
+These are generators. If `overlap` is set they yield each `Work`, and otherwise they block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpccoll.arrays.dtypes import DType
+from hpccoll.experts.traffic.handle import Route
+from hpccoll.experts.traffic.memory import Addresses, Rows, accumulator_of, addresses_of
+from hpccoll_kernels.routing import Sums
+from hpccoll_kernels.routing.records import WIRE
+
+if TYPE_CHECKING:
+    from hpccoll import ProcessGroup, Work
+
+Result = TypeVar("Result")
+Steps: TypeAlias = Generator["Work", None, Result]
+
+NOWHERE = 0  # the address of an array that no term names
+
+
+def finish(steps: Steps[Result]) -> Result:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as stop:
+        result: Result = stop.value
+        return result
+
+
+class Mover:
+    def __init__(self, group: ProcessGroup, overlap: bool) -> None:
+        self._group = group
+        self._overlap = overlap
+
+    def all_to_all(self, x: Any, sent: list[int], out: Any, received: list[int]) -> Steps[None]:
+        work = self._group.all_to_all(
+            x, send_counts=sent, recv_counts=received, out=out, async_op=self._overlap
+        )
+        if self._overlap:
+            yield work
+            work.wait()
+
+    def all_gather(self, x: NDArray[Any]) -> Steps[NDArray[Any]]:
+        result = self._group.all_gather(x, async_op=self._overlap)
+        if self._overlap:
+            yield result
+            result = result.wait()
+        return np.asarray(result)
+
+    def outward(self, route: Route, tokens: Rows) -> Steps[tuple[Addresses, Rows]]:
+        """Return the address of every batch row's token, and borrowed rows that hold some."""
+        memory, departures, arrivals = route.memory, route.departures, route.arrivals
+        leaving = memory.borrow(len(departures.sent_tokens), tokens.width, tokens.dtype)
+        arriving = memory.borrow(sum(arrivals.row_counts), tokens.width, tokens.dtype)
+        memory.gather(leaving, departures.sent_tokens * tokens.row_bytes + tokens.address)
+        yield from self.all_to_all(
+            leaving.array, departures.row_counts, arriving.array, arrivals.row_counts
+        )
+        memory.give_back(leaving)
+        arrays = arriving.address, tokens.address
+        return addresses_of(arrivals.origins, arrays, tokens.row_bytes), arriving
+
+    def homeward(
+        self, route: Route, batches: Sequence[Rows], width: int, dtype: DType, weighted: bool
+    ) -> Steps[Rows]:
+        """Return, for each token, the sum of its rows in all ranks' batches."""
+        memory, departures, arrivals = route.memory, route.departures, route.arrivals
+        wide = accumulator_of(dtype)
+        local = [rows.address for rows in batches]
+
+        def add_up(target: Rows, sums: Sums, wire: int = NOWHERE) -> None:
+            sources = addresses_of(sums.terms, (wire, *local), width * dtype.itemsize)
+            weights = sums.terms["weight"] if weighted else None
+            memory.weighted_sum(target, sums.starts, sources, weights, dtype)
+
+        leaving = memory.borrow(sum(arrivals.row_counts), width, wide)
+        arriving = memory.borrow(len(departures.sent_tokens), width, wide)
+        add_up(leaving, arrivals.partial_sums)
+        yield from self.all_to_all(
+            leaving.array, arrivals.row_counts, arriving.array, departures.row_counts
+        )
+        memory.give_back(leaving)
+
+        result = memory.empty(route.token_count, width, dtype)
+        if wide == dtype or not arriving.count:
+            add_up(result, departures.token_sums, arriving.address)
+        else:
+            # A kernel reads one dtype, so the local rows become one more float32 partial sum.
+            own = memory.borrow(route.token_count, width, wide)
+            local_sums, wire_sums = _separate(departures.token_sums)
+            add_up(own, local_sums)
+            tokens = np.arange(route.token_count + 1)
+            sources = np.insert(
+                addresses_of(wire_sums.terms, [arriving.address], arriving.row_bytes),
+                wire_sums.starts[:-1],
+                tokens[:-1] * own.row_bytes + own.address,
+            )
+            memory.weighted_sum(result, wire_sums.starts + tokens, sources, None, wide)
+            memory.give_back(own)
+        memory.give_back(arriving)
+        return result
+
+    def to_batches(self, route: Route, tokens: Rows) -> Steps[list[Any]]:
+        """Return each local expert's tokens."""
+        sources, borrowed = yield from self.outward(route, tokens)
+        batches = route.memory.empty(len(sources), tokens.width, tokens.dtype)
+        route.memory.gather(batches, sources)
+        route.memory.give_back(borrowed)
+        return _split(route, batches)
+
+    def to_gradients(
+        self, route: Route, grad_y: Rows, outputs: Sequence[Rows], choice_count: int
+    ) -> Steps[tuple[list[Any], NDArray[np.float64]]]:
+        """Return the gradients of each local expert's outputs, and of the flattened weights."""
+        memory, departures, arrivals = route.memory, route.departures, route.arrivals
+        width, dtype = grad_y.width, grad_y.dtype
+        sources, borrowed = yield from self.outward(route, grad_y)
+        grad_outputs = memory.empty(len(sources), width, dtype)
+        one_each = np.arange(len(sources) + 1)
+        memory.weighted_sum(grad_outputs, one_each, sources, arrivals.origins["weight"], dtype)
+
+        output_rows = np.empty(len(sources), np.int64)
+        for rows, (start, stop) in zip(outputs, pairwise(arrivals.batch_starts), strict=True):
+            output_rows[start:stop] = np.arange(rows.count) * rows.row_bytes + rows.address
+        products = memory.dots(output_rows, sources, width, dtype)[arrivals.places]
+        memory.give_back(borrowed)
+
+        returned = np.empty(len(departures.choices), products.dtype)
+        yield from self.all_to_all(
+            products, arrivals.choice_counts, returned, departures.choice_counts
+        )
+        grad_weights = np.zeros(choice_count)
+        grad_weights[departures.positions] = returned
+        return _split(route, grad_outputs), grad_weights
+
+
+def _split(route: Route, batches: Rows) -> list[Any]:
+    bounds = pairwise(route.arrivals.batch_starts)
+    return [route.memory.export(batches.array[start:stop]) for start, stop in bounds]
+
+
+def _separate(sums: Sums) -> tuple[Sums, Sums]:
+    """Return the sums of the local terms alone, and of the others."""
+    is_wire = sums.terms["array"] == WIRE
+    wire_starts = np.concatenate([[0], np.cumsum(is_wire)])[sums.starts]
+    local = Sums(sums.starts - wire_starts, sums.terms[~is_wire])
+    return local, Sums(wire_starts, sums.terms[is_wire])
