@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from hpccoll_kernels import cuda
-from hpccoll_kernels.cuda.launch import MOST_SOURCES
 from kernel_support import cases, cuda_checks
 from kernel_support.arena import Arena
-from kernel_support.cases import ALL_CASES, FLOAT32, VARIED_CASES, Case
+from kernel_support.cases import FLOAT32, Case
 
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")
@@ -20,20 +19,10 @@ def run(arena, target):
         return memory.get()
 
 
-@pytest.mark.parametrize("case", ALL_CASES, ids=str)
-def test_every_alignment(case):
-    cuda_checks.check_every_alignment(run, case, count=10_007)
-
-
-@pytest.mark.parametrize("case", VARIED_CASES, ids=str)
-def test_short_lengths(case):
-    cuda_checks.check_short_lengths(run, case)
-
-
-@pytest.mark.parametrize("source_count", [1, 3, 8, 9, MOST_SOURCES, MOST_SOURCES + 2])
-@pytest.mark.parametrize("case", VARIED_CASES, ids=str)
-def test_fan_in(case, source_count):
-    cuda_checks.check_fan_in(run, case, source_count, count=1031)
+class TestReductions(cuda_checks.ReductionChecks):
+    run = staticmethod(run)
+    alignment_count = 10_007
+    fan_in_count = 1031
 
 
 @pytest.mark.parametrize("half", cases.HALVES, ids=str)

@@ -1,1 +1,1 @@
-"""Inputs, references and stand-ins for testing the reduction kernels."""
+"""Inputs, references and stand-ins for testing the kernels."""

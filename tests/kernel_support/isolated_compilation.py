@@ -10,7 +10,9 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from hpccoll_kernels.cuda import compiler
 from hpccoll_kernels.cuda.launch import CAPACITIES
 from hpccoll_kernels.reduction import Reduction
+from hpccoll_kernels.rows import arithmetic, cuda_kernels
 from kernel_support.cases import ALL_CASES, VARIED_CASES
+from kernel_support.row_checks import FLOATS, PAIRS
 
 OLDEST_CAPABILITY = (8, 0)
 ARCHITECTURES = ("sm_80", "sm_90")
@@ -18,14 +20,27 @@ KERNEL_PARAMETERS_BESIDE_SOURCES = 6
 
 REDUCTIONS = list(dict.fromkeys(Reduction.of(*case) for case in ALL_CASES))
 VARIED_REDUCTIONS = [Reduction.of(*case) for case in VARIED_CASES]
+ROW_KERNELS = [
+    ("gather", arithmetic.for_copying()),
+    *(("weighted_sum", arithmetic.for_summing(*pair)) for pair in PAIRS),
+    *(("dots", arithmetic.for_dots(dtype)) for dtype in FLOATS),
+]
 by_name = {"ids": lambda reduction: reduction.name}
 
 
 def check_kernel(reduction, capacity, folder):
     ptx = compiler.compile_ptx(reduction, capacity, OLDEST_CAPABILITY, "kernel")
     assert ptx.count(".param .u64 kernel_param") == capacity + KERNEL_PARAMETERS_BESIDE_SOURCES
+    check_wide_accesses(ptx)
+    check_ptx(ptx, folder)
+
+
+def check_wide_accesses(ptx):
     assert "ld.global.v4.u32" in ptx
     assert "st.global.v4.u32" in ptx
+
+
+def check_ptx(ptx, folder):
     assert not re.search(r"\.local|\.ftz|\.approx|div\.full|fma\.", ptx)
     # ptxas may fuse any multiplication that does not name its rounding.
     assert not re.search(r"mul\.f(32|64)", ptx)
@@ -59,3 +74,15 @@ def test_every_capacity(reduction, capacity, tmp_path):
 @pytest.mark.parametrize("reduction", REDUCTIONS, **by_name)
 def test_exhaustively(reduction, capacity, tmp_path):
     check_kernel(reduction, capacity, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reduction"), ROW_KERNELS, ids=[arithmetic.kernel_name(*row) for row in ROW_KERNELS]
+)
+def test_row_kernels(kernel, reduction, tmp_path):
+    ptx = cuda_kernels.compile_ptx(kernel, reduction, OLDEST_CAPABILITY, "kernel")
+    if kernel == "dots":
+        assert "shfl.sync.bfly" in ptx
+    else:
+        check_wide_accesses(ptx)
+    check_ptx(ptx, tmp_path)

@@ -7,11 +7,11 @@ import pytest
 from cuda.bindings import driver
 
 from hpccoll_kernels import cuda
+from hpccoll_kernels.rows import cuda as rows
 from kernel_support.cases import FLOAT32
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 SOURCES, TARGET, STREAM, DIVISOR = [0x1004, 0x2004, 0x3004], 0x4004, 0x77, 5
-PARAMETER_COUNT = 8 + 6  # the padded sources and the scalars
 
 
 class FakeDriver:
@@ -20,6 +20,7 @@ class FakeDriver:
     def __init__(self, context):
         self.context = context
         self.launch_status = SUCCESS
+        self.parameter_count = 8 + 6  # a reduction's padded sources and its scalars
         self.cubins = []
         self.launches = []
 
@@ -44,7 +45,8 @@ class FakeDriver:
 
     def launch(self, function, *arguments):
         blocks, _, _, threads_per_block, _, _, _, stream, pointer_array, _ = arguments
-        pointers = (ctypes.POINTER(ctypes.c_int64) * PARAMETER_COUNT).from_address(pointer_array)
+        pointer_list = ctypes.POINTER(ctypes.c_int64) * self.parameter_count
+        pointers = pointer_list.from_address(pointer_array)
         self.launches.append(
             SimpleNamespace(
                 function=function,
@@ -101,3 +103,14 @@ def test_a_failed_launch_raises(fake):
     fake.launch_status = driver.CUresult.CUDA_ERROR_INVALID_HANDLE
     with pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_HANDLE"):
         reduce(1)
+
+
+def test_a_row_kernel_gives_each_pack_a_thread(fake):
+    starts, sources, weights, count, width = 0x1000, 0x2000, 0x3000, 2**24, 1024
+    team_bits = 8
+    parameters = [TARGET, starts, sources, weights, count, width, team_bits]
+    fake.parameter_count = len(parameters)
+    rows.weighted_sum(TARGET, FLOAT32, starts, sources, weights, FLOAT32, count, width, STREAM)
+    [launch] = fake.launches
+    assert (launch.threads, launch.stream) == (count * width // 4, STREAM)
+    assert launch.parameters == parameters

@@ -1,10 +1,7 @@
 """Tests that need NUMBA_ENABLE_CUDASIM=1. `unit/test_cuda_kernels.py` runs them."""
 
-import pytest
-
-from hpccoll_kernels.cuda.launch import MOST_SOURCES
-from kernel_support import cuda_checks, simulator
-from kernel_support.cases import ALL_CASES, VARIED_CASES
+from hpccoll_kernels.rows import cuda as rows
+from kernel_support import cuda_checks, row_checks, simulator
 
 simulator.install()
 
@@ -15,17 +12,12 @@ def run(arena, target):
     return memory
 
 
-@pytest.mark.parametrize("case", ALL_CASES, ids=str)
-def test_every_alignment(case):
-    cuda_checks.check_every_alignment(run, case, count=101)
+class TestReductions(cuda_checks.ReductionChecks):
+    run = staticmethod(run)
+    alignment_count = 101
+    fan_in_count = 37
 
 
-@pytest.mark.parametrize("case", VARIED_CASES, ids=str)
-def test_short_lengths(case):
-    cuda_checks.check_short_lengths(run, case)
-
-
-@pytest.mark.parametrize("source_count", [1, 3, 8, 9, MOST_SOURCES, MOST_SOURCES + 2])
-@pytest.mark.parametrize("case", VARIED_CASES, ids=str)
-def test_fan_in(case, source_count):
-    cuda_checks.check_fan_in(run, case, source_count, count=37)
+class TestRows(row_checks.RowChecks):
+    device = row_checks.Host(rows, 0)
+    widths = (0, 1, 16, 75)

@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 from hpccoll_kernels import native
@@ -21,7 +20,7 @@ class TestOnTheCpu(RowChecks):
 @pytest.mark.parametrize(
     ("build", "reduction", "instruction"),
     [
-        (cpu_kernels.gather, arithmetic.for_copying(np.uint8), "store <256 x i8>"),
+        (cpu_kernels.gather, arithmetic.for_copying(), "store <256 x i8>"),
         (cpu_kernels.weighted_sum, arithmetic.for_summing(FLOAT32, FLOAT32), "fmul <64 x float>"),
         (cpu_kernels.dots, arithmetic.for_dots(FLOAT32), "fmul <32 x float>"),
     ],
@@ -37,7 +36,7 @@ def test_a_warm_cache_needs_no_numba():
     cpu.gather(0, 0, 0, 0)
     program = """
 import sys
-from hpccoll_kernels.rows import cpu
+from hpccoll_kernels.rows import cpu, cuda
 cpu.gather(0, 0, 0, 0)
 print("numba" in sys.modules)
 """

@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from cuda.core import Linker, LinkerOptions, ObjectCode
@@ -11,11 +12,10 @@ from numba import cuda, types
 
 from hpccoll_kernels.cuda import kernel
 from hpccoll_kernels.cuda.intrinsics import ElementLanes, PackLanes
+from hpccoll_kernels.cuda.launch import Capability
 from hpccoll_kernels.cuda.packs import Packing
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.steps import steps_for
-
-Capability = tuple[int, int]
 
 
 def compile_ptx(reduction: Reduction, capacity: int, capability: Capability, name: str) -> str:
@@ -27,6 +27,12 @@ def compile_ptx(reduction: Reduction, capacity: int, capability: Capability, nam
 
     _, *scalars = inspect.signature(function).parameters
     signature = (types.UniTuple(types.int64, capacity), *[types.int64] * len(scalars))
+    return ptx_of(function, signature, capability, name)
+
+
+def ptx_of(
+    function: Callable[..., None], signature: tuple[Any, ...], capability: Capability, name: str
+) -> str:
     with _row_stack_restored():
         ptx, _ = cuda.compile_ptx(function, signature, cc=capability)
     [mangled_name] = re.findall(r"\.entry (\w+)", ptx)

@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from hpccoll_kernels import native, store
-from hpccoll_kernels.cuda.launch import Launch
+from hpccoll_kernels.cuda.launch import Capability, Launch
 from hpccoll_kernels.reduction import Reduction
 
 THREADS_PER_BLOCK = 256
@@ -27,7 +27,12 @@ NO_EXTRA_OPTIONS = 0
 
 @cache
 def launcher(reduction: Reduction, capacity: int) -> Launch:
-    return _Kernel(reduction, capacity).launch
+    def compile_ptx(capability: Capability, name: str) -> str:
+        from hpccoll_kernels.cuda import compiler  # imports Numba
+
+        return compiler.compile_ptx(reduction, capacity, capability, name)
+
+    return Kernel(f"{reduction.name}_from_{capacity}", compile_ptx).launch
 
 
 @contextlib.contextmanager
@@ -40,11 +45,19 @@ def scratch(size: int, stream: int) -> Iterator[int]:
         _result(driver.cuMemFreeAsync(address, stream))
 
 
-class _Kernel:
-    def __init__(self, reduction: Reduction, capacity: int) -> None:
-        self._reduction = reduction
-        self._capacity = capacity
-        self._name = f"hpccoll_{reduction.name}_from_{capacity}"
+class Kernel:
+    """A kernel that is compiled only if the cache lacks it, and loaded once for each context.
+
+    `compile_ptx` is given the capability and the entry's name. `sources` are the files and folders
+    beyond this one that define the kernel.
+    """
+
+    def __init__(
+        self, name: str, compile_ptx: Callable[[Capability, str], str], *sources: Path
+    ) -> None:
+        self._name = f"hpccoll_{name}"
+        self._compile_ptx = compile_ptx
+        self._sources = (Path(__file__).parent, *sources)
         self._functions: dict[int, Any] = {}  # by context
 
     def launch(self, threads: int, stream: int, arguments: Sequence[int]) -> None:
@@ -70,16 +83,15 @@ class _Kernel:
             self._functions[context] = function
         return self._functions[context]
 
-    def _cubin(self, capability: tuple[int, int]) -> bytes:
+    def _cubin(self, capability: Capability) -> bytes:
         def build() -> bytes:
             from hpccoll_kernels.cuda import compiler  # imports Numba
 
-            ptx = compiler.compile_ptx(self._reduction, self._capacity, capability, self._name)
-            return compiler.assemble(ptx, capability)
+            return compiler.assemble(self._compile_ptx(capability, self._name), capability)
 
         major, minor = capability
         platform = f"sm_{major}{minor}-driver_{_result(driver.cuDriverGetVersion())}"
-        version = native.version_of(Path(__file__).parent)
+        version = native.version_of(*self._sources)
         return store.fetch(f"{self._name}-{platform}-{version}.cubin", build)
 
 
@@ -101,7 +113,7 @@ class _ParameterBlock:
 _parameter_block = cache(_ParameterBlock)
 
 
-def _current_capability() -> tuple[int, int]:
+def _current_capability() -> Capability:
     device = _result(driver.cuCtxGetDevice())
     attributes = driver.CUdevice_attribute
     major = attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
@@ -116,5 +128,5 @@ def _result(outcome: tuple[Any, ...]) -> Any:
     """Unwrap what a driver call returns: its status, then its result if it has one."""
     status = outcome[0]
     if status:  # success is zero
-        raise RuntimeError(f"the CUDA driver reported {status.name} for a reduction")
+        raise RuntimeError(f"the CUDA driver reported {status.name} for a kernel")
     return outcome[-1]

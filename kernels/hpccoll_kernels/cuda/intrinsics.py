@@ -11,6 +11,8 @@ from hpccoll_kernels.cuda.packs import ACCESS_BYTES
 from hpccoll_kernels.lanes import Lanes, vector_type
 
 GLOBAL_ADDRESS_SPACE = 1
+WARP_THREADS = 32
+WHOLE_WARP = 2**WARP_THREADS - 1
 WORD = np.dtype(np.uint32)
 WORDS_PER_ACCESS = ACCESS_BYTES // WORD.itemsize
 
@@ -33,6 +35,12 @@ class ElementLanes(Lanes):
 
     def round_to_float16(self) -> Self:
         return self._each_lane("cvt.rn.f16.f32 $0, $1;", "=h,f", np.uint16)
+
+    def from_partner(self, distance: int) -> Self:
+        """Swap with the thread whose number differs in that bit. The whole warp must take part."""
+        ptx = f"shfl.sync.bfly.b32 $0, $1, {distance}, {WARP_THREADS - 1}, {WHOLE_WARP:#x};"
+        # Naming memory keeps the compiler from moving this into a branch that splits the warp.
+        return self.view(WORD)._each_lane(ptx, "=r,r,~{memory}", WORD).view(self.dtype)
 
     def _each_lane(self, ptx: str, constraints: str, dtype: DTypeLike, *others: Lanes) -> Self:
         result_type = vector_type(dtype, 1).element

@@ -57,5 +57,10 @@ def _reducer(steps: Steps, capacity: int) -> Any:
                 total = combine(total, load(sources[source], index))
         store(target, index, finish(total, divisor))
 
+    return inlined(reduce_at)
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     # Numba would ask the driver for a GPU to compile a device function that it does not inline.
-    return cuda.jit(reduce_at, device=True, inline="always")
+    device_function: Callable[..., Any] = cuda.jit(function, device=True, inline="always")
+    return device_function

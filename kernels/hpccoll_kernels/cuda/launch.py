@@ -17,6 +17,7 @@ EXACT_CAPACITIES = (1, 2)
 CAPACITIES = (*EXACT_CAPACITIES, 8, 128)
 MOST_SOURCES = CAPACITIES[-1]
 
+Capability = tuple[int, int]
 Launch = Callable[[int, int, Sequence[int]], None]  # (useful threads, stream, kernel arguments)
 
 

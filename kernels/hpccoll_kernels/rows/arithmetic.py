@@ -13,8 +13,8 @@ FLOATS = (*elements.HALVES, elements.FLOAT32, elements.FLOAT64)
 DOT_LANES = 32
 
 
-def for_copying(word: type[np.unsignedinteger[Any]]) -> Reduction:
-    return Reduction.of("sum", np.dtype(word), np.dtype(word))
+def for_copying() -> Reduction:
+    return Reduction.of("sum", np.dtype(np.uint8), np.dtype(np.uint8))
 
 
 def for_summing(source: np.dtype[Any], target: np.dtype[Any]) -> Reduction:

@@ -52,7 +52,7 @@ def dots(target: int, left: int, right: int, dtype: np.dtype[Any], count: int, w
 
 @cache
 def _gather() -> Callable[..., None]:
-    return _load("gather", arithmetic.for_copying(np.uint8), parameter_count=4)
+    return _load("gather", arithmetic.for_copying(), parameter_count=4)
 
 
 @cache
