@@ -107,6 +107,49 @@ def from_numpy(values: NDArray[Any], dtype: Any, device: Any = None) -> Any:
         return cupy.asarray(converted)
 
 
+def moved_like(array: Any, like: Any) -> Any:
+    """Return `array` in the library and on the device of `like`, sharing its memory if it can."""
+    library = library_of(like)
+    if is_tensor(like):
+        return library.as_tensor(array, device=like.device)
+    array = detached(array)
+    if library is not np:
+        with like.device:
+            return library.asarray(array)
+    if is_tensor(array):
+        return array.cpu().numpy()
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """Return `a @ b` in their own precision, even under torch's autocast."""
+    if not is_tensor(a):
+        return a @ b
+    with sys.modules["torch"].autocast(a.device.type, enabled=False):
+        return a @ b
+
+
+def take_columns(matrix: Any, columns: Any) -> Any:
+    """Return `matrix[t, columns[t, j]]` for every `t` and `j`."""
+    if is_tensor(matrix):
+        return matrix.gather(1, columns)
+    return library_of(matrix).take_along_axis(matrix, columns, 1)
+
+
+def spread_columns(values: Any, columns: Any, width: int) -> Any:
+    """Return zeros, but for `values[t, j]` at `[t, columns[t, j]]`. A row's columns all differ."""
+    matrix = new_zeros(values, (len(values), width))
+    if is_tensor(matrix):
+        return matrix.scatter(1, columns, values)
+    library_of(matrix).put_along_axis(matrix, columns, values, 1)
+    return matrix
+
+
+def stable_argsort(array: Any) -> Any:
+    """Sort along the last axis, keeping equal elements in order."""
+    return array.argsort(stable=True) if is_tensor(array) else array.argsort(kind="stable")
+
+
 def trainable(array: Any) -> Any:
     """Return a tensor as a `Parameter`, and any other array as it is."""
     return sys.modules["torch"].nn.Parameter(array) if is_tensor(array) else array

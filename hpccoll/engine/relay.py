@@ -1,0 +1,132 @@
+"""Calls that are made of several `Work`s, with computation in between.
+
+They advance as single calls do: in any wait or `done()`, in the progress thread, and at exit. So
+ranks may wait for them and for other calls in different orders.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Generator
+from typing import Any, TypeAlias
+
+from hpccoll.engine import scheduler
+from hpccoll.engine.work import Work
+from hpccoll.errors import HpccollError
+
+Legs: TypeAlias = Generator[Work, Any, Any]  # yields each Work, and is sent that Work's result
+
+
+class RelayedWork(Work):
+    def __init__(self, relay: "Relay", legs: Legs) -> None:
+        self._relay = relay
+        self._legs: Legs | None = legs
+        self._awaited: Work | None = None
+        self._result: Any = None
+        self._error: BaseException | None = None
+
+    def wait(self) -> Any:
+        self._relay.run_through(self)
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    def done(self) -> bool:
+        self._relay.poll()
+        if self._error is not None:
+            raise self._error
+        return self._legs is None
+
+    def _can_step(self) -> bool:
+        return self._awaited is None or all(each.is_finished() for each in self._awaited._tickets)
+
+    def _step(self) -> None:
+        """Wait for the present leg, and start the next."""
+        assert self._legs is not None
+        try:
+            self._awaited = self._legs.send(None if self._awaited is None else self._awaited.wait())
+        except StopIteration as end:
+            self._result = end.value
+            self._legs = self._awaited = None
+        except BaseException as error:
+            self._error = error
+            self._legs = self._awaited = None
+            if not isinstance(error, Exception):  # an interrupt belongs to the wait that it struck
+                raise
+
+
+class Relay:
+    """Runs such calls one after another, in the order started.
+
+    When a leg starts depends on timing, so nothing else may use a group on which later legs start.
+    """
+
+    def __init__(self, wants_thread: bool = False) -> None:
+        self.wants_thread = wants_thread
+        self._calls: deque[RelayedWork] = deque()
+        self._turn = threading.Lock()  # not reentrant: a leg's own wait comes back to `advance`
+        self._calls_lock = threading.Lock()
+
+    def start(self, legs: Legs) -> Work:
+        call = RelayedWork(self, legs)
+        with self._calls_lock:
+            self._calls.append(call)
+            scheduler.add(self)
+        if self.wants_thread:
+            scheduler.wake_thread()
+        else:
+            self._take_ready_steps()
+        return call
+
+    def run_through(self, call: RelayedWork) -> None:
+        if call._legs is not None:
+            with self._turn:
+                while call._legs is not None:
+                    self._step()
+
+    def poll(self) -> None:
+        scheduler.check_thread()
+        with self._turn:
+            awaited = self._calls[0]._awaited if self._calls else None
+            if awaited is None:
+                scheduler.run_until(lambda: True, None, block=False)
+            else:
+                # Unlike the scheduler's turns, this can time out. A step reports the error.
+                with contextlib.suppress(HpccollError, TypeError, ValueError):
+                    awaited.done()
+        self._take_ready_steps()
+
+    def advance(self, patience: float, is_waited_for: bool) -> None:
+        # Below MPI_THREAD_MULTIPLE a call is refused while a wait is under way. That wait is this
+        # thread's own, and stands still until the steps are taken.
+        own_waits = scheduler.process.threads_inside if scheduler.process.is_exclusive else 0
+        if own_waits:
+            scheduler.process.threads_inside = 0
+        try:
+            self._take_ready_steps()
+        finally:
+            if own_waits:
+                scheduler.process.threads_inside = own_waits
+
+    def drop_unmatched(self) -> None:
+        """Collectives are never given up."""
+
+    def _take_ready_steps(self) -> None:
+        if not self._turn.acquire(blocking=False):
+            return
+        try:
+            while self._calls and self._calls[0]._can_step():
+                self._step()
+        finally:
+            self._turn.release()
+
+    def _step(self) -> None:
+        call = self._calls[0]
+        try:
+            call._step()
+        finally:
+            if call._legs is None:
+                with self._calls_lock:
+                    self._calls.popleft()
+                    if not self._calls:
+                        scheduler.remove(self)

@@ -1,0 +1,66 @@
+"""Sums the gradients of experts over their replicas."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hpccoll.arrays import libraries
+from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.buffer import check_writable
+from hpccoll.engine.work import Work
+from hpccoll.experts.arguments import check_shape
+from hpccoll.experts.expert import Expert
+from hpccoll.experts.sharding import ExpertShardInfo
+from hpccoll.group.process_group import ProcessGroup
+
+
+def sort_gradients(
+    gradients: Any, shards: Mapping[int, ExpertShardInfo], experts: Mapping[int, Expert]
+) -> tuple[list[Any], list[Any]]:
+    """Check `gradients`, and return the arrays of experts with replicas, and those of the rest."""
+    if not isinstance(gradients, Mapping):
+        raise TypeError(f"gradients must be a dict by expert id, not {type(gradients).__name__}")
+    local = {expert_id: shard for expert_id, shard in shards.items() if shard.is_local}
+    for expert_id in gradients:
+        if expert_id not in local:
+            raise ValueError(
+                f"gradients has an entry for expert {expert_id!r}, which is not local: "
+                f"this rank holds {list(local)}"
+            )
+
+    shared: list[Any] = []
+    unshared: list[Any] = []
+    for expert_id, shard in local.items():
+        has_replicas = len(shard.replicas) > 1
+        if expert_id in gradients:
+            arrays = _arrays_of(gradients[expert_id], expert_id, experts.get(expert_id))
+            (shared if has_replicas else unshared).extend(arrays)
+        elif has_replicas:
+            raise ValueError(
+                f"gradients has no entry for expert {expert_id}, which other ranks hold too; "
+                "give zeros if it had no tokens"
+            )
+    return shared, unshared
+
+
+def _arrays_of(entry: Any, expert_id: int, expert: Expert | None) -> list[Any]:
+    name = f"the gradient of expert {expert_id}"
+    if expert is not None:
+        check_shape(entry, name, tuple(expert.parameters.shape))
+    arrays = entry if isinstance(entry, list | tuple) else [entry]
+    for array in arrays:
+        libraries.check_floats(array, name)
+        if libraries.is_parameter(array):
+            raise TypeError(f"{name} is a Parameter; give its .grad")
+        check_writable(describe(array, name), name)
+    return [libraries.detached(array) for array in arrays]
+
+
+def aggregate(
+    group: ProcessGroup, shared: list[Any], unshared: list[Any], average: bool, async_op: bool
+) -> Work | None:
+    """An expert with replicas is on every rank, so one fused call over the group serves all."""
+    outcome = group.all_reduce_many(shared, "mean" if average else "sum", async_op=async_op)
+    if average:
+        for array in unshared:
+            array /= group.size
+    return outcome if async_op else None

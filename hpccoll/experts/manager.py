@@ -1,0 +1,218 @@
+"""DistributedExpertManager: one rank's part of a mixture-of-experts layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hpccoll.arrays.libraries import cast, detached
+from hpccoll.experts import aggregation, sharding
+from hpccoll.experts.agreement import agree_on_settings
+from hpccoll.experts.arguments import check_gradient, check_rows
+from hpccoll.experts.expert import Activations, Expert
+from hpccoll.experts.router import RoutingDecision
+from hpccoll.group.process_group import ProcessGroup
+
+if TYPE_CHECKING:
+    from hpccoll.engine.relay import Legs
+    from hpccoll.engine.work import Work
+    from hpccoll.experts.config import ExpertParallelismConfig, ExpertParameters
+    from hpccoll.experts.sharding import ExpertShardInfo
+
+
+class ExpertGradients(NamedTuple):
+    tokens: Any
+    weights: Any
+    experts: dict[int, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Saved:
+    """What `forward` keeps for `backward`. Its counts are those of a dispatch's handle."""
+
+    _manager: DistributedExpertManager = field(repr=False)
+    _handle: Any = field(repr=False)
+    _activations: dict[int, Activations] = field(repr=False)
+    _outputs: dict[int, Any] = field(repr=False)
+    _y: Any = field(repr=False)  # only its shape and place matter
+
+    @property
+    def tokens_per_expert(self) -> Any:
+        return self._handle.tokens_per_expert
+
+    @property
+    def tokens_dropped(self) -> Any:
+        return self._handle.tokens_dropped
+
+
+class DistributedExpertManager:
+    """Sends tokens to the ranks that hold their experts, and brings the results back.
+
+    Making one is collective, and so is every method but the getters. With `params=None` it builds
+    no experts, and the program runs its own between `dispatch` and `combine`. `device="cuda"`
+    keeps the experts' parameters on the GPU.
+    """
+
+    def __init__(
+        self,
+        config: ExpertParallelismConfig,
+        process_group: ProcessGroup,
+        params: ExpertParameters | None = None,
+        *,
+        device: Any = None,
+    ) -> None:
+        # These would start MPI and load Numba, which importing this package must not.
+        from hpccoll.experts.background import background_of
+        from hpccoll.experts.traffic import Dispatcher
+
+        if not isinstance(process_group, ProcessGroup):
+            kind = type(process_group).__name__
+            raise TypeError(f"process_group must be a ProcessGroup, not {kind}")
+        agree_on_settings(process_group, config, params)
+        self._config, self._params, self._group = config, params, process_group
+        self._shards = self.get_expert_sharding_map()
+        holders = [sharding.holders_of(shard) for shard in self._shards.values()]
+        self._dispatcher = Dispatcher(process_group, holders, config.capacity_factor)
+        self._experts: dict[int, Expert] = {}
+        if params is not None:
+            twin, self._relay = background_of(process_group)
+            self._background_dispatcher = Dispatcher(twin, holders, config.capacity_factor)
+            self._experts = {
+                expert_id: Expert(expert_id, params, config.seed, device=device)
+                for expert_id, shard in self._shards.items()
+                if shard.is_local
+            }
+
+    @staticmethod
+    def create_expert_sharding_map(
+        config: ExpertParallelismConfig, world_size: int, rank: int
+    ) -> dict[int, ExpertShardInfo]:
+        """Return where each expert lives, as `rank` of `world_size` ranks sees it."""
+        return sharding.sharding_map(config, world_size, rank)
+
+    def get_expert_sharding_map(self) -> dict[int, ExpertShardInfo]:
+        return sharding.sharding_map(self._config, self._group.size, self._group.rank)
+
+    def get_local_experts(self) -> list[Expert]:
+        """Return this rank's experts in the order of their ids. Without `params` there are none."""
+        return list(self._experts.values())
+
+    def get_config(self) -> ExpertParallelismConfig:
+        return self._config
+
+    def get_num_experts(self) -> int:
+        """Return how many experts the whole group has."""
+        return self._config.num_experts
+
+    def dispatch(self, tokens: Any, routing: RoutingDecision) -> tuple[dict[int, Any], Any]:
+        """Return `{expert id: rows}` for every local expert, and a handle for `combine`."""
+        _check_routing(routing)
+        if self._params is not None:
+            check_rows(tokens, "tokens", self._params.input_dim)
+        return self._dispatcher.dispatch(tokens, routing.expert_indices, routing.weights)
+
+    def combine(self, outputs: dict[int, Any], handle: Any) -> Any:
+        """Return each token's weighted sum, given the outputs for `dispatch`'s batches."""
+        return self._dispatcher.combine(outputs, handle)
+
+    def execute_experts(
+        self, tokens: Any, routing: RoutingDecision, *, async_op: bool = False
+    ) -> Any:
+        """Return `(tokens, output_dim)` weighted sums of the chosen experts' outputs.
+
+        On torch tensors autograd records it. With `async_op` it does not, and returns a `Work`.
+        """
+        self._check_inputs(tokens, routing)
+        if async_op:
+            return self._start_executing(tokens, routing)
+        batches, handle = self._dispatcher.dispatch(tokens, routing.expert_indices, routing.weights)
+        outputs = {id_: self._experts[id_].forward(rows) for id_, rows in batches.items()}
+        return self._dispatcher.combine(outputs, handle)
+
+    def forward(self, tokens: Any, routing: RoutingDecision) -> tuple[Any, Saved]:
+        """Return what `execute_experts` does, and what `backward` needs. Autograd is not used."""
+        self._check_inputs(tokens, routing)
+        batches, handle = self._dispatcher.dispatch(*_without_history(tokens, routing))
+        outputs, activations = self._run_experts(batches)
+        y = self._dispatcher.combine(outputs, handle)
+        return y, Saved(self, handle, activations, outputs, y)
+
+    def backward(self, saved: Saved, grad_y: Any) -> ExpertGradients:
+        """Return the gradients `.tokens`, `.weights`, and `.experts` of the local experts by id.
+
+        Call it before the experts' parameters change.
+        """
+        if not isinstance(saved, Saved) or saved._manager is not self:
+            raise ValueError("saved must come from this manager's forward")
+        check_gradient(grad_y, "grad_y", tuple(saved._y.shape), saved._y)
+        grad_outputs, grad_weights = self._dispatcher.combine_backward(
+            cast(detached(grad_y), saved._y.dtype), saved._outputs, saved._handle
+        )
+        grad_batches, grad_experts = {}, {}
+        for id_, expert in self._experts.items():
+            gradients = expert._backward(saved._activations[id_], grad_outputs[id_])
+            grad_batches[id_], grad_experts[id_] = gradients
+        grad_tokens = self._dispatcher.dispatch_backward(grad_batches, saved._handle)
+        return ExpertGradients(grad_tokens, grad_weights, grad_experts)
+
+    def aggregate_expert_gradients(
+        self, gradients: dict[int, Any], *, average: bool = False, async_op: bool = False
+    ) -> Any:
+        """Sum `{expert id: array}` over each expert's replicas, in place, and return it.
+
+        `average` then divides every entry by the group's size. For the program's own experts, an
+        entry may also be a list of arrays.
+        """
+        shared, unshared = aggregation.sort_gradients(gradients, self._shards, self._experts)
+        work = aggregation.aggregate(self._group, shared, unshared, average, async_op)
+        if work is None:
+            return gradients
+        from hpccoll.experts.background import with_result
+
+        return with_result(work, gradients)
+
+    def _check_inputs(self, tokens: Any, routing: RoutingDecision) -> None:
+        if self._params is None:
+            raise ValueError(
+                "this manager has no experts, since params is None; use dispatch and combine"
+            )
+        check_rows(tokens, "tokens", self._params.input_dim)
+        _check_routing(routing)
+        for expert in self._experts.values():
+            expert._check_parameters()
+
+    def _run_experts(
+        self, batches: dict[int, Any]
+    ) -> tuple[dict[int, Any], dict[int, Activations]]:
+        outputs, activations = {}, {}
+        for id_, expert in self._experts.items():
+            outputs[id_], activations[id_] = expert._forward(
+                batches[id_], detached(expert.parameters)
+            )
+        return outputs, activations
+
+    def _start_executing(self, tokens: Any, routing: RoutingDecision) -> Work:
+        from hpccoll.experts.background import check_in_advance
+
+        check_in_advance(len(tokens), routing, self._config.num_experts)
+        dispatcher = self._background_dispatcher
+        dispatching = dispatcher.dispatch_steps(*_without_history(tokens, routing))
+        # The call takes its place on the program's group too, so that a mismatch there is noticed.
+        arrival = self._group.barrier(async_op=True)
+
+        def legs() -> Legs:
+            yield arrival
+            batches, handle = yield from dispatching
+            outputs, _ = self._run_experts(batches)
+            return (yield from dispatcher.combine_steps(outputs, handle))
+
+        return self._relay.start(legs())
+
+
+def _check_routing(routing: object) -> None:
+    if not isinstance(routing, RoutingDecision):
+        raise TypeError(f"routing must be a RoutingDecision, not {type(routing).__name__}")
+
+
+def _without_history(tokens: Any, routing: RoutingDecision) -> tuple[Any, Any, Any]:
+    return detached(tokens), routing.expert_indices, detached(routing.weights)

@@ -1,0 +1,166 @@
+"""Top-k routing, with its two auxiliary losses and its backward pass."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpccoll.arrays import libraries
+from hpccoll.arrays.libraries import (
+    cast,
+    detached,
+    library_of,
+    matmul,
+    spread_columns,
+    take_columns,
+)
+from hpccoll.experts import weights
+from hpccoll.experts.arguments import check_gradient, check_rows, check_shape
+from hpccoll.experts.config import ExpertParallelismConfig, check_config, check_whole
+
+DROPPED = -1
+
+
+@dataclass(eq=False)
+class RoutingDecision:
+    """Each token's experts, and their weights in its result. The router fills in the rest.
+
+    Attributes:
+        expert_indices, weights: Both `(tokens, k)`. The index -1 is a dropped choice.
+        load_balance_loss, router_z_loss: Floats, or on torch tensors differentiable scalars.
+        tokens_dropped: How many choices the router dropped for want of capacity.
+    """
+
+    expert_indices: Any
+    weights: Any
+    load_balance_loss: Any = 0.0
+    router_z_loss: Any = 0.0
+    tokens_dropped: int = 0
+
+
+class RouterGradients(NamedTuple):
+    tokens: Any
+    parameters: Any
+
+
+class _Scores(NamedTuple):
+    """What both passes work out, in at least float32."""
+
+    indices: Any  # (tokens, k), best first, before any is dropped
+    weights: Any  # (tokens, k)
+    is_chosen: Any  # (tokens, experts)
+    probabilities: Any  # (tokens, experts)
+    log_sum_exp: Any  # (tokens, 1)
+
+
+class Router:
+    """Gives each token the k experts with the largest of `tokens @ parameters`. Not collective.
+
+    Attributes:
+        parameters: `(input_dim, num_experts)`. A torch `dtype` makes it a `Parameter`, and a NumPy
+            one a NumPy array, or with `device="cuda"` a CuPy one. It may be changed or replaced.
+    """
+
+    def __init__(
+        self,
+        config: ExpertParallelismConfig,
+        input_dim: int,
+        *,
+        dtype: Any = np.float32,
+        device: Any = None,
+    ) -> None:
+        check_config(config)
+        self._config = config
+        self._shape = (check_whole("input_dim", input_dim, least=1), config.num_experts)
+        values = weights.draw(weights.router_generator(config.seed), *self._shape)
+        matrix = libraries.from_numpy(values, dtype, device)
+        libraries.check_floats(matrix, "dtype")
+        self.parameters = libraries.trainable(matrix)
+
+    def route(self, tokens: Any) -> RoutingDecision:
+        """Route `(tokens, input_dim)` values. On torch tensors, autograd records it."""
+        scores = self._score(*self._operands(tokens, self.parameters))
+        balance_loss = (scores.probabilities.sum(0) * self._balance_factors(scores)).sum()
+        z_loss = (scores.log_sum_exp**2).sum() * self._z_factor(scores)
+        if not libraries.is_tensor(tokens):
+            balance_loss, z_loss = float(balance_loss), float(z_loss)
+        indices, dropped = self._within_capacity(scores)
+        return RoutingDecision(indices, scores.weights, balance_loss, z_loss, dropped)
+
+    def backward(
+        self, tokens: Any, grad_weights: Any, *, grad_losses: float = 1.0
+    ) -> RouterGradients:
+        """Return the gradients `.tokens` and `.parameters`, given that of the routing's weights.
+
+        They include both auxiliary losses, which the whole loss holds `grad_losses` times. The
+        routing is worked out again, so call this before `parameters` change.
+        """
+        x, matrix = self._operands(detached(tokens), detached(self.parameters))
+        shape = (len(tokens), self._config.num_experts_per_token)
+        check_gradient(grad_weights, "grad_weights", shape, tokens)
+        scores = self._score(x, matrix)
+
+        grad_chosen = _through_softmax(scores.weights, cast(detached(grad_weights), x.dtype))
+        grad_balance = _through_softmax(scores.probabilities, self._balance_factors(scores))
+        grad_z = 2 * self._z_factor(scores) * scores.log_sum_exp * scores.probabilities
+        grad_logits = spread_columns(grad_chosen, scores.indices, self._config.num_experts)
+        grad_logits += float(grad_losses) * (grad_balance + grad_z)
+
+        grad_matrix = libraries.moved_like(matmul(x.T, grad_logits), self.parameters)
+        return RouterGradients(
+            tokens=cast(matmul(grad_logits, matrix.T), tokens.dtype),
+            parameters=cast(grad_matrix, self.parameters.dtype),
+        )
+
+    def _operands(self, tokens: Any, parameters: Any) -> tuple[Any, Any]:
+        input_dim, _ = self._shape
+        check_rows(tokens, "tokens", input_dim)
+        check_shape(parameters, "the router's parameters", self._shape)
+        library = library_of(tokens)
+        dtype = library.float64 if tokens.dtype == library.float64 else library.float32
+        return cast(tokens, dtype), cast(libraries.moved_like(parameters, tokens), dtype)
+
+    def _score(self, x: Any, matrix: Any) -> _Scores:
+        library = library_of(x)
+        logits = matmul(x, matrix)
+        ranking = libraries.stable_argsort(-detached(logits))  # ties go to the lower id
+        indices = libraries.copy_of(ranking[:, : self._config.num_experts_per_token])
+        largest = take_columns(detached(logits), indices[:, :1])
+        powers = library.exp(logits - largest)
+        total = powers.sum(1)[:, None]
+        chosen = take_columns(powers, indices)
+        return _Scores(
+            indices=indices,
+            weights=chosen / chosen.sum(1)[:, None],
+            is_chosen=spread_columns(indices >= 0, indices, self._config.num_experts),
+            probabilities=powers / total,
+            log_sum_exp=largest + library.log(total),
+        )
+
+    def _balance_factors(self, scores: _Scores) -> Any:
+        """Return, by expert, what the balance loss multiplies its probabilities by."""
+        config, tokens = self._config, max(len(scores.indices), 1)
+        scale = config.num_experts / (config.num_experts_per_token * tokens**2)
+        counts = cast(scores.is_chosen.sum(0), scores.weights.dtype)
+        return counts * (config.load_balance_loss_coeff * scale)
+
+    def _z_factor(self, scores: _Scores) -> float:
+        return self._config.router_z_loss_coeff / max(len(scores.indices), 1)
+
+    def _within_capacity(self, scores: _Scores) -> tuple[Any, int]:
+        factor = self._config.capacity_factor
+        if factor is None:
+            return scores.indices, 0
+        tokens, k = scores.indices.shape
+        capacity = math.ceil(factor * tokens * k / self._config.num_experts)
+        place_in_line = take_columns(scores.is_chosen.cumsum(0), scores.indices)
+        is_dropped = place_in_line > min(capacity, tokens)
+        indices = library_of(is_dropped).where(is_dropped, DROPPED, scores.indices)
+        return indices, int(is_dropped.sum())
+
+
+def _through_softmax(probabilities: Any, gradient: Any) -> Any:
+    """Return the gradient of a softmax's input, given that of its output."""
+    mean = (probabilities * gradient).sum(1)[:, None]
+    return probabilities * (gradient - mean)
