@@ -164,6 +164,17 @@ def test_one_trainable_expert_gets_every_ranks_gradient(world, torch):
     assert scale.grad == (6 * world.size if world.rank == 0 else None)
 
 
+def test_weights_count_as_they_were_when_dispatched(world, torch):
+    dispatcher = Dispatcher(world, [(0,)], None)
+    leaf = torch.ones(3, 1, requires_grad=True)
+    weights = 2 * leaf
+    batches, handle = dispatcher.dispatch(torch.ones(3, 1), np.zeros((3, 1), int), weights)
+    weights *= 5
+    y = dispatcher.combine(batches, handle)
+    y.sum().backward()
+    assert y.tolist() == leaf.grad.tolist() == [[2.0]] * 3
+
+
 def test_bad_input_is_refused_before_anything_is_sent(world, monkeypatch):
     dispatcher = Dispatcher(world, [tuple(range(world.size))] * 2, None)
     x, ids, w = np.ones((3, 4), np.float32), np.array([[0], [0], [1]]), np.ones((3, 1))

@@ -102,6 +102,8 @@ class Dispatcher:
         can_record = _can_record(memory)
         if can_record and tokens.requires_grad:
             departures.manifest[:, WANTS_GRADIENT] = True
+        if can_record and is_tensor(weights):
+            weights = weights.clone()  # the values now sent are those that get the gradient
 
         manifest, ones = np.empty_like(departures.manifest), [1] * self._size
         yield from mover.all_to_all(departures.manifest, ones, manifest, ones)
