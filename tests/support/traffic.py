@@ -21,9 +21,9 @@ TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e
 class Scene:
     """Choices repeat and are dropped. With an odd seed, one rank has no tokens."""
 
-    def __init__(self, size, layout, seed, capacity_factor=None, dtype=np.float32):
+    def __init__(self, size, layout, seed, capacity_factor=None, dtype=np.float32, most_tokens=23):
         random = np.random.default_rng(seed)
-        counts = random.integers(1, 24, size)
+        counts = random.integers(1, most_tokens + 1, size)
         if seed % 2:
             counts[random.integers(size)] = 0
         self.size, self.capacity_factor, self.dtype = size, capacity_factor, np.dtype(dtype)
