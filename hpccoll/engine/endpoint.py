@@ -149,15 +149,17 @@ class Endpoint:
         if self._broken_by is not None and not self.queues.has_reported_failure:
             raise self.queues.to_report(self._broken_by)
 
-    def abandon(self, has_raised: bool = False, speaks_for_exit: bool = False) -> None:
+    def abandon(self, exception: str | None = None, speaks_for_exit: bool = False) -> None:
         """Close without waiting. Safe in a finalizer, which runs when each rank pleases."""
         if self.is_closed or os.getpid() != self._pid or MPI.Is_finalized():
             return
+        has_raised = exception is not None
+        self.side_channel.exception = exception or self.side_channel.exception
         if has_raised and self.shortcuts.entry.is_messaging:  # their other ends may never come
-            error = GroupBrokenError("an exception left its messages unfinished")
+            error = GroupBrokenError(f"its messages unfinished, after {exception}")
             self.queues.fail(error, is_reported=True)
         if not self.queues.is_idle():
-            self.queues.when_idle = lambda: self.abandon(has_raised, speaks_for_exit)
+            self.queues.when_idle = lambda: self.abandon(exception, speaks_for_exit)
         elif farewell := self._begin_farewell(is_abandoned=True):
             if has_raised:  # this rank may not be there to be asked for its calls
                 self.side_channel.tell(Purpose.ANSWER, self.side_channel.roster.peers)

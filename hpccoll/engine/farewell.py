@@ -18,7 +18,7 @@ from hpccoll.engine.post_office import PostOffice
 from hpccoll.engine.reports import EXITING, Purpose
 from hpccoll.engine.side_channel import SideChannel
 from hpccoll.engine.vigil import Vigil
-from hpccoll.engine.watch import Watch
+from hpccoll.engine.watch import Watch, warn
 from hpccoll.errors import HpccollError, MismatchError
 
 DIAGNOSIS_SECONDS = 2.0
@@ -72,14 +72,20 @@ class Farewell(Operation):
         except HpccollError as error:
             on_failure(error)
             return
-        sent = self._channel.sent + self._office.sent
-        expected = np.zeros(1, np.int64)
-        yield from self._until(self._comm.Ireduce_scatter_block(sent, expected).Test)
+        messages_sent, messages_taken = self._office.tallies()
+        sent = np.column_stack([self._channel.sent + self._office.sent, messages_sent])
+        totals = np.zeros(sent.shape[1], np.int64)
+        yield from self._until(self._comm.Ireduce_scatter_block(sent, totals).Test)
+        expected, messages_expected = totals.tolist()
+        if messages_taken != messages_expected:
+            warn(
+                f"rank {self._comm.rank} has left a group without receiving all that was sent to it"
+            )
 
         def is_drained() -> bool:
             self._channel.discard_messages()
             received = self._channel.received + self._office.post.received
-            return received == expected.item() and self._channel.has_sent_all()
+            return received == expected and self._channel.has_sent_all()
 
         yield from self._until(is_drained)
         self._comm.Free()

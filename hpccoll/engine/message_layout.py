@@ -118,7 +118,7 @@ class Transfer(ctypes.Structure):
     address: int  # of byte 0 of the payload
     nbytes: int
     dtype: int
-    stays: int  # the sender waits until it is done, so it can go on feeding a pipe
+    stays: int  # its caller waits until it is done, so it can go on working a pipe
     stop: int  # the byte at which to pause, for a payload that is staged piece by piece
 
     done: int

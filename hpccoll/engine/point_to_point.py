@@ -86,10 +86,10 @@ class Channel:
 
         return stage.run(x, None, body, is_elementwise=True)
 
-    def receive(self, x: Any, target: Buffer | None) -> Job:
+    def receive(self, x: Any, target: Buffer | None, stays: bool) -> Job:
         """Receive into `x`, whose buffer is `target`, or into a new array."""
         return self.go_on_receiving(
-            self._incoming(), x, target, Stage(self._endpoint.comm, [target])
+            self._incoming(stays), x, target, Stage(self._endpoint.comm, [target])
         )
 
     def go_on_receiving(
@@ -124,9 +124,9 @@ class Channel:
         _shape_in(transfer)[:] = shape
         return transfer
 
-    def _incoming(self) -> Transfer:
+    def _incoming(self, stays: bool) -> Transfer:
         return self._office.new_transfer(
-            phase=Phase.TO_RECEIVE, peer=self._peer, tag=self._tag, dtype=ANY_DTYPE
+            phase=Phase.TO_RECEIVE, peer=self._peer, tag=self._tag, dtype=ANY_DTYPE, stays=stays
         )
 
     def _dtype_sent(self, stage: Stage, transfer: Transfer) -> Generator[Operation, None, DType]:

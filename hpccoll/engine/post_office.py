@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import REDUCIBLE, DType
 from hpccoll.engine import machine_code, protocol
@@ -60,7 +61,7 @@ class PostOffice:
             size=host.size,
             dtypes=ctypes.addressof(self._dtypes),
             outgoing=self.new_transfer(stays=True),
-            incoming=self.new_transfer(),
+            incoming=self.new_transfer(stays=True),
         )
         self._advance: Callable[[int, int, int], int] | None = None
 
@@ -89,6 +90,13 @@ class PostOffice:
         self._dtypes[code] = KnownDtype(id(dtype), dtype.itemsize)
         self._kept_dtypes[code] = dtype
         return code
+
+    def tallies(self) -> tuple[NDArray[np.int64], int]:
+        """Count what was sent to each rank, and taken here. Once all is received, they agree."""
+        sent = self.sent.copy()
+        for edge in self._edges:
+            sent[edge.rank] += edge.sent
+        return sent, self.post.received + sum(edge.received for edge in self._edges)
 
     def withdraw_arrays(self) -> None:
         """Keep late peers away from this rank's arrays, which its program may now reuse."""

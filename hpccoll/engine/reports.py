@@ -33,6 +33,7 @@ class Report(NamedTuple):
     calls: Sequence[CallRecord]
     wait: Wait | None
     waits_here: bool  # in the group that the report travels in
+    exception: str | None  # by which the sender left the group
 
 
 class Notice(NamedTuple):

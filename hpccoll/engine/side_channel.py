@@ -66,6 +66,7 @@ class SideChannel:
         self.serial = next(_serial_numbers)
         self.sent = np.zeros(comm.size, np.int64)
         self.received = 0
+        self.exception: str | None = None
         self.reports: dict[int, Report] = {}  # the latest from each peer
         self.heard_at: dict[int, float] = {}
         # When each of these was last heard of. A senior has a lower rank than this one.
@@ -97,7 +98,9 @@ class SideChannel:
         now, own = time.monotonic(), _own
         wait = own.wait if now < own.expiry else None
         with self._lock:
-            report = Report(purpose, self.recent_calls(), wait, own.serial == self.serial)
+            report = Report(
+                purpose, self.recent_calls(), wait, own.serial == self.serial, self.exception
+            )
             self._send(report, peers := list(peers))
             if purpose in (Purpose.QUESTION, Purpose.ROLL_CALL):
                 self._asked_at = dict.fromkeys(peers, now) | self._asked_at
@@ -156,9 +159,10 @@ class SideChannel:
 
     def _take(self, report: Report, peer: int) -> None:
         rank = self.roster.rank
-        self._failure = self._failure or find_mismatch(
-            rank, self.recent_calls(), peer, report.calls
-        )
+        mismatch = find_mismatch(rank, self.recent_calls(), peer, report.calls)
+        if mismatch is not None and report.exception is not None:
+            mismatch = MismatchError(f"{mismatch}\n  rank {peer} left after {report.exception}")
+        self._failure = self._failure or mismatch
         self.reports[peer] = report
         self.heard_at[peer] = now = time.monotonic()
         if report.purpose is Purpose.ANSWER:

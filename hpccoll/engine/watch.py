@@ -106,11 +106,12 @@ class Watch:
         if operation.can_be_dropped and shutdown.is_winding_down:
             return
         for peer in stall.awaited & self._channel.reports.keys():
-            calls = self._channel.reports[peer].calls
-            if calls and calls[-1].signature == encode("close"):
+            report = self._channel.reports[peer]
+            if report.calls and report.calls[-1].signature == encode("close"):
+                cause = f", after {report.exception}" if report.exception else ""
                 raise MismatchError(
                     f"rank {self._roster.rank} waits in {stall.label} for rank {peer}, "
-                    "which has closed the group or exited"
+                    f"which has closed the group or exited{cause}"
                 )
 
     def _check_alive(self, stall: Stall) -> None:

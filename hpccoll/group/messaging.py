@@ -76,7 +76,7 @@ class Messaging:
         """The first gives the result."""
         self._endpoint.check_usable()
         tag = check_integer("tag", tag, TAGS)
-        jobs = [] if source is None else [self._receiving(out, name, source, tag)]
+        jobs = [] if source is None else [self._receiving(out, name, source, tag, stays)]
         if source is None and (dest is None or out is not None):
             jobs.append(_skipped(out))
         if dest is not None:
@@ -96,12 +96,12 @@ class Messaging:
         channel = Channel(self._endpoint, dest, tag)
         return channel.send(buffer, template_of(array, buffer), stays), ("send", dest, tag)
 
-    def _receiving(self, x: Any, name: str, source: Any, tag: int) -> Queued:
+    def _receiving(self, x: Any, name: str, source: Any, tag: int, stays: bool) -> Queued:
         source = check_integer("source", source, self._ranks)
         target = None if x is None else describe(x, name)
         if target is not None:
             check_writable(target, name)
-        return Channel(self._endpoint, source, tag).receive(x, target), ("recv", source, tag)
+        return Channel(self._endpoint, source, tag).receive(x, target, stays), ("recv", source, tag)
 
 
 def _as_ndarray(x: Any) -> Any:

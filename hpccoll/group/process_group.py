@@ -418,12 +418,12 @@ class ProcessGroup:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_details: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object = None, *_: object) -> None:
         # The other ranks may not have this exception, and waiting for them would hide it.
         if kind is None:
             self.close()
         else:
-            self._membership.endpoint.abandon(has_raised=True)
+            self._membership.endpoint.abandon(exception=repr(error or kind))
 
     def __repr__(self) -> str:
         return f"<ProcessGroup: rank {self.rank} of {self.size}, on {self.num_nodes} node(s)>"

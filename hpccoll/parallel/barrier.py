@@ -19,7 +19,7 @@ from hpccoll.parallel.barrier_values import Contribution, add_up, contribution_o
 WORLD_SIZES = range(1, 2**31)
 
 
-class _UnequalShapesError(MismatchError, ValueError):
+class UnequalShapesError(MismatchError, ValueError):
     """A disagreement between callers, which to the threads of one program is a bad value too."""
 
 
@@ -174,7 +174,7 @@ class CollectiveBarrier:
         shapes = sorted({shape for attendance in by_rank for shape in attendance.shapes})
         if len(shapes) > 1:
             listed = ", ".join(map(str, shapes))
-            return _UnequalShapesError(f"callers' arrays differ in length or shape: {listed}")
+            return UnequalShapesError(f"callers' arrays differ in length or shape: {listed}")
         return None
 
     def _finish(self, current: _Round, outcome: NDArray[np.float64] | Exception) -> None:

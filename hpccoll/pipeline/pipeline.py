@@ -12,7 +12,7 @@ from hpccoll.pipeline.executor import Batch, Execution
 from hpccoll.pipeline.megatron import pipeline_group
 from hpccoll.pipeline.orders import Shape, even_parts
 from hpccoll.pipeline.schedule import Schedule
-from hpccoll.pipeline.stages import Loss, adapt
+from hpccoll.pipeline.stages import Loss, adapt, cut_from_graph
 from hpccoll.pipeline.values import count_rows, join_rows
 
 if TYPE_CHECKING:
@@ -76,9 +76,11 @@ class Pipeline:
     def step(self, inputs: Any = None, targets: Any = None) -> float:
         """Return the batch's mean loss on every rank, and add its gradients to the stages'."""
         batch = self._agree_on_batch("step", inputs, targets)
-        losses = self._run(batch, has_backward=True)
+        with cut_from_graph(inputs if self._is_first else None) as leaves:
+            losses = self._run(batch._replace(inputs=leaves), has_backward=True)
         mean = sum((float(loss) * batch.weight(index) for index, loss in enumerate(losses)), 0.0)
-        return float(self._group.broadcast(mean, root=self._group.size - 1))
+        # The others add 0. Unlike a broadcast, this returns only once every rank has succeeded.
+        return float(self._group.all_reduce(mean))
 
     def close(self) -> None:
         """Release the pipeline's own copy of the group. Dropping the pipeline does so too."""
@@ -123,7 +125,7 @@ class Pipeline:
             return self._execution.run()
         except BaseException as error:
             self._stopped_by = repr(error)
-            self.__exit__(type(error))  # tells the other ranks, which would wait for more messages
+            self.__exit__(type(error), error)  # tells the other ranks, which would wait for more
             raise
         finally:
             self._execution = None

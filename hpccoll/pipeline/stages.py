@@ -1,11 +1,13 @@
 """One interface to torch modules and to stages with a backward pass of their own."""
 
+import contextlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from hpccoll.pipeline.values import Parcel, is_array, is_tensor, members, rebuild, transform
+from hpccoll.arrays.libraries import is_tensor
+from hpccoll.pipeline.values import Parcel, is_array, members, rebuild, transform
 
 Loss = Callable[[Any, Any], Any]
 
@@ -60,7 +62,7 @@ class ModuleStage:
     def forward(self, x: Parcel, is_training: bool) -> tuple[Parcel, Any]:
         if not is_training:
             return Parcel(self._call(x.value)), None
-        tracked, leaves = (x.value, None) if self._is_first else _track(x)
+        tracked, leaves = (transform(_own_copy, x.value), None) if self._is_first else _track(x)
         y = self._call(tracked)
         constants = tuple(
             position
@@ -93,18 +95,26 @@ class ModuleStage:
         return _gradients(saved.leaves)
 
     def _call(self, x: Any) -> Any:
-        y = self._module(*x) if self._unpacks and isinstance(x, tuple) else self._module(x)
-        for member in members(y):
-            if isinstance(member, list | dict) and _holds_graph(member):
-                # It would be pickled, and its gradients lost in silence.
-                raise TypeError(
-                    f"{type(self._module).__name__} returned tensors in {_kind(member)}; "
-                    "a stage must return a tensor or a tuple"
-                )
-        return y
+        return self._module(*x) if self._unpacks and isinstance(x, tuple) else self._module(x)
 
 
 Stage = PlainStage | ModuleStage
+
+
+@contextlib.contextmanager
+def cut_from_graph(inputs: Any) -> Iterator[Any]:
+    """Give inputs computed outside the pipeline one backward pass, for all microbatches."""
+
+    def as_leaf(member: Any) -> Any:
+        has_graph = is_tensor(member) and member.grad_fn is not None
+        return member.detach().requires_grad_() if has_graph else member
+
+    leaves = transform(as_leaf, inputs)
+    yield leaves
+    pairs = zip(members(inputs), members(leaves), strict=True)
+    wanted = [(cut, leaf.grad) for cut, leaf in pairs if leaf is not cut and leaf.grad is not None]
+    if wanted:
+        sys.modules["torch"].autograd.backward(*zip(*wanted, strict=True))
 
 
 def adapt(stages: Any, is_first_rank: bool) -> list[Stage]:
@@ -169,9 +179,9 @@ def _checked(result: Any) -> Any:
     return result
 
 
-def _holds_graph(collection: list[Any] | dict[Any, Any]) -> bool:
-    items = collection.values() if isinstance(collection, dict) else collection
-    return any(is_tensor(item) and item.requires_grad for item in items)
+def _own_copy(value: Any) -> Any:
+    """Microbatches are views of one batch, so torch would take a change to one for all's."""
+    return value.clone() if _is_differentiable(value) else value
 
 
 def _is_differentiable(value: Any) -> bool:

@@ -5,12 +5,14 @@ A lone array is one message. Anything else is a manifest, followed by one messag
 
 from __future__ import annotations
 
+import io
 import itertools
 import pickle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hpccoll.arrays.libraries import is_tensor
 from hpccoll.pipeline.orders import Pass, Shape
 from hpccoll.pipeline.values import Parcel, is_array, members, rebuild, transform
 
@@ -31,6 +33,22 @@ SENDS_LEFT_UNPOLLED = 8
 
 class _Array:
     """Stands in a manifest for an array that follows it."""
+
+
+class _ManifestPickler(pickle.Pickler):
+    @classmethod
+    def dumps(cls, outline: object) -> bytes:
+        content = io.BytesIO()
+        cls(content).dump(outline)
+        return content.getvalue()
+
+    def reducer_override(self, thing: Any) -> Any:
+        if is_tensor(thing) and thing.requires_grad:  # whose gradient would be lost in silence
+            raise TypeError(
+                "a stage returned a tensor that needs a gradient inside a list, a dict or another "
+                "object; it must return a tensor or a tuple"
+            )
+        return NotImplemented
 
 
 class _Arrival:
@@ -105,7 +123,7 @@ class Transfers:
             self._group.send(array, dest, tag=tag, async_op=True)
             for tag, array in _messages(parcel, self._tag(consumer))
         ]
-        # Polling delays the next pass, and inside a node the receiver needs no help.
+        # Polling delays the next pass, and inside a node the receiver seldom needs help.
         if self._group.num_nodes > 1 or len(self._departures) >= SENDS_LEFT_UNPOLLED:
             self._drop_finished_sends()
         self._departures[work] = started
@@ -137,7 +155,7 @@ def _messages(parcel: Parcel, tag: int) -> list[tuple[int, Any]]:
     if _is_lone_array(parcel):
         return [(tag, parcel.value)]
     outline = transform(lambda member: _Array if is_array(member) else member, parcel.value)
-    manifest = np.frombuffer(pickle.dumps((outline, parcel.constants)), MANIFEST)
+    manifest = np.frombuffer(_ManifestPickler.dumps((outline, parcel.constants)), MANIFEST)
     arrays = [member for member in members(parcel.value) if is_array(member)]
     return [(tag, manifest), *zip(_array_tags(tag, len(arrays)), arrays, strict=True)]
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpccoll.arrays.libraries import is_tensor
+
 
 class Parcel(NamedTuple):
     """What one stage hands to another."""
@@ -16,11 +18,6 @@ class Parcel(NamedTuple):
 
 def is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic)
-
-
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def has_rows(value: Any) -> bool:

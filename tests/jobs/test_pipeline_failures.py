@@ -21,10 +21,10 @@ class Faulty:
         return grad_y
 
 
-def faulty_step(group, culprit):
+def faulty_step(group, culprit, calls_left=2):
     from hpccoll.pipeline import Pipeline
 
-    stage = Faulty(2 if group.rank == culprit else -1)
+    stage = Faulty(calls_left if group.rank == culprit else -1)
     pipeline = Pipeline(stage, group, microbatches=4, loss=lambda y, target: (0.0, y))
     batch = np.zeros((4, 2**16))
     return lambda: pipeline.step(batch, batch)
@@ -52,3 +52,14 @@ def test_a_pipeline_that_stopped_part_way_cannot_be_used_again():
         step()
     with pytest.raises(hpccoll.GroupBrokenError, match="ZeroDivisionError"):
         step()
+
+
+@in_job(3, check=assert_finished)
+def test_no_rank_finishes_a_step_in_which_another_failed():
+    world = hpccoll.init()
+    for culprit, calls_left in [(0, 4), (0, 2), (2, 1)]:
+        step = faulty_step(world, culprit, calls_left)
+        kind = ZeroDivisionError if world.rank == culprit else hpccoll.HpccollError
+        with pytest.raises(kind, match="the stage's own fault"):
+            step()
+        world.barrier()

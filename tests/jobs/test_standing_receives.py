@@ -63,6 +63,19 @@ def test_an_exception_that_leaves_a_receive_unfinished_reaches_the_peer():
     world.comm.Barrier()
 
 
+def send_to_nobody(tag):
+    world = hpccoll.init()
+    if world.rank == 0:
+        world.send(np.ones(20_000), 1, tag=tag)
+
+
+@pytest.mark.parametrize("tag", [0, 1])
+def test_a_message_that_is_never_received_is_reported(tag):
+    job = run_function(2, send_to_nobody, tag)
+    assert job.status == 0, job
+    assert job.stderr.startswith("hpccoll: rank 1 has left a group without receiving"), job
+
+
 def send_to_a_closing_rank():
     group = ProcessGroup(hpccoll.init().comm, CollectiveConfig(timeout=SOONER_THAN_ANY_TIMEOUT))
     with pytest.raises(MismatchError, match=r"send\(tag=0\) for rank 1, which has closed"):

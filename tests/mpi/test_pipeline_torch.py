@@ -4,7 +4,8 @@ import weakref
 
 import pytest
 
-from hpccoll.pipeline import Pipeline
+from hpccoll.pipeline import Pipeline, transfers
+from hpccoll.pipeline.values import Parcel
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -128,3 +129,36 @@ def test_1f1b_frees_each_graph_after_its_backward_pass(world):
     with Pipeline(stage, world, microbatches=12, loss=mse) as pipeline:
         pipeline.step(*batch(12))
     assert max(counts) == world.size - world.rank
+
+
+class Wrapping(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.linear, self.wrap = linear(), wrap
+
+    def forward(self, x):
+        return self.wrap(self.linear(x))
+
+
+def test_inputs_with_a_graph_an_in_place_first_layer_and_a_dict_for_the_loss(world):
+    def model(count):
+        stages = [nn.Sequential(nn.LeakyReLU(inplace=True), linear()) for _ in range(count)]
+        stages[-1].append(Wrapping(lambda y: {"logits": y}))
+        return linear(), stages, torch.randn(10, WIDTH, dtype=torch.float64)
+
+    def loss(y, target):
+        return mse(y["logits"], target)
+
+    expected_embedding, stages, x = seeded(model, world.size)
+    loss(whole_model(stages, expected_embedding(x)), x).backward()
+    embedding, stages, x = seeded(model, world.size)
+    with Pipeline(stages[world.rank], world, microbatches=3, loss=loss) as pipeline:
+        pipeline.step(embedding(x), x)
+    if world.rank == 0:
+        torch.testing.assert_close(embedding.weight.grad, expected_embedding.weight.grad)
+
+
+def test_a_tensor_hidden_in_another_object_is_refused():
+    hidden = Parcel(([{"h": linear()(torch.ones(WIDTH, dtype=torch.float64))}],))
+    with pytest.raises(TypeError, match="needs a gradient inside"):
+        transfers._messages(hidden, tag=0)

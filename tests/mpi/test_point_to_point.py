@@ -82,6 +82,19 @@ def test_an_async_send_arrives_while_its_sender_is_away(world, count, dtype):
     assert work is None or work.done()
 
 
+def test_an_async_receive_pulls_what_a_blocking_send_began_to_pipe(world):
+    if world.size == 1 or "single copy" not in str(world.explain("barrier")):
+        pytest.skip("it then depends on the MPI")
+    x = message(0, 4 * PIPE_CAPACITY)
+    if world.rank == 0:
+        world.send(x, 1)
+    if world.rank == 1:
+        work = world.recv(None, 0, async_op=True)
+        while not work.done():
+            pass
+        assert_equal(work.wait(), x)
+
+
 @pytest.mark.parametrize("rows", [2, LONG])
 def test_elements_match_by_index(world, before, after, rows):
     for sent, received in zip(layouts.LAYOUTS, reversed(layouts.LAYOUTS), strict=True):

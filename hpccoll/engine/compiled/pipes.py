@@ -56,6 +56,9 @@ def fill(post: Post, transfer: Transfer) -> int:
     pipe = pipe_of(post, transfer)
     if transfer.done == transfer.available:
         drained = load_acquire(pipe + DRAINED_OFFSET)
+        if drained == transfer.nbytes:  # the receiver has pulled it instead
+            transfer.done = drained
+            return DONE
         transfer.available = drained - drained % PIPE_CHUNK_BYTES + PIPE_CAPACITY
         if transfer.done == transfer.available:
             return WAITING
@@ -110,5 +113,6 @@ def pull(post: Post, transfer: Transfer) -> int:
     if pipe_at(address).source == WITHDRAWN:
         return WAITING
     transfer.done += nbytes
-    store_release(address + DRAINED_OFFSET, transfer.done)
+    if transfer.done == transfer.nbytes:
+        store_release(address + DRAINED_OFFSET, transfer.done)
     return DONE

@@ -7,7 +7,7 @@ from hpccoll.engine.compiled.envelopes import ENCLOSED, PIPE, PULL
 from hpccoll.engine.compiled.machine import accessor, compiled, copy
 from hpccoll.engine.compiled.trace import trace_message
 from hpccoll.engine.compiled.waiting import deadline_after, should_go_on
-from hpccoll.engine.message_layout import Phase, Post, Transfer
+from hpccoll.engine.message_layout import PIPE_CAPACITY, PIPE_CHUNK_BYTES, Phase, Post, Transfer
 
 IDLE = Phase.IDLE.value
 TO_SEND = Phase.TO_SEND.value
@@ -22,7 +22,7 @@ SEND_END = trace_format.Kind.SEND_END.value
 RECEIVE_BEGIN = trace_format.Kind.RECEIVE_BEGIN.value
 RECEIVE_END = trace_format.Kind.RECEIVE_END.value
 # Enough to fill a pipe, however short the patience: its receiver must not have to wait for more.
-FEWEST_TURNS = 2 * message_layout.PIPE_CAPACITY // message_layout.PIPE_CHUNK_BYTES
+FEWEST_TURNS = 2 * PIPE_CAPACITY // PIPE_CHUNK_BYTES
 
 post_at = accessor(message_layout.Post)
 transfer_at = accessor(Transfer)
@@ -71,9 +71,10 @@ def receive_some(post: Post, transfer: Transfer) -> int:
         copy(transfer.address + transfer.done, source, transfer.stop - transfer.done)
         transfer.done = transfer.stop
         return DONE
-    if route == PIPE:
+    is_long = transfer.nbytes > PIPE_CAPACITY  # so its sender is waiting, with the array at hand
+    if route == PIPE and (transfer.stays or not (is_long and post.single_copy)):
         return pipes.drain(post, transfer)
-    if route == PULL:
+    if route in (PIPE, PULL):
         return pipes.pull(post, transfer)
     return start_piece(post, transfer, engine_at(post.engine).mpi.irecv)
 
