@@ -71,3 +71,23 @@ def test_a_call_that_is_async_on_one_rank_only_is_a_mismatch():
 
     with pytest.raises((hpccoll.MismatchError, hpccoll.GroupBrokenError)):
         execute()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_polled", [False, True])
+@in_job(2, check=assert_finished)
+def test_an_async_call_times_out_when_a_rank_stops_part_way(is_polled):
+    world = hpccoll.init(hpccoll.CollectiveConfig(timeout=3))
+    manager, inputs = layer_on(world)
+
+    def finish(work):
+        while is_polled and not work.done():
+            pass
+        work.wait()
+
+    if world.rank == 0:
+        with pytest.raises(hpccoll.CollectiveTimeout):
+            finish(manager.execute_experts(*inputs, async_op=True))
+    else:
+        world.barrier()  # stands in for the call's first collective
+    world.comm.Barrier()
