@@ -125,11 +125,7 @@ def main() -> None:
     if EXPERTS % world.size:
         raise SystemExit(f"the NumPy version needs a number of ranks that divides {EXPERTS}")
 
-    if world.rank == 0:
-        print(f"{library_name()}: speed-up (hpccoll's microseconds)")
-        print("| tokens |", " | ".join(map(str, TOKEN_COUNTS)), "| mean | worst |")
-    print_row("dispatch + combine", [compare(world, count, samples) for count in TOKEN_COUNTS])
-
+    # First, while no memory is left over from earlier calls to hide what these need.
     counts = TOKEN_COUNTS[-1], TOKEN_COUNTS[-1] * MEMORY_SCALE
     small, large = (peak_memory(world, count) for count in counts)
     if world.rank == 0:
@@ -138,6 +134,11 @@ def main() -> None:
         )
     if large > small * MEMORY_SLACK:
         raise SystemExit("memory grows faster than the tokens")
+
+    if world.rank == 0:
+        print(f"{library_name()}: speed-up (hpccoll's microseconds)")
+        print("| tokens |", " | ".join(map(str, TOKEN_COUNTS)), "| mean | worst |")
+    print_row("dispatch + combine", [compare(world, count, samples) for count in TOKEN_COUNTS])
 
 
 if __name__ == "__main__":

@@ -232,3 +232,14 @@ def test_capacity_rounds_up(world):
     _, handle = dispatcher.dispatch(np.ones((7, 1)), np.zeros((7, 1), int), np.ones((7, 1)))
     assert handle.tokens_per_expert.tolist() == [math.ceil(7 / 3), 0, 0]
     assert handle.tokens_dropped == 4
+
+
+def test_large_results_outlive_later_calls(group):
+    """These are large enough to come from the pool."""
+    dispatcher = Dispatcher(group, [((rank + 1) % group.size,) for rank in range(group.size)], None)
+    count = 400 if group.rank == 0 else 40
+    indices, weights = np.full((count, 1), group.rank), np.full((count, 1), 2.0)
+    tokens = np.random.default_rng(group.rank).random((3, count, 1024), np.float32)
+    dispatched = [dispatcher.dispatch(step, indices, weights) for step in tokens]
+    results = [dispatcher.combine(*each) for each in dispatched]
+    assert_array_equal(results, 2 * tokens)

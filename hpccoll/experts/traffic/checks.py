@@ -48,9 +48,12 @@ def checked_batches(route: Route, experts: Sequence[int], arrays: Any, name: str
     starts = route.arrivals.batch_starts
     batches: list[Rows] = []
     for index, expert in enumerate(experts):
+        array, count = arrays[expert], starts[index + 1] - starts[index]
+        if batches and (rows := route.memory.adopt_if_like(array, count, batches[0])):
+            batches.append(rows)
+            continue
         label = f"{name}[{expert}]"
-        rows = checked_rows(route.memory, arrays[expert], label)
-        count = starts[index + 1] - starts[index]
+        rows = checked_rows(route.memory, array, label)
         if rows.count != count:
             raise ValueError(f"{label} has {rows.count} rows, but that expert was given {count}")
         if batches:

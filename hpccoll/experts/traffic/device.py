@@ -44,9 +44,6 @@ class DeviceMemory(Memory):
         count, width = buffer.shape
         return Rows(array, buffer.address, count, width, buffer.dtype)
 
-    def give_back(self, *borrowed: Rows) -> None:
-        """Dropping them returns them to the library's pool."""
-
     def run(self, kernel: str, *arguments: Any) -> None:
         launch = getattr(importlib.import_module("hpccoll_kernels.rows.cuda"), kernel)
         with self._selected():

@@ -105,8 +105,7 @@ class Dispatcher:
         if can_record and is_tensor(weights):
             weights = weights.clone()  # the values now sent are those that get the gradient
 
-        manifest, ones = np.empty_like(departures.manifest), [1] * self._size
-        yield from mover.all_to_all(departures.manifest, ones, manifest, ones)
+        manifest = yield from mover.swap_manifests(departures.manifest)
         counts = manifest[:, CHOICES].tolist()
         choices = np.empty(sum(counts), CHOICE)
         yield from mover.all_to_all(departures.choices, departures.choice_counts, choices, counts)

@@ -7,23 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays import tensors
-from hpccoll.arrays.dtypes import BYTE, DType
+from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.experts.traffic.memory import Memory, Rows, dtype_of
+from hpccoll.experts.traffic.pool import Pool
 from hpccoll_kernels.routing import address_of
 from hpccoll_kernels.rows import cpu
 
-ALIGNMENT = 64  # as torch's own, since a BLAS may round differently at other alignments
-HEADROOM = 1.25  # so that the next routing, which is a little different, still fits
-SPARE_BLOCKS = 3  # as many as one call borrows
+_pool = Pool()  # one for the process, so that a model's layers share it
 
 
 class NumpyMemory(Memory):
     name = "a NumPy array"
-
-    def __init__(self) -> None:
-        # Touching fresh pages costs more than copying the rows, so borrowed ones are kept.
-        self._spare: list[NDArray[np.uint8]] = []
 
     def holds(self, array: Any) -> bool:
         return isinstance(array, np.ndarray)
@@ -36,24 +31,22 @@ class NumpyMemory(Memory):
         count, width = plain.shape
         return Rows(plain, address_of(plain), count, width, dtype)
 
+    def adopt_if_like(self, array: Any, count: int, other: Rows) -> Rows | None:
+        _, _, _, width, dtype = other
+        is_like = type(array) is np.ndarray and (array.shape, array.dtype) == (
+            (count, width),
+            dtype,
+        )
+        if is_like and array.flags.carray and not self.is_torch:
+            return Rows(array, address_of(array), count, width, dtype)
+        return None
+
     def empty(self, count: int, width: int, dtype: DType) -> Rows:
-        block = np.empty(count * width * dtype.itemsize + ALIGNMENT, BYTE)
-        return _rows_in(block, count, width, dtype)
+        array, address = _pool.empty(count, width, dtype)
+        return Rows(array, address, count, width, dtype)
 
     def export(self, array: Any) -> Any:
         return array
-
-    def borrow(self, count: int, width: int, dtype: DType) -> Rows:
-        nbytes = count * width * dtype.itemsize + ALIGNMENT
-        block = self._spare.pop() if self._spare else None
-        if block is None or len(block) < nbytes:
-            block = np.empty(int(nbytes * HEADROOM), BYTE)
-        return _rows_in(block, count, width, dtype)
-
-    def give_back(self, *borrowed: Rows) -> None:
-        for rows in borrowed:
-            if len(self._spare) < SPARE_BLOCKS:
-                self._spare.append(rows.array.base)
 
     def upload(self, values: NDArray[np.float64], like: Any) -> Any:
         return self.export(values.astype(dtype_of(like)))
@@ -81,10 +74,3 @@ class HostTensorMemory(NumpyMemory):
         if array.dtype.kind == "f":
             return torch.from_numpy(array)
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-
-
-def _rows_in(block: NDArray[np.uint8], count: int, width: int, dtype: DType) -> Rows:
-    start = address_of(block)
-    offset = -start % ALIGNMENT
-    array: NDArray[Any] = np.ndarray((count, width), dtype, block, offset)
-    return Rows(array, start + offset, count, width, dtype)

@@ -66,19 +66,16 @@ class Memory(ABC):
     def adopt(self, array: Any) -> Rows:
         """Return a user's matrix, or a copy if it is not plain."""
 
+    def adopt_if_like(self, array: Any, count: int, other: Rows) -> Rows | None:
+        """A shortcut past the checks, for `count` plain rows of `other`'s width and dtype."""
+        return None
+
     @abstractmethod
     def empty(self, count: int, width: int, dtype: DType) -> Rows: ...
 
     @abstractmethod
     def export(self, array: Any) -> Any:
         """Return the array of some `Rows`, or a slice of it, as the user's library has it."""
-
-    def borrow(self, count: int, width: int, dtype: DType) -> Rows:
-        """Return rows that the user will never see."""
-        return self.empty(count, width, dtype)
-
-    @abstractmethod
-    def give_back(self, *borrowed: Rows) -> None: ...
 
     @abstractmethod
     def upload(self, values: NDArray[np.float64], like: Any) -> Any:

@@ -45,6 +45,13 @@ class Mover:
         self._group = group
         self._overlap = overlap
 
+    def swap_manifests(self, manifest: NDArray[np.int64]) -> Steps[NDArray[np.int64]]:
+        result = self._group.all_to_all(manifest, async_op=self._overlap)
+        if self._overlap:
+            yield result
+            result = result.wait()
+        return np.asarray(result)
+
     def all_to_all(self, x: Any, sent: list[int], out: Any, received: list[int]) -> Steps[None]:
         work = self._group.all_to_all(
             x, send_counts=sent, recv_counts=received, out=out, async_op=self._overlap
@@ -61,15 +68,14 @@ class Mover:
         return np.asarray(result)
 
     def outward(self, route: Route, tokens: Rows) -> Steps[tuple[Addresses, Rows]]:
-        """Return the address of every batch row's token, and borrowed rows that hold some."""
+        """Return the address of every batch row's token, and the arrivals that hold some."""
         memory, departures, arrivals = route.memory, route.departures, route.arrivals
-        leaving = memory.borrow(len(departures.sent_tokens), tokens.width, tokens.dtype)
-        arriving = memory.borrow(sum(arrivals.row_counts), tokens.width, tokens.dtype)
+        leaving = memory.empty(len(departures.sent_tokens), tokens.width, tokens.dtype)
+        arriving = memory.empty(sum(arrivals.row_counts), tokens.width, tokens.dtype)
         memory.gather(leaving, departures.sent_tokens * tokens.row_bytes + tokens.address)
         yield from self.all_to_all(
             leaving.array, departures.row_counts, arriving.array, arrivals.row_counts
         )
-        memory.give_back(leaving)
         arrays = arriving.address, tokens.address
         return addresses_of(arrivals.origins, arrays, tokens.row_bytes), arriving
 
@@ -86,20 +92,20 @@ class Mover:
             weights = sums.terms["weight"] if weighted else None
             memory.weighted_sum(target, sums.starts, sources, weights, dtype)
 
-        leaving = memory.borrow(sum(arrivals.row_counts), width, wide)
-        arriving = memory.borrow(len(departures.sent_tokens), width, wide)
+        leaving = memory.empty(sum(arrivals.row_counts), width, wide)
+        arriving = memory.empty(len(departures.sent_tokens), width, wide)
         add_up(leaving, arrivals.partial_sums)
         yield from self.all_to_all(
             leaving.array, arrivals.row_counts, arriving.array, departures.row_counts
         )
-        memory.give_back(leaving)
+        del leaving  # the result may take its place
 
         result = memory.empty(route.token_count, width, dtype)
         if wide == dtype or not arriving.count:
             add_up(result, departures.token_sums, arriving.address)
         else:
             # A kernel reads one dtype, so the local rows become one more float32 partial sum.
-            own = memory.borrow(route.token_count, width, wide)
+            own = memory.empty(route.token_count, width, wide)
             local_sums, wire_sums = _separate(departures.token_sums)
             add_up(own, local_sums)
             tokens = np.arange(route.token_count + 1)
@@ -109,16 +115,13 @@ class Mover:
                 tokens[:-1] * own.row_bytes + own.address,
             )
             memory.weighted_sum(result, wire_sums.starts + tokens, sources, None, wide)
-            memory.give_back(own)
-        memory.give_back(arriving)
         return result
 
     def to_batches(self, route: Route, tokens: Rows) -> Steps[list[Any]]:
         """Return each local expert's tokens."""
-        sources, borrowed = yield from self.outward(route, tokens)
+        sources, _keep_alive = yield from self.outward(route, tokens)
         batches = route.memory.empty(len(sources), tokens.width, tokens.dtype)
         route.memory.gather(batches, sources)
-        route.memory.give_back(borrowed)
         return _split(route, batches)
 
     def to_gradients(
@@ -127,7 +130,7 @@ class Mover:
         """Return the gradients of each local expert's outputs, and of the flattened weights."""
         memory, departures, arrivals = route.memory, route.departures, route.arrivals
         width, dtype = grad_y.width, grad_y.dtype
-        sources, borrowed = yield from self.outward(route, grad_y)
+        sources, _keep_alive = yield from self.outward(route, grad_y)
         grad_outputs = memory.empty(len(sources), width, dtype)
         one_each = np.arange(len(sources) + 1)
         memory.weighted_sum(grad_outputs, one_each, sources, arrivals.origins["weight"], dtype)
@@ -136,7 +139,6 @@ class Mover:
         for rows, (start, stop) in zip(outputs, pairwise(arrivals.batch_starts), strict=True):
             output_rows[start:stop] = np.arange(rows.count) * rows.row_bytes + rows.address
         products = memory.dots(output_rows, sources, width, dtype)[arrivals.places]
-        memory.give_back(borrowed)
 
         returned = np.empty(len(departures.choices), products.dtype)
         yield from self.all_to_all(

@@ -1,0 +1,51 @@
+"""The reuse of host arrays between dispatches."""
+
+import copy
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from hpccoll.experts.traffic import pool
+
+ROWS, WIDTH, FLOAT = 512, 1024, np.dtype(np.float32)
+
+
+def torch_view(array):
+    return pytest.importorskip("torch").from_numpy(array[1:])
+
+
+@pytest.mark.parametrize("view", [lambda array: array[1:].T, memoryview, torch_view])
+def test_a_block_is_reused_only_once_no_view_is_left(view):
+    blocks = pool.Pool()
+    array, address = blocks.empty(ROWS, WIDTH, FLOAT)
+    assert array.ctypes.data == address
+    assert address % pool.ALIGNMENT == 0
+    survivor = view(array)
+    del array
+    other, other_address = blocks.empty(ROWS, WIDTH, FLOAT)
+    assert other_address != address
+    del survivor
+    assert blocks.empty(ROWS + 1, WIDTH, FLOAT)[1] == address
+    assert other.flags.writeable
+
+
+def test_copies_do_not_return_the_block():
+    blocks = pool.Pool()
+    array, address = blocks.empty(ROWS, WIDTH, FLOAT)
+    copy.deepcopy(array)
+    pickle.loads(pickle.dumps(array))
+    assert blocks.empty(ROWS, WIDTH, FLOAT)[1] != address
+
+
+@pytest.mark.parametrize("nbytes", [4 << 20, 100 << 20, 300 << 20])
+def test_little_is_kept(nbytes):
+    blocks = pool.Pool()
+    count = 12 if nbytes == 4 << 20 else 3
+    tracemalloc.start()
+    arrays = [blocks.empty(1, nbytes // FLOAT.itemsize, FLOAT) for _ in range(count)]
+    del arrays
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept <= min(pool.MOST_KEPT_BYTES, (pool.MOST_KEPT_BLOCKS + 1) * nbytes * pool.HEADROOM)
