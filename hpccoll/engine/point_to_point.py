@@ -6,6 +6,8 @@ import pickle
 from collections.abc import Generator
 from typing import Any
 
+import numpy as np
+
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, Template
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType, named, native
@@ -37,9 +39,10 @@ AS_PICKLED = MOST_DTYPES + 1
 class Advance(Operation):
     """Takes a transfer on until it is at rest."""
 
-    def __init__(self, endpoint: Endpoint, transfer: Transfer) -> None:
+    def __init__(self, endpoint: Endpoint, transfer: Transfer, keeping: object = None) -> None:
         self._endpoint = endpoint
         self._transfer = transfer
+        self._array = keeping
         is_outgoing = transfer.phase in (Phase.TO_SEND, Phase.SENDING)
         self.label = f"{'send' if is_outgoing else 'recv'}(tag={transfer.tag})"
 
@@ -99,6 +102,12 @@ class Channel:
         if transfer.phase == Phase.IDLE:
             return x
         dtype = yield from self._dtype_sent(stage, transfer)
+        if target is None and not transfer.envelope.traits:  # the commonest case, kept short
+            x = np.empty(_shape_in(transfer)[:], dtype)
+            transfer.phase, transfer.address = Phase.RECEIVING, x.ctypes.data
+            transfer.nbytes = transfer.stop = x.nbytes
+            yield Advance(self._endpoint, transfer, keeping=x)
+            return x
         traits = transfer.envelope.traits
         shape = tuple(_shape_in(transfer))
         sent = Template(shape, dtype, bool(traits & Trait.TORCH), bool(traits & Trait.ON_DEVICE))

@@ -60,7 +60,7 @@ class PostOffice:
             entry=ctypes.addressof(shortcuts.entry),
             size=host.size,
             dtypes=ctypes.addressof(self._dtypes),
-            outgoing=self.new_transfer(stays=True),
+            outgoing=self.new_transfer(),
             incoming=self.new_transfer(stays=True),
         )
         self._advance: Callable[[int, int, int], int] | None = None

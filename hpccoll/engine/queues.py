@@ -59,10 +59,13 @@ class Queues:
         self._on_failure = on_failure
         self._queues: dict[Hashable, deque[Ticket]] = {}
         self._queues_lock = threading.RLock()  # held only for moments
-        self._turn = threading.RLock()  # held by the thread that is advancing
+        self.turn = threading.RLock()  # held by the thread that is advancing
 
     def is_idle(self) -> bool:
         return not self._queues
+
+    def has(self, queue: Hashable) -> bool:
+        return queue in self._queues
 
     def add(self, job: Job, queue: Hashable = COLLECTIVES) -> Ticket:
         ticket = Ticket(job)
@@ -129,7 +132,7 @@ class Queues:
             self.waiting_thread = self._on_the_clock = None
 
     def advance(self, patience: float, is_waited_for: bool) -> None:
-        if not self._turn.acquire(timeout=scheduler.BACKGROUND_PAUSE_SECONDS):
+        if not self.turn.acquire(timeout=scheduler.BACKGROUND_PAUSE_SECONDS):
             return
         try:
             queues = list(self._queues.items())
@@ -146,7 +149,7 @@ class Queues:
             if must_raise:
                 raise
         finally:
-            self._turn.release()
+            self.turn.release()
         if self.when_idle is not None and self.is_idle():
             when_idle, self.when_idle = self.when_idle, None
             when_idle()
@@ -196,7 +199,7 @@ class Queues:
 
     def drop_unmatched(self) -> None:
         """Give up the receives that no message has come for."""
-        with self._turn:
+        with self.turn:
             for name, queue in list(self._queues.items()):
                 vigil = queue[0].vigil
                 if vigil is not None and vigil.operation.can_be_dropped:
@@ -205,7 +208,7 @@ class Queues:
 
     def fail(self, error: BaseException, is_reported: bool) -> None:
         """Break the group. The calls under way get `error`, and those behind them its echo."""
-        with self._turn, self._queues_lock:
+        with self.turn, self._queues_lock:
             self._failure = self._failure or error
             self.has_reported_failure |= is_reported
             queues, self._queues = self._queues, {}

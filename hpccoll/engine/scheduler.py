@@ -87,6 +87,8 @@ def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> 
             patience = PATIENCE_SECONDS if block and len(groups) == 1 else BRIEF_SECONDS
             for group in groups:
                 group.advance(patience, is_waited_for=waiter in (group, None))
+            if not is_done():
+                os.sched_yield()
             if not block:
                 return
     finally:

@@ -11,10 +11,12 @@ from hpccoll.arrays.buffer import check_writable
 from hpccoll.arrays.kinds import template_of
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.engine.endpoint import Endpoint
+from hpccoll.engine.host_call import Failed
 from hpccoll.engine.layout import Status
 from hpccoll.engine.message_layout import LAST_TAG, Trait
 from hpccoll.engine.operation import Job, only
 from hpccoll.engine.point_to_point import Advance, Channel
+from hpccoll.engine.queues import Ticket
 from hpccoll.engine.shortcuts import decline
 from hpccoll.engine.staging import Stage
 from hpccoll.engine.work import Work
@@ -22,6 +24,8 @@ from hpccoll.group.dispatch import numpy_view
 from hpccoll.group.request import check_integer
 
 TAGS = range(LAST_TAG + 1)
+TORCH = Trait.TORCH.value
+ONLY_START = True
 
 Queued = tuple[Job, Hashable]
 
@@ -34,7 +38,33 @@ class Messaging:
 
     def start(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str) -> Work:
         """Start a send and a receive, either of which may be skipped. `name` is that of `out`."""
+        is_plain_send = out is None and source is None and type(dest) is type(tag) is int
+        if is_plain_send and (work := self._start_lean_send(x, dest, tag)):
+            return work
         return self._endpoint.start(*self._jobs(x, dest, out, source, tag, name, stays=False))
+
+    def _start_lean_send(self, x: Any, dest: int, tag: int) -> Work | None:
+        """After a stage's pass the caches are cold, and every line of Python is dear."""
+        endpoint, queue = self._endpoint, ("send", dest, tag)
+        self._load_lean_entry()
+        if endpoint.queues.has(queue) or not endpoint.queues.turn.acquire(blocking=False):
+            return None
+        try:
+            sent = _as_ndarray(x)
+            status = self.exchange(sent, dest, None, None, tag, _traits_of(x), ONLY_START)
+            if status == Status.DONE:
+                return Work(endpoint.queues, [Ticket(None)])
+            if status == Status.DECLINED:
+                return None
+            rest = Advance(endpoint, endpoint.post_office.counter.outgoing, keeping=sent)
+            job = only(rest if status == Status.WAITING else Failed(endpoint.host, status))
+            return endpoint.start((job, queue))
+        finally:
+            endpoint.queues.turn.release()
+
+    def _load_lean_entry(self) -> None:
+        if self.exchange is decline:
+            self.exchange = self._endpoint.post_office.open_counter()
 
     def complete(
         self, status: int, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str
@@ -50,13 +80,11 @@ class Messaging:
         return out
 
     def _retry_on_views(self, x: Any, dest: Any, out: Any, source: Any, tag: Any) -> int:
-        if self.exchange is decline:
-            self.exchange = self._endpoint.post_office.open_counter()
+        self._load_lean_entry()
         sent = None if dest is None else _as_ndarray(x)
         is_scalar = isinstance(out, scalars.SCALAR_TYPES)  # whose view would be a copy
         target = None if source is None or is_scalar else _as_ndarray(out)
-        traits = int(Trait.TORCH) if is_tensor(x) else 0
-        return self.exchange(sent, dest, target, source, tag, traits)
+        return self.exchange(sent, dest, target, source, tag, _traits_of(x))
 
     def _finish(self, status: int, dest: Any, out: Any, source: Any, tag: int) -> None:
         endpoint = self._endpoint
@@ -102,6 +130,10 @@ class Messaging:
         if target is not None:
             check_writable(target, name)
         return Channel(self._endpoint, source, tag).receive(x, target, stays), ("recv", source, tag)
+
+
+def _traits_of(x: Any) -> int:
+    return TORCH if type(x) is not np.ndarray and is_tensor(x) else 0
 
 
 def _as_ndarray(x: Any) -> Any:

@@ -39,6 +39,8 @@ from hpccoll.engine.message_layout import (
 )
 
 NOT_AN_INDEX = -1
+BLOCKING_ARGUMENTS = len(ExchangeArguments.__annotations__)
+AT_ONCE = 1  # nanoseconds of patience
 
 arguments_at = accessor(ExchangeArguments)
 counter_at = accessor(Counter)
@@ -102,11 +104,11 @@ def run(counter: Counter, nbytes: int) -> int:
 
 
 @compiled
-def try_exchange(counter: Counter, arguments: ExchangeArguments) -> int:
+def try_exchange(counter: Counter, arguments: ExchangeArguments, stays: bool) -> int:
     entry = entry_at(counter.entry)
     outgoing = counter.outgoing
     incoming = counter.incoming
-    is_busy = entry.is_messaging or outgoing.phase != IDLE or incoming.phase != IDLE
+    is_busy = outgoing.phase != IDLE or incoming.phase != IDLE or (stays and entry.is_messaging)
     tag = index_of(entry, arguments.tag, LAST_TAG + 1)
     if is_busy or not is_free(entry) or tag == NOT_AN_INDEX:
         return DECLINED
@@ -125,14 +127,21 @@ def try_exchange(counter: Counter, arguments: ExchangeArguments) -> int:
     outgoing.tag = incoming.tag = tag
     if sends:
         address_envelope(outgoing, x, long_as_address(arguments.traits))
+        outgoing.stays = stays
         outgoing.phase = TO_SEND
         nbytes += outgoing.nbytes
     if receives:
         incoming.phase = TO_RECEIVE
         nbytes += incoming.nbytes
+    if not stays:
+        return call(counter.advance, address_of(outgoing), address_of(outgoing), AT_ONCE)
     return keep_if_unfinished(entry, run(counter, nbytes), arguments.x, arguments.out)
 
 
-def exchange(bound_to: int, arguments: int, _count: int) -> int:
-    """exchange(x, dest, out, source, tag, traits) sends and receives. A None peer is skipped."""
-    return new_long(try_exchange(counter_at(long_as_address(bound_to)), arguments_at(arguments)))
+def exchange(bound_to: int, arguments: int, count: int) -> int:
+    """exchange(x, dest, out, source, tag, traits) sends and receives. A None peer is skipped.
+
+    One more argument makes it only start a send, for a caller that has checked the queues.
+    """
+    counter = counter_at(long_as_address(bound_to))
+    return new_long(try_exchange(counter, arguments_at(arguments), count == BLOCKING_ARGUMENTS))

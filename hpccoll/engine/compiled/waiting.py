@@ -23,5 +23,8 @@ def should_go_on(engine: Engine, fruitless: int, deadline: int) -> bool:
         return fruitless == 0
     if fruitless > 0:
         mpi_link.keep_mpi_moving(engine)
+    if now() > deadline:
+        return False  # with the core, which a caller that is not waiting needs
+    if fruitless > 0:
         sched_yield()
-    return now() <= deadline
+    return True
