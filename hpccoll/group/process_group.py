@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
 
 from numpy import ndarray
@@ -424,6 +425,15 @@ class ProcessGroup:
             self.close()
         else:
             self._membership.endpoint.abandon(exception=repr(error or kind))
+
+    @cached_property
+    def _numba_type_(self) -> object:
+        """Numba asks for it when the group is passed to compiled code."""
+        from hpccoll.group.jit import doorways, methods
+
+        self._jit_door = doorways.GroupDoor(self._membership)
+        self._jit_doorway, self._jit_result = self._jit_door.address, None
+        return methods.GROUP
 
     def __repr__(self) -> str:
         return f"<ProcessGroup: rank {self.rank} of {self.size}, on {self.num_nodes} node(s)>"

@@ -37,6 +37,7 @@ IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
 PACK = entry_layout.Move.PACK.value
 UNPACK = entry_layout.Move.UNPACK.value
+BAD_ROOT = NO_ROOT - 1  # which no shortcut has
 PLAIN = ARRAY_C_CONTIGUOUS | ARRAY_ALIGNED
 # A shorter call is over in microseconds, too soon to be worth releasing the GIL for.
 LONG_CALL_BYTES = 64 * 1024
@@ -74,23 +75,26 @@ def element_count(array: ArrayHeader) -> int:
 
 
 @compiled
-def find_shortcut(entry: Entry, arguments: EntryArguments, dtype: int, elements: int) -> int:
-    root = NO_ROOT
-    if array_at(arguments.root).type == entry.long:
-        root = long_as_long(arguments.root, two_stack_words())  # on overflow, -1 without an error
-        if root < 0:
-            return 0
-    elif arguments.root != entry.none:
-        return 0
+def root_of(entry: Entry, root: int) -> int:
+    if array_at(root).type != entry.long:
+        return NO_ROOT if root == entry.none else BAD_ROOT
+    value = long_as_long(root, two_stack_words())  # on overflow, -1 without an error
+    return value if value >= 0 else BAD_ROOT
+
+
+@compiled
+def find_shortcut(
+    entry: Entry, collective: int, op: int, root: int, algorithm: int, dtype: int, elements: int
+) -> int:
     address = load(entry.shortcuts, bit_length(elements))
     while address != 0:
         shortcut = shortcut_at(address)
         if (
-            shortcut.collective == arguments.collective
+            shortcut.collective == collective
             and shortcut.dtype == dtype
-            and shortcut.op == arguments.op
+            and shortcut.op == op
             and shortcut.root == root
-            and shortcut.algorithm == arguments.algorithm
+            and shortcut.algorithm == algorithm
             and shortcut.fewest_elements <= elements <= shortcut.most_elements
         ):
             break
@@ -103,6 +107,11 @@ def fits(entry: Entry, array: ArrayHeader, dtype: int, elements: int, must_write
     if not is_plain(entry, array) or (must_write and not array.flags & ARRAY_WRITEABLE):
         return False
     return array.dtype == dtype and element_count(array) == elements
+
+
+@compiled
+def overlaps_in_part(source: int, target: int, nbytes: int) -> bool:
+    return 0 < abs(target - source) < nbytes
 
 
 @compiled
@@ -156,7 +165,10 @@ def try_shortcut(entry: Entry, arguments: EntryArguments) -> int:
     if not is_free(entry) or not is_plain(entry, x):
         return DECLINED
     elements = element_count(x)
-    found = find_shortcut(entry, arguments, x.dtype, elements)
+    root = root_of(entry, arguments.root)
+    found = find_shortcut(
+        entry, arguments.collective, arguments.op, root, arguments.algorithm, x.dtype, elements
+    )
     if found == 0:
         return DECLINED
     shortcut = shortcut_at(found)
@@ -167,7 +179,7 @@ def try_shortcut(entry: Entry, arguments: EntryArguments) -> int:
         out = x if arguments.out == entry.none else array_at(arguments.out)
         if not fits(entry, out, x.dtype, elements, True):
             return DECLINED
-        if 0 < abs(out.data - x.data) < units * program.itemsize:
+        if overlaps_in_part(x.data, out.data, units * program.itemsize):
             return DECLINED
         target = out.data
     status = run(entry, shortcut.program, x.data, target, units)
@@ -175,18 +187,18 @@ def try_shortcut(entry: Entry, arguments: EntryArguments) -> int:
 
 
 @compiled
-def try_prepared(entry: Entry, arguments: LaunchArguments) -> int:
+def try_prepared(entry: Entry, address: int, x_object: int, out_object: int) -> int:
     if not is_free(entry):
         return DECLINED
-    prepared = prepared_at(long_as_address(arguments.prepared))
+    prepared = prepared_at(address)
     source = target = 0
     if prepared.input_elements != NO_ARRAY:
-        x = array_at(arguments.x)
+        x = array_at(x_object)
         if not fits(entry, x, prepared.dtype, prepared.input_elements, False):
             return DECLINED
         source = x.data
     if prepared.output_elements != NO_ARRAY:
-        out = array_at(arguments.out)
+        out = array_at(out_object)
         if not fits(entry, out, prepared.dtype, prepared.output_elements, True):
             return DECLINED
         target = out.data
@@ -196,7 +208,7 @@ def try_prepared(entry: Entry, arguments: LaunchArguments) -> int:
     if source < target_end and target < source_end and not is_in_place:
         return DECLINED
     status = run(entry, prepared.program, source, target, prepared.units)
-    return keep_if_unfinished(entry, status, arguments.x, arguments.out)
+    return keep_if_unfinished(entry, status, x_object, out_object)
 
 
 @compiled
@@ -229,7 +241,8 @@ def enter(bound_to: int, arguments: int, _count: int) -> int:
 def launch(bound_to: int, arguments: int, _count: int) -> int:
     """launch(address of a Prepared, x, out) runs it, if the arrays fit."""
     entry = entry_at(long_as_address(bound_to))
-    return new_long(try_prepared(entry, launch_arguments_at(arguments)))
+    given = launch_arguments_at(arguments)
+    return new_long(try_prepared(entry, long_as_address(given.prepared), given.x, given.out))
 
 
 def move_bucket(bound_to: int, arguments: int, _count: int) -> int:

@@ -1,0 +1,215 @@
+"""What groups and plans offer in compiled code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba import extending, types
+from numba.core.errors import NumbaError, TypingError
+from numba.np.numpy_support import as_dtype
+
+from hpccoll.arrays.dtypes import OPS
+from hpccoll.engine.doorway_layout import PREPARED
+from hpccoll.engine.entry_layout import NO_ROOT
+from hpccoll.group.jit.doorways import UNKNOWN_OP, index_of
+from hpccoll.group.jit.handles import (
+    GROUP,
+    RANK_OFFSET,
+    SCALAR_OFFSET,
+    SIZE_OFFSET,
+    GroupType,
+    PlanType,
+    pointer_to,
+    visit,
+    word_at,
+)
+from hpccoll.group.order import Order
+
+__all__ = ["GROUP", "can_return", "type_of_plan"]
+
+Implementation = Callable[..., Any]
+
+NONE, ALL_REDUCE, BROADCAST = map(index_of, (None, "all_reduce", "broadcast"))
+REPRODUCIBLE = index_of(Order.REPRODUCIBLE)
+FIRST_OP = index_of(OPS[0])
+SCALAR_TYPES = (types.Number, types.Boolean)
+
+
+def can_return(result: Any) -> bool:
+    if type(result) is not np.ndarray or result.dtype == np.float16:
+        return False
+    try:
+        numba.typeof(result)
+    except (ValueError, NumbaError):
+        return False
+    return True
+
+
+def type_of_plan(result: Any, is_scalar: bool) -> PlanType:
+    return PlanType("Plan", numba.typeof(result), is_scalar)
+
+
+def _implements(registration: Any) -> Callable[[Implementation], Implementation]:
+    """Apply one of Numba's decorators, which would leave the function untyped."""
+
+    def register(definition: Implementation) -> Implementation:
+        registration(definition)
+        return definition
+
+    return register
+
+
+@_implements(extending.overload_attribute(GroupType, "rank"))
+def _rank(group: Any) -> Implementation:
+    def rank(group: Any) -> Any:
+        return word_at(group._doorway + RANK_OFFSET)
+
+    return rank
+
+
+@_implements(extending.overload_attribute(GroupType, "size"))
+def _size(group: Any) -> Implementation:
+    def size(group: Any) -> Any:
+        return word_at(group._doorway + SIZE_OFFSET)
+
+    return size
+
+
+@_implements(extending.register_jitable)
+def _run_prepared(doorway: int) -> None:
+    visit(doorway, (PREPARED, NONE, NONE, NONE, NO_ROOT, 0, 0, 0, 0), None)
+
+
+@_implements(extending.overload_method(GroupType, "barrier"))
+def _barrier(group: Any) -> Implementation:
+    def barrier(group: Any) -> None:
+        _run_prepared(group._doorway)
+
+    return barrier
+
+
+@_implements(extending.overload_method(PlanType, "run"))
+def _run(plan: Any) -> Implementation:
+    def run(plan: Any) -> Any:
+        _run_prepared(plan._doorway)
+        return plan._result
+
+    def run_for_scalar(plan: Any) -> Any:
+        _run_prepared(plan._doorway)
+        return plan._result[()]
+
+    return run_for_scalar if plan.is_scalar else run
+
+
+@_implements(extending.overload_method(GroupType, "all_reduce", prefer_literal=True))
+def _all_reduce(
+    group: Any, x: Any, op: Any = "sum", out: Any = None, reproducible: Any = False
+) -> Implementation:
+    def all_reduce(
+        group: Any, x: Any, op: Any = "sum", out: Any = None, reproducible: Any = False
+    ) -> Any:
+        algorithm = REPRODUCIBLE if reproducible else NONE
+        return _call(group._doorway, (ALL_REDUCE, _op_index(op), algorithm), NO_ROOT, x, out)
+
+    return all_reduce
+
+
+@_implements(extending.overload_method(GroupType, "broadcast"))
+def _broadcast(group: Any, x: Any, root: Any = 0) -> Implementation:
+    if not isinstance(root, int | types.Integer | types.Omitted):
+        raise TypingError(f"root must be an integer, not {root}")
+
+    def broadcast(group: Any, x: Any, root: Any = 0) -> Any:
+        return _call(group._doorway, (BROADCAST, NONE, NONE), np.int64(root), x, None)
+
+    return broadcast
+
+
+def _op_index(op: Any) -> int:
+    raise NotImplementedError("only compiled code can call it")
+
+
+@_implements(extending.overload(_op_index, prefer_literal=True))
+def _define_op_index(op: Any) -> Implementation:
+    def look_up(op: Any) -> int:
+        name = op.lower()
+        for index, known in enumerate(OPS):
+            if name == known:
+                return FIRST_OP + index
+        return UNKNOWN_OP  # which the general path refuses
+
+    def known_index(op: Any) -> int:
+        return index
+
+    if isinstance(op, types.UnicodeType):
+        return look_up
+    name = getattr(op, "literal_value", getattr(op, "value", op))
+    if not isinstance(name, str) or name.lower() not in OPS:
+        raise TypingError(f"in compiled code, op must be one of {', '.join(OPS)}, not {name!r}")
+    index = index_of(name.lower())
+    return known_index
+
+
+def _call(doorway: int, names: Any, root: Any, x: Any, out: Any) -> Any:
+    raise NotImplementedError("only compiled code can call it")
+
+
+@_implements(extending.overload(_call))
+def _define_call(doorway: Any, names: Any, root: Any, x: Any, out: Any) -> Implementation:
+    """`names` are the indices of the collective, the op and the algorithm."""
+    has_out = not isinstance(out, types.NoneType | types.Omitted)
+    element = x.dtype if isinstance(x, types.Array) else types.unliteral(x)
+    if not isinstance(element, SCALAR_TYPES):
+        raise TypingError(f"in compiled code, x must be a number or an array of numbers, not {x}")
+    if has_out and not (isinstance(x, types.Array) and getattr(out, "dtype", None) == element):
+        raise TypingError(f"x and out must be arrays of one dtype, not {x} and {out}")
+    dtype = index_of(as_dtype(element))
+    result = out if has_out else x
+    is_writable = int(result.mutable if isinstance(result, types.Array) else True)
+    if isinstance(x, types.Array) and not (x.aligned and result.aligned):
+        raise TypingError("in compiled code, arrays must be aligned")
+
+    def on_scalar(doorway: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+        address = doorway + SCALAR_OFFSET
+        box = pointer_to(address, x)
+        box[0] = x
+        visit(doorway, (*names, dtype, root, address, address, 1, is_writable), None)
+        return box[0]
+
+    def in_place(doorway: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+        dense = np.ascontiguousarray(x)
+        address = np.int64(dense.ctypes.data)
+        visit(doorway, (*names, dtype, root, address, address, x.size, is_writable), dense)
+        _copy_back(x, dense)
+        return x
+
+    def into_out(doorway: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+        if out.size != x.size:
+            raise ValueError("out must have as many elements as x")
+        dense, dense_out = np.ascontiguousarray(x), np.ascontiguousarray(out)
+        source, target = np.int64(dense.ctypes.data), np.int64(dense_out.ctypes.data)
+        fields = (*names, dtype, root, source, target, x.size, is_writable)
+        visit(doorway, fields, (dense, dense_out))
+        _copy_back(out, dense_out)
+        return out
+
+    if not isinstance(x, types.Array):
+        return on_scalar
+    return into_out if has_out else in_place
+
+
+def _copy_back(array: Any, dense: Any) -> None:
+    raise NotImplementedError("only compiled code can call it")
+
+
+@_implements(extending.overload(_copy_back))
+def _define_copy_back(array: Any, dense: Any) -> Implementation:
+    def copy_back(array: Any, dense: Any) -> None:
+        if array.ctypes.data != dense.ctypes.data:
+            array[...] = dense
+
+    def nothing(array: Any, dense: Any) -> None:
+        pass
+
+    return copy_back if array.mutable and array.layout != "C" else nothing

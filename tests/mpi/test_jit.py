@@ -1,0 +1,95 @@
+"""Groups and plans inside compiled code."""
+
+import numba
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numba.core.errors import TypingError
+
+from support.calls import assert_equal, assert_usable, contribution
+
+pytestmark = [
+    pytest.mark.mpi,
+    pytest.mark.skipif(MPI.COMM_WORLD.size != 2, reason="every rank has to compile every function"),
+]
+
+
+@numba.njit
+def add_up(group, x):
+    return group.all_reduce(x)
+
+
+@numba.njit
+def reduce_into(group, x, op, out):
+    return group.all_reduce(x, op, out=out, reproducible=True)
+
+
+@numba.njit
+def share(group, x, root):
+    return group.broadcast(x, root=root)
+
+
+@numba.njit(nogil=True)
+def iterate(group, plan, x, steps):
+    total = 0.0
+    for step in range(steps):
+        x[:] = step + group.rank
+        total += plan.run()[0] + group.all_reduce(float(group.rank), "max")
+        group.barrier()
+    return total, group.size
+
+
+def total_of(group, shape, dtype):
+    return sum(contribution(rank, shape, dtype) for rank in range(group.size))
+
+
+@pytest.mark.parametrize("rows", [0, 1, 100_000])
+def test_arrays_match_by_index_and_python_ranks_can_join(group, rows):
+    expected = total_of(group, (rows, 3), "int32")
+    for turn in range(4):
+        x = contribution(group.rank, (rows, 3), "int32").copy()
+        x = np.asfortranarray(x) if (turn + group.rank) % 2 else x
+        assert (group.all_reduce(x) if turn == group.rank else add_up(group, x)) is x
+        assert_equal(x, expected)
+
+
+def test_scalars_and_broadcasts(group):
+    for root in 2 * list(range(group.size)):
+        assert add_up(group, group.rank + 1) == sum(range(group.size + 1))
+        assert share(group, complex(group.rank, 1), root) == complex(root, 1)
+        x = np.full(10, group.rank)[::2]
+        assert_equal(share(group, x, root), np.full(5, root))
+
+
+def test_an_op_chosen_at_run_time_and_out(group):
+    x, out = np.full(4, group.rank + 1.0), np.zeros(4)
+    for op, expected in 2 * [("MIN", 1), ("max", group.size)]:
+        assert reduce_into(group, x, op, out) is out
+        assert (out == expected).all()
+        assert (x == group.rank + 1).all()
+
+
+def test_a_plan_in_a_loop_without_the_gil(group):
+    x, last = np.zeros(3), group.size - 1
+    expected = sum(group.size * step + sum(range(group.size)) + last for step in range(50))
+    assert iterate(group, group.plan("all_reduce", x), x, 50) == (expected, group.size)
+
+
+def test_a_plan_on_a_scalar_returns_one(world):
+    plan = world.plan("all_reduce", world.rank + 0.5, "min")
+    assert numba.njit(lambda plan: plan.run() + plan.run())(plan) == 1.0
+
+
+def test_bad_arguments_raise_and_leave_the_group_usable(world):
+    x = np.ones(10)
+    with pytest.raises(ValueError, match="op must be one of"):
+        reduce_into(world, x[:4], "add", x[4:8])
+    with pytest.raises(ValueError, match="overlaps"):
+        reduce_into(world, x[:4], "max", x[1:5])
+    for root in (-1, world.size):
+        with pytest.raises(ValueError, match="root must be from 0"):
+            share(world, x[::2], root)
+    with pytest.raises(TypingError, match="number or an array of numbers"):
+        add_up(world, "text")
+    assert (x == 1).all()
+    assert_usable(world)
