@@ -1,5 +1,6 @@
 """Collective communication for clusters. Importing it starts neither MPI nor CUDA."""
 
+from hpccoll.arrays.user_ops import reduction
 from hpccoll.config import AllReduceStrategy, BroadcastStrategy, CollectiveConfig, ReduceStrategy
 from hpccoll.engine.work import Work
 from hpccoll.errors import (
@@ -34,4 +35,5 @@ __all__ = [
     "Work",
     "init",
     "init_model_parallel",
+    "reduction",
 ]

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from hpccoll_kernels.user_op import UserOp
+
 DType: TypeAlias = np.dtype[Any]
 
 
@@ -97,10 +99,10 @@ def _extremes(dtype: DType) -> tuple[float, float]:
 
 def op_name(op: object, dtype: DType) -> str:
     """Return the name of the op that `op` stands for, if it can reduce elements of `dtype`."""
-    name = op.lower() if isinstance(op, str) else _mpi_op_name(op)
-    if name not in DTYPES_OF_OP:
+    name = op if isinstance(op, UserOp) else _name_of(op)
+    if name not in DTYPES_OF_OP and not isinstance(op, UserOp):
         raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
-    if dtype in DTYPES_OF_OP[name]:
+    if dtype in DTYPES_OF_OP.get(name, REDUCIBLE):
         return name
     if dtype not in REDUCIBLE:
         names = ", ".join(REDUCIBLE.names)
@@ -108,11 +110,14 @@ def op_name(op: object, dtype: DType) -> str:
     raise TypeError(f"op {name!r} is not defined for x's dtype, {dtype}")
 
 
-def _mpi_op_name(op: object) -> str:
+def _name_of(op: object) -> str:
+    if isinstance(op, str):
+        return op.lower()
     # Whoever holds an MPI.Op has imported MPI, and importing it here would start it.
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not isinstance(op, mpi.Op):
-        raise TypeError(f"op must be a name such as 'sum', or an MPI.Op, not {type(op).__name__}")
+        kind = type(op).__name__
+        raise TypeError(f"op must be a name such as 'sum', an MPI.Op or a reduction(f), not {kind}")
     for name in OPS:
         if op == getattr(mpi, name.upper(), None):
             return name

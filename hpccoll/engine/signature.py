@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType, named
 from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES
+from hpccoll_kernels.user_op import UserOp
 
 REFUSED = "a call that was refused for a bad argument"
 _WITH_ARRAYS = (*COLLECTIVES, "all_reduce_many")
@@ -13,7 +14,8 @@ _WITH_OBJECTS = ("broadcast_object", "gather_object", "all_gather_object")
 # Some calls open with an exchange of lengths, which is numbered as a call of its own.
 _OPENINGS = tuple(f"{call} (counts)" for call in ("all_gather", "gather", "scatter", "all_to_all"))
 CALLS = (*_WITH_ARRAYS, *_WITHOUT_ARRAYS, *_WITH_OBJECTS, *_OPENINGS, REFUSED)
-_OPS = (None, *OPS)
+_USER_OP = "reduction(f)"
+_OPS = (None, *OPS, _USER_OP)
 _ALGORITHMS = (
     None,
     *sorted({algorithm.name for algorithm in ALGORITHMS}),
@@ -47,9 +49,9 @@ def encode(
     on_device: bool = False,
 ) -> int:
     codes: dict[str, int] = {
-        "counts": 0,
+        "counts": _few_bits(op.digest) if isinstance(op, UserOp) else 0,
         "call": CALLS.index(call),
-        "op": _OPS.index(op),
+        "op": _OPS.index(_USER_OP if isinstance(op, UserOp) else op),
         "algorithm": _ALGORITHMS.index(algorithm),
         "on_device": int(on_device),
         "dtype": 0 if dtype is None else _dtype_code(dtype),
@@ -62,7 +64,11 @@ def encode(
 
 def with_counts(signature: int, detail: int) -> int:
     """Add a few bits of a call's `detail`, so that a mismatch in it shows in the message."""
-    return signature | (detail % ((1 << _FIELD_BITS["counts"]) - 1) + 1 if detail else 0)
+    return signature ^ _few_bits(detail)
+
+
+def _few_bits(detail: int) -> int:
+    return detail % ((1 << _FIELD_BITS["counts"]) - 1) + 1 if detail else 0
 
 
 def legend() -> dict[str, Any]:
@@ -96,7 +102,8 @@ def _describe(signature: int, nbytes: int) -> str:
         return call
     details = [_describe_array(call, codes["dtype"], nbytes)] if call in _WITH_ARRAYS else []
     if codes["counts"]:
-        details.append(f"counts and shape #{codes['counts']:02x}")
+        subject = "f, counts and shape" if _OPS[codes["op"]] == _USER_OP else "counts and shape"
+        details.append(f"{subject} #{codes['counts']:02x}")
     if codes["on_device"]:
         details.append("on the GPU")
     if op := _OPS[codes["op"]]:

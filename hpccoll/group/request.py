@@ -10,6 +10,8 @@ from hpccoll.group.order import Order
 from hpccoll.group.selection import AUTO
 from hpccoll.schedules import registry
 from hpccoll.schedules.registry import Algorithm
+from hpccoll_kernels.cpu import reduction_kernel
+from hpccoll_kernels.user_op import UserOp
 
 ROOTED = ("reduce", "broadcast", "gather", "scatter")
 
@@ -31,6 +33,8 @@ def check_request(
     op_name = dtypes.op_name(op, dtype) if collective in registry.REDUCING else None
     if op_name == "mean" and collective.endswith("scan"):
         raise TypeError("op 'mean' is not defined for a scan")
+    if isinstance(op_name, UserOp):
+        _check_user_op(op_name, collective, dtype)
     return Request(
         collective,
         collective,
@@ -40,6 +44,12 @@ def check_request(
         check_algorithm(collective, algorithm),
         x.on_device,
     )
+
+
+def _check_user_op(op: UserOp, collective: str, dtype: DType) -> None:
+    if collective == "exclusive_scan":
+        raise TypeError(f"an exclusive scan needs the op's identity, which {op!r} does not give")
+    reduction_kernel(op, dtype, dtype)  # on every rank, though not all may come to reduce
 
 
 def check_integer(name: str, value: Any, allowed: range) -> int:

@@ -9,6 +9,7 @@ from hpccoll_kernels import elements
 from hpccoll_kernels.elements import Element
 from hpccoll_kernels.lanes import Lanes
 from hpccoll_kernels.operators import Operator
+from hpccoll_kernels.user_op import UserOp
 
 SIGN_DEPENDENT_OPS = ("min", "max")
 
@@ -23,12 +24,14 @@ class Reduction:
     def of(cls, op: str, source_dtype: np.dtype[Any], target_dtype: np.dtype[Any]) -> Self:
         """Requests that always give the same bits get equal reductions, and so share a kernel."""
         source, target = elements.element_of(source_dtype), elements.element_of(target_dtype)
-        if op not in source.operators:
+        if op not in source.operators and not isinstance(op, UserOp):
             choices = ", ".join(source.operators)
             raise TypeError(f"{op!r} is not defined for {source.name}; choose from {choices}")
         if source != target and not _is_half_and_float32(source, target):
             raise TypeError(f"cannot reduce {source.name} into {target.name}")
 
+        if isinstance(op, UserOp):
+            return cls(op, source, target)
         if source.accumulator.kind == "i" and op not in SIGN_DEPENDENT_OPS:
             source = target = elements.element_of(source.bits)
         synonyms = [name for name, each in source.operators.items() if each is source.operators[op]]
@@ -40,7 +43,8 @@ class Reduction:
 
     @property
     def operator(self) -> Operator:
-        return self.source.operators[self.op]
+        """A user's op combines in its own way, but finishes as a sum does."""
+        return self.source.operators["sum" if isinstance(self.op, UserOp) else self.op]
 
     def finish(self, total: Lanes, divisor: Lanes) -> Lanes:
         """Turn a total and a one-lane integer divisor into the bits to store."""

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import extending, types
 
+from hpccoll_kernels import user_steps
 from hpccoll_kernels.lanes import Lanes, vector_type
 from hpccoll_kernels.reduction import Reduction
+from hpccoll_kernels.user_op import UserOp
 
 # Numba calls an intrinsic with the types of its arguments, to get a signature and an emitter.
 Definition = tuple[Any, Callable[..., Any]]
@@ -54,6 +56,8 @@ def steps_for(reduction: Reduction, pack_length: int, lanes: type[Lanes]) -> Ste
     @intrinsic
     def combine(typing: Any, left: Any, right: Any) -> Definition:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            if isinstance(reduction.op, UserOp):
+                return user_steps.combine(context, builder, reduction.op, source, *arguments)
             left, right = (lanes(builder, value, source.accumulator) for value in arguments)
             return reduction.operator.combine(left, right).value
 

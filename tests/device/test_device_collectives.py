@@ -129,3 +129,10 @@ def test_an_absent_rank_is_a_timeout(gpu):
 def test_explain_names_the_route(gpu, group, route):
     text = str(group.explain("all_reduce", gpu.put(np.ones(4, np.float32))))
     assert {"direct": "CUDA-aware MPI", "staged": "pinned memory"}[route] in text
+
+
+def test_a_users_op(gpu, group):
+    op = hpccoll.reduction(lambda a, b: a + b + 1)
+    x = gpu.put(whole_numbers(group.rank, (40,)))
+    expected = sum(whole_numbers(rank, (40,)) for rank in range(group.size)) + group.size - 1
+    np.testing.assert_array_equal(gpu.get(group.all_reduce(x, op)), expected)

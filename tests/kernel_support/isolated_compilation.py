@@ -11,6 +11,7 @@ from hpccoll_kernels.cuda import compiler
 from hpccoll_kernels.cuda.launch import CAPACITIES
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.rows import arithmetic, cuda_kernels
+from hpccoll_kernels.user_op import UserOp
 from kernel_support.cases import ALL_CASES, VARIED_CASES
 from kernel_support.row_checks import FLOATS, PAIRS
 
@@ -86,3 +87,11 @@ def test_row_kernels(kernel, reduction, tmp_path):
     else:
         check_wide_accesses(ptx)
     check_ptx(ptx, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int64", "complex64"])
+def test_a_users_op(dtype):
+    op = UserOp(lambda a, b: a if abs(a) > abs(b) else b)
+    ptx = compiler.compile_ptx(Reduction.of(op, *[np.dtype(dtype)] * 2), 2, (9, 0), "kernel")
+    check_wide_accesses(ptx)
+    assert compiler.assemble(ptx, (9, 0)).startswith(b"\x7fELF")

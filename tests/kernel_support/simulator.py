@@ -16,6 +16,7 @@ from hpccoll_kernels.rows import cuda as row_launch
 from hpccoll_kernels.rows import cuda_kernels as row_kernels
 from hpccoll_kernels.rows.steps import RowSteps
 from hpccoll_kernels.steps import Steps
+from hpccoll_kernels.user_op import UserOp
 
 # Each simulated thread is a real one, so the grid is tiny and the kernel strides over it.
 BLOCKS = 2
@@ -114,7 +115,13 @@ def _steps(reduction, pack_length, alignment):
     def store(array, index, bits):
         memory(reduction.target, array, index)[:] = bits
 
-    steps = (load, reduction.operator.combine, finish, store)
+    def combine(left, right):
+        if isinstance(reduction.op, UserOp):
+            totals = map(reduction.op.function, left.tolist(), right.tolist())
+            return np.array(list(totals), left.dtype).view(ArrayLanes)
+        return reduction.operator.combine(left, right)
+
+    steps = (load, combine, finish, store)
     return Steps(*(np.errstate(all="ignore")(step) for step in steps))
 
 

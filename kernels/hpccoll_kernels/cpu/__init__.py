@@ -1,5 +1,6 @@
 """Reduction kernels for the CPU, as C functions."""
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,11 @@ import numpy as np
 
 from hpccoll_kernels import native
 from hpccoll_kernels.reduction import Reduction
+from hpccoll_kernels.user_op import UserOp
 
 __all__ = ["reduction_kernel"]
+
+_user_kernels: list[Any] = []  # machine code lives only as long as these
 
 
 @cache
@@ -31,4 +35,16 @@ def reduction_kernel(op: str, source: np.dtype[Any], target: np.dtype[Any]) -> i
 
         return kernel.build(reduction)
 
+    if isinstance(op, UserOp):  # nothing tells when all that its function refers to is unchanged
+        _user_kernels.append(_build_for_user(op, reduction, build))
+        return int(_user_kernels[-1].address)
     return native.load(reduction.name, [Path(__file__).parent], build)
+
+
+def _build_for_user(op: UserOp, reduction: Reduction, build: Callable[[], Any]) -> Any:
+    try:
+        return build()
+    except Exception as error:  # Numba's own have no common base
+        raise TypeError(
+            f"Numba cannot compile {op!r} for two {reduction.source.name} numbers: {error}"
+        ) from error

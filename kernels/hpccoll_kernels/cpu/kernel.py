@@ -9,6 +9,7 @@ from numba import types
 from hpccoll_kernels.cpu.intrinsics import CpuLanes, keep_loops_rolled
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.steps import steps_for
+from hpccoll_kernels.user_op import UserOp
 
 # Enough to hide the cost of looping over the sources, yet few enough to stay in registers.
 WIDE_PACK_BYTES = 256
@@ -40,6 +41,8 @@ def build(reduction: Reduction) -> Any:
 def pack_lengths(reduction: Reduction) -> tuple[int, int, int]:
     """Return how many elements the wide, the narrow and the scalar sweep take at a time."""
     accumulator_bytes = reduction.source.components * reduction.source.accumulator.itemsize
+    if isinstance(reduction.op, UserOp):  # its function is spelt out once for each element
+        return NARROW_PACK_BYTES // accumulator_bytes, 1, 1
     return WIDE_PACK_BYTES // accumulator_bytes, NARROW_PACK_BYTES // accumulator_bytes, 1
 
 

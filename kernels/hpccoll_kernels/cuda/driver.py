@@ -18,6 +18,7 @@ from cuda.bindings import driver
 from hpccoll_kernels import native, store
 from hpccoll_kernels.cuda.launch import Capability, Launch
 from hpccoll_kernels.reduction import Reduction
+from hpccoll_kernels.user_op import UserOp
 
 THREADS_PER_BLOCK = 256
 MOST_BLOCKS = 2**31 - 1
@@ -32,7 +33,8 @@ def launcher(reduction: Reduction, capacity: int) -> Launch:
 
         return compiler.compile_ptx(reduction, capacity, capability, name)
 
-    return Kernel(f"{reduction.name}_from_{capacity}", compile_ptx).launch
+    is_stored = not isinstance(reduction.op, UserOp)
+    return Kernel(f"{reduction.name}_from_{capacity}", compile_ptx, is_stored=is_stored).launch
 
 
 @contextlib.contextmanager
@@ -53,10 +55,15 @@ class Kernel:
     """
 
     def __init__(
-        self, name: str, compile_ptx: Callable[[Capability, str], str], *sources: Path
+        self,
+        name: str,
+        compile_ptx: Callable[[Capability, str], str],
+        *sources: Path,
+        is_stored: bool = True,
     ) -> None:
         self._name = f"hpccoll_{name}"
         self._compile_ptx = compile_ptx
+        self._is_stored = is_stored
         self._sources = (Path(__file__).parent, *sources)
         self._functions: dict[int, Any] = {}  # by context
 
@@ -89,6 +96,8 @@ class Kernel:
 
             return compiler.assemble(self._compile_ptx(capability, self._name), capability)
 
+        if not self._is_stored:
+            return build()
         major, minor = capability
         platform = f"sm_{major}{minor}-driver_{_result(driver.cuDriverGetVersion())}"
         version = native.version_of(*self._sources)
