@@ -43,15 +43,16 @@ class Buffer(NamedTuple):
         return in_order and is_aligned
 
     def reshaped(self, shape: tuple[int, ...]) -> "Buffer":
-        """Give a plain device buffer another shape."""
+        """Give a plain buffer another shape."""
+        if not self.on_device:
+            return host_buffer(self.owner.reshape(shape))
         return self._replace(shape=shape, strides=dense_strides(shape, self.dtype.itemsize))
 
-    def part(self, start: int, stop: int) -> "Buffer":
-        """Return some elements of a flat, plain buffer."""
+    def part(self, start: int, stop: int, axis: int = 0) -> "Buffer":
         if not self.on_device:
-            return host_buffer(self.owner[start:stop])
-        address = self.address + start * self.dtype.itemsize
-        return self._replace(address=address).reshaped((stop - start,))
+            return host_buffer(self.owner[(*[slice(None)] * axis, slice(start, stop))])
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        return self._replace(address=self.address + start * self.strides[axis], shape=shape)
 
     def shares_memory(self, other: "Buffer") -> bool:
         return bool(np.shares_memory(_outline(self), _outline(other)))

@@ -274,13 +274,19 @@ class ProcessGroup:
         *,
         send_counts: Counts | None = None,
         recv_counts: Counts | None = None,
+        split_axis: int = 0,
+        concat_axis: int = 0,
         out: Any = None,
         return_counts: bool = False,
         algorithm: str | None = None,
         async_op: bool = False,
     ) -> Any:
-        """Send each rank its rows of `x`, and return the rows sent here, in rank order."""
-        is_simple = type(x) is ndarray and algorithm is None and not async_op
+        """Send each rank its rows of `x`, and return the rows sent here, in rank order.
+
+        Given axes, it cuts `x` along `split_axis`, and joins the pieces along `concat_axis`.
+        """
+        is_on_rows = split_axis == 0 == concat_axis
+        is_simple = type(x) is ndarray and is_on_rows and algorithm is None and not async_op
         if is_simple and x.ndim and not x.dtype.hasobject:
             if send_counts is None and recv_counts is None and not return_counts:
                 return self._repeats.all_to_all(x, out)
@@ -291,6 +297,8 @@ class ProcessGroup:
             x,
             send_counts=send_counts,
             recv_counts=recv_counts,
+            split_axis=split_axis,
+            concat_axis=concat_axis,
             out=out,
             return_counts=return_counts,
             algorithm=algorithm,

@@ -15,6 +15,7 @@ from hpccoll.group.order import fix_order
 from hpccoll.group.planner import Planner, meeting
 from hpccoll.group.request import check_algorithm, check_integer, check_request
 from hpccoll.group.rows import Operands, Rows
+from hpccoll.group.transpose import Transposes
 
 NAMES = (
     "all_reduce",
@@ -35,6 +36,7 @@ class Recipes:
     def __init__(self, endpoint: Endpoint, planner: Planner) -> None:
         self.elementwise = Elementwise(endpoint, planner)
         self.rows = Rows(endpoint, planner)
+        self._transposes = Transposes(endpoint, self.rows)
         self._endpoint = endpoint
         self._planner = planner
         self._rank = endpoint.comm.rank
@@ -155,13 +157,15 @@ class Recipes:
         *,
         send_counts: Any = None,
         recv_counts: Any = None,
+        split_axis: Any = 0,
+        concat_axis: Any = 0,
         out: Any = None,
         return_counts: bool = False,
         algorithm: Any = None,
     ) -> Resolution:
         operands = self.rows.operands("all_to_all", x, out, None, None, algorithm)
         operands = operands._replace(return_counts=return_counts)
-        return self.rows.all_to_all(operands, send_counts, recv_counts)
+        return self._transposes.prepare(operands, split_axis, concat_axis, send_counts, recv_counts)
 
     def barrier(self, *, algorithm: Any = None) -> Call:
         return self.meeting("barrier", algorithm)

@@ -18,7 +18,7 @@ from hpccoll.engine.staging import Stage
 from hpccoll.group.call import Call, EngineCall, Resolution
 from hpccoll.group.counts import check_counts, divide_rows, rows_of
 from hpccoll.group.memo import Memo
-from hpccoll.group.planner import Planner
+from hpccoll.group.planner import AnyProgram, Planner
 from hpccoll.group.request import Request, check_request
 
 COUNT_DTYPE = np.dtype(np.int64)
@@ -93,7 +93,7 @@ class Rows:
         on_gpu = [buffer for buffer in (x, target) if buffer and buffer.on_device]
         return Stage(self._endpoint.comm, on_gpu).ready()
 
-    def _exchange(
+    def exchange(
         self, operands: Operands, collective: str, counts: list[int]
     ) -> Generator[Operation, None, list[int]]:
         ours, theirs = np.array(counts, COUNT_DTYPE), np.empty(self._size, COUNT_DTYPE)
@@ -106,32 +106,43 @@ class Rows:
         self, operands: Operands, queued_work: Job, rows: int
     ) -> Generator[Operation, None, Call]:
         yield from queued_work
-        counts = yield from self._exchange(operands, "all_gather", [rows])
+        counts = yield from self.exchange(operands, "all_gather", [rows])
         return self.call(operands, counts, counts)
 
     def _all_to_all_after_exchange(
         self, operands: Operands, queued_work: Job, sent: list[int]
     ) -> Generator[Operation, None, Call]:
         yield from queued_work
-        received = yield from self._exchange(operands, "all_to_all", sent)
+        received = yield from self.exchange(operands, "all_to_all", sent)
         return self.call(operands, sent, received)
+
+    def lay_out(
+        self,
+        request: Request,
+        row_shape: tuple[int, ...],
+        sent: Sequence[int],
+        received: Sequence[int],
+        facts: tuple[Hashable, ...] = (),
+    ) -> tuple[AnyProgram, Extent]:
+        """`facts` are whatever else the ranks must agree on."""
+        row_bytes = math.prod(row_shape) * request.dtype.itemsize
+        is_ragged = request.collective == "all_to_all"
+        program = self._planner.program(request, 0 if is_ragged else sum(sent) * row_bytes)
+        key = (program, row_shape, tuple(sent), tuple(received), facts)
+        extent = self._extents.get(key)
+        if extent is None:
+            row_units = row_bytes // program.task.dtype.itemsize
+            blocks = Blocks([n * row_units for n in sent], [n * row_units for n in received])
+            detail = detail_of(row_shape, *facts) if is_ragged else detail_of(row_shape, list(sent))
+            extent = self._extents[key] = extent_of_blocks(program.task, blocks, detail)
+        return program, extent
 
     def call(self, operands: Operands, sent: Sequence[int], received: Sequence[int]) -> EngineCall:
         """`sent` and `received` are the rows of every rank's block. Only all-to-all's differ."""
         request, template, x, out, return_counts = operands
         row_shape = template.shape[1:]
-        row_bytes = math.prod(row_shape) * request.dtype.itemsize
-        is_ragged = request.collective == "all_to_all"
-        program = self._planner.program(request, 0 if is_ragged else sum(sent) * row_bytes)
+        program, extent = self.lay_out(request, row_shape, sent, received)
         task = program.task
-
-        key = (program, row_shape, tuple(sent), tuple(received))
-        extent = self._extents.get(key)
-        if extent is None:
-            row_units = row_bytes // task.dtype.itemsize
-            blocks = Blocks([n * row_units for n in sent], [n * row_units for n in received])
-            detail = detail_of(row_shape) if is_ragged else detail_of(row_shape, list(sent))
-            extent = self._extents[key] = extent_of_blocks(task, blocks, detail)
         if not task.output_chunks:
             no_result = (None, None) if return_counts else None
             return EngineCall(self._endpoint, program, extent, x, None, lambda: no_result)
@@ -142,7 +153,8 @@ class Rows:
         target = describe(out, "out")
         check_output(target, template, rows * math.prod(row_shape))
         if x is not None:
-            check_apart(target, x, 0 if is_ragged else sum(sent[: self._rank]) * row_bytes)
+            own_row = 0 if request.collective == "all_to_all" else sum(sent[: self._rank])
+            check_apart(target, x, own_row * math.prod(row_shape) * request.dtype.itemsize)
 
         def result() -> Any:
             return (out, list(received)) if return_counts else out

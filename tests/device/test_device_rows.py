@@ -146,3 +146,11 @@ def test_a_call_that_exchanges_counts_first_sees_the_work_queued_before_it(gpu, 
         work = group.all_gather(x, counts="auto", async_op=True)
     expected = np.concatenate([whole_numbers(rank, 10) for rank in range(group.size)])
     assert_array_equal(gpu.get(work.wait()), expected)
+
+
+@pytest.mark.parametrize(("split", "concat"), [(0, 2), (2, 1)])
+def test_a_transpose(gpu, group, split, concat):
+    whole = whole_numbers(0, (4, 5, 7))
+    x = gpu.put(np.array_split(whole, group.size, concat)[group.rank])
+    result = group.all_to_all(x, split_axis=split, concat_axis=concat)
+    assert_array_equal(gpu.get(result), np.array_split(whole, group.size, split)[group.rank])

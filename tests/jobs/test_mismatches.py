@@ -42,6 +42,16 @@ DISAGREEMENTS = [
         lambda g: g.all_reduce(ones(), algorithm="tree"),
         ["algorithm=ring", "algorithm=tree"],
     ),
+    (
+        lambda g: g.all_to_all(ones((3, 3, 3)), split_axis=1),
+        lambda g: g.all_to_all(ones((3, 3, 3)), split_axis=2),
+        ["all_to_all(", "counts and shape #"],
+    ),
+    (
+        lambda g: g.all_reduce(1, hpccoll.reduction(max)),
+        lambda g: g.all_reduce(1, hpccoll.reduction(min)),
+        ["op=reduction(f)"],
+    ),
     (  # every rank waits to receive, so no message shows the mismatch
         lambda g: g.broadcast(ones(), root=g.size - 1),
         lambda g: g.broadcast(ones(), root=0),
