@@ -41,10 +41,14 @@ def duel(
     return medians
 
 
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:.2f}" if seconds < 1e-5 else f"{seconds * 1e6:.0f}"
+
+
 def print_row(name: str, pairs: Sequence[Sequence[float]]) -> None:
     """Print speed-ups, from pairs of hpccoll's seconds and the peer's, as a Markdown row."""
     speedups = [theirs / ours for ours, theirs in pairs]
-    cells = [f"{theirs / ours:.2f} ({ours * 1e6:.{2 if ours < 1e-6 else 1}f})" for ours, theirs in pairs]
+    cells = [f"{theirs / ours:.2f} ({_microseconds(ours)})" for ours, theirs in pairs]
     totals = f"{statistics.geometric_mean(speedups):.2f} | {min(speedups):.2f}"
     if MPI.COMM_WORLD.rank == 0:
         print(f"| {name} |", " | ".join(cells), f"| {totals} |", flush=True)
