@@ -33,10 +33,8 @@ class NumpyMemory(Memory):
 
     def adopt_if_like(self, array: Any, count: int, other: Rows) -> Rows | None:
         _, _, _, width, dtype = other
-        is_like = type(array) is np.ndarray and (array.shape, array.dtype) == (
-            (count, width),
-            dtype,
-        )
+        shape = (count, width)
+        is_like = type(array) is np.ndarray and array.shape == shape and array.dtype == dtype
         if is_like and array.flags.carray and not self.is_torch:
             return Rows(array, address_of(array), count, width, dtype)
         return None

@@ -2,7 +2,6 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,10 +111,3 @@ class Memory(ABC):
         products = self.empty(len(left), 1, accumulator_of(dtype))
         self.run("dots", products.address, left, right, dtype, len(left), width)
         return self.download(products).reshape(-1)
-
-
-def addresses_of(terms: NDArray[np.void], arrays: Sequence[int], row_bytes: int) -> Addresses:
-    """Return where each term's row is, given the addresses of the arrays that terms name."""
-    addresses: Addresses = terms["row"] * row_bytes
-    addresses += np.array(arrays, np.int64).take(terms["array"])
-    return addresses

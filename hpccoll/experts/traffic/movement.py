@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import DType
 from hpccoll.experts.traffic.handle import Route
-from hpccoll.experts.traffic.memory import Addresses, Rows, accumulator_of, addresses_of
-from hpccoll_kernels.routing import Sums
+from hpccoll.experts.traffic.memory import Addresses, Rows, accumulator_of
+from hpccoll_kernels.routing import Sums, addresses_of
 from hpccoll_kernels.routing.records import WIRE
 
 if TYPE_CHECKING:
@@ -72,12 +72,12 @@ class Mover:
         memory, departures, arrivals = route.memory, route.departures, route.arrivals
         leaving = memory.empty(len(departures.sent_tokens), tokens.width, tokens.dtype)
         arriving = memory.empty(sum(arrivals.row_counts), tokens.width, tokens.dtype)
-        memory.gather(leaving, departures.sent_tokens * tokens.row_bytes + tokens.address)
+        arrays, row_bytes = (arriving.address, tokens.address), tokens.row_bytes
+        memory.gather(leaving, addresses_of(departures.sent_tokens, arrays, row_bytes))
         yield from self.all_to_all(
             leaving.array, departures.row_counts, arriving.array, arrivals.row_counts
         )
-        arrays = arriving.address, tokens.address
-        return addresses_of(arrivals.origins, arrays, tokens.row_bytes), arriving
+        return addresses_of(arrivals.origins, arrays, row_bytes), arriving
 
     def homeward(
         self, route: Route, batches: Sequence[Rows], width: int, dtype: DType, weighted: bool

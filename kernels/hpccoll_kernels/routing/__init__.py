@@ -4,7 +4,7 @@ Both planners take time and memory in step with the choices, and keep them in to
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,17 +18,27 @@ from hpccoll_kernels.routing.records import (
     CHOICE,
     CHOICES,
     CURSOR,
+    DATA_OFFSET,
+    DROPPED,
     MANIFEST_COLUMNS,
     ROWS,
     TERM,
 )
 
-__all__ = ["Arrivals", "Departures", "Sums", "address_of", "plan_arrivals", "plan_departures"]
+__all__ = [
+    "Arrivals",
+    "Departures",
+    "Sums",
+    "address_of",
+    "addresses_of",
+    "plan_arrivals",
+    "plan_departures",
+]
 
 Integers = NDArray[np.int64]
 Records = NDArray[np.void]
 
-_NO_BYTES = ctypes.c_char * 0
+_integer_at = ctypes.c_int64.from_address
 
 
 class Sums(NamedTuple):
@@ -43,7 +53,7 @@ class Departures(NamedTuple):
     manifest: Integers  # how much goes to each rank
     row_counts: list[int]  # two of its columns
     choice_counts: list[int]
-    sent_tokens: Integers  # the token in each row that is sent
+    sent_tokens: Records  # the token in each row that is sent
     choices: Records  # those kept, by the rank that serves them
     positions: Integers  # of each of them in the flattened routing
     token_sums: Sums  # of local experts' rows and returned ones; `plan_arrivals` completes it
@@ -58,12 +68,15 @@ class Arrivals(NamedTuple):
     partial_sums: Sums  # what goes back for each row received
 
 
-def address_of(array: Any) -> int:
-    """Return where a C-contiguous NumPy array starts, faster than `ctypes.data` does."""
-    try:
-        return ctypes.addressof(_NO_BYTES.from_buffer(array))
-    except (TypeError, ValueError):  # it is read-only, or buffers have no code for its dtype
-        return int(array.ctypes.data)
+def address_of(array: NDArray[Any]) -> int:
+    return _integer_at(id(array) + DATA_OFFSET).value
+
+
+def addresses_of(terms: Records, arrays: Sequence[int], row_bytes: int) -> Integers:
+    """Return where each term's row is, given the addresses of the arrays that terms name."""
+    addresses = np.empty(len(terms), np.int64)
+    _run("addresses", (len(terms), row_bytes), (terms, np.array(arrays, np.int64), addresses))
+    return addresses
 
 
 def plan_departures(
@@ -81,22 +94,23 @@ def plan_departures(
     token_count, choices_per_token = indices.shape
     demand = np.zeros(len(servers), np.int64)
     manifest = np.zeros((size, MANIFEST_COLUMNS), np.int64)
-    sent_tokens = np.empty(indices.size, np.int64)
+    cursors = np.empty(size, CURSOR)
+    sent_tokens = np.empty(indices.size, TERM)
     choices = np.empty(indices.size, CHOICE)
     positions = np.empty(indices.size, np.int64)
     starts = np.empty(token_count + 1, np.int64)
     terms = np.empty(indices.size, TERM)
+    inputs = indices, weights, servers
     bad_position = _run(
         "departures",
         (token_count, choices_per_token, len(servers), capacity, rank, size),
-        (indices, weights, servers),
-        (demand, manifest, np.empty(size, CURSOR), sent_tokens, choices, positions, starts, terms),
+        (*inputs, demand, manifest, cursors, sent_tokens, choices, positions, starts, terms),
     )
     if bad_position != ALL_VALID:
         token, choice = divmod(bad_position, choices_per_token)
         raise ValueError(
             f"expert_indices[{token}, {choice}] is {indices[token, choice]}, but expert ids run "
-            f"from 0 to {len(servers) - 1}, with -1 for a dropped choice"
+            f"from 0 to {len(servers) - 1}, with {DROPPED} for a dropped choice"
         )
     columns = manifest.T.tolist()
     kept = sum(columns[CHOICES])
@@ -129,11 +143,11 @@ def plan_arrivals(
     places = np.empty(len(choices), np.int64)
     starts = np.empty(sum(columns[ROWS]) + 1, np.int64)
     terms = np.empty(len(choices), TERM)
+    inputs = manifest, choices, batch_of_expert
     term_count = _run(
         "arrivals",
         (len(choices), batch_count, len(token_terms), rank, len(manifest)),
-        (manifest, choices, batch_of_expert),
-        (batch_starts, filled, origins, places, starts, terms, token_terms),
+        (*inputs, batch_starts, filled, origins, places, starts, terms, token_terms),
     )
     partial_sums = Sums(starts, terms[:term_count])
     return Arrivals(
@@ -141,14 +155,8 @@ def plan_arrivals(
     )
 
 
-def _run(
-    name: str,
-    numbers: tuple[int, ...],
-    inputs: tuple[NDArray[Any], ...],
-    outputs: tuple[NDArray[Any], ...],
-) -> int:
-    arguments = (*numbers, *map(address_of, inputs + outputs))
-    return _planner(name, len(arguments))(*arguments)
+def _run(name: str, numbers: tuple[int, ...], arrays: tuple[NDArray[Any], ...]) -> int:
+    return _planner(name, len(numbers) + len(arrays))(*numbers, *map(id, arrays))
 
 
 @cache

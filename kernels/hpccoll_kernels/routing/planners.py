@@ -1,5 +1,9 @@
-"""The planners' loops. Each is a counting sort: count, turn counts into offsets, then place."""
+"""The planners' loops. Both are counting sorts: count, turn counts into offsets, then place.
 
+An argument whose name ends in `_array` is a C-contiguous NumPy array, passed as a Python object.
+"""
+
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +14,7 @@ from hpccoll_kernels.routing import records
 from hpccoll_kernels.routing.records import (
     ALL_VALID,
     CHOICES,
+    DATA_OFFSET,
     DROPPED,
     FIRST_LOCAL,
     MANIFEST_COLUMNS,
@@ -18,13 +23,19 @@ from hpccoll_kernels.routing.records import (
 )
 
 NO_TOKEN = -1
+DATA = DATA_OFFSET // ctypes.sizeof(ctypes.c_void_p)  # its place among an array object's words
+
+
+def _array_of(element: Any) -> Any:
+    return types.CPointer(types.CPointer(element))
+
 
 INTEGER = types.int64
-INTEGERS = types.CPointer(types.int64)
-FLOATS = types.CPointer(types.float64)
-CHOICE_LIST = types.CPointer(numba.from_dtype(records.CHOICE))
-TERM_LIST = types.CPointer(numba.from_dtype(records.TERM))
-CURSOR_LIST = types.CPointer(numba.from_dtype(records.CURSOR))
+INTEGERS = _array_of(types.int64)
+FLOATS = _array_of(types.float64)
+CHOICE_LIST = _array_of(numba.from_dtype(records.CHOICE))
+TERM_LIST = _array_of(numba.from_dtype(records.TERM))
+CURSOR_LIST = _array_of(numba.from_dtype(records.CURSOR))
 
 
 def build(name: str) -> Any:
@@ -51,22 +62,30 @@ def departures(
     capacity: int,
     own_rank: int,
     rank_count: int,
-    indices: Any,
-    weights: Any,
-    servers: Any,
-    demand: Any,
-    manifest_address: Any,
-    cursors_address: Any,
-    sent_tokens: Any,
-    choices_address: Any,
-    positions: Any,
-    starts: Any,
-    terms_address: Any,
+    indices_array: Any,
+    weights_array: Any,
+    servers_array: Any,
+    demand_array: Any,
+    manifest_array: Any,
+    cursors_array: Any,
+    sent_tokens_array: Any,
+    choices_array: Any,
+    positions_array: Any,
+    starts_array: Any,
+    terms_array: Any,
 ) -> int:
-    manifest = carray(manifest_address, (rank_count, MANIFEST_COLUMNS))
-    cursors = carray(cursors_address, rank_count)
-    choices = carray(choices_address, token_count * choices_per_token)
-    terms = carray(terms_address, token_count * choices_per_token)
+    choice_count = token_count * choices_per_token
+    indices = carray(indices_array[DATA], choice_count)
+    weights = carray(weights_array[DATA], choice_count)
+    servers = carray(servers_array[DATA], expert_count)
+    demand = carray(demand_array[DATA], expert_count)
+    manifest = carray(manifest_array[DATA], (rank_count, MANIFEST_COLUMNS))
+    cursors = carray(cursors_array[DATA], rank_count)
+    sent_tokens = carray(sent_tokens_array[DATA], choice_count)
+    choices = carray(choices_array[DATA], choice_count)
+    positions = carray(positions_array[DATA], choice_count)
+    starts = carray(starts_array[DATA], token_count + 1)
+    terms = carray(terms_array[DATA], choice_count)
 
     for rank in range(rank_count):
         cursors[rank].last_token = NO_TOKEN
@@ -121,7 +140,7 @@ def departures(
                 continue
             if cursor.last_token != token:
                 cursor.last_token = token
-                sent_tokens[cursor.row] = token
+                _set_term(sent_tokens[cursor.row], FIRST_LOCAL, token, 1.0)
                 _set_term(terms[term_count], WIRE, cursor.row, 1.0)
                 term_count += 1
                 cursor.row += 1
@@ -136,22 +155,27 @@ def arrivals(
     token_term_count: int,
     own_rank: int,
     rank_count: int,
-    manifest_address: Any,
-    choices_address: Any,
-    batch_of_expert: Any,
-    batch_starts: Any,
-    filled: Any,
-    origins_address: Any,
-    places: Any,
-    partial_starts: Any,
-    partial_terms_address: Any,
-    token_terms_address: Any,
+    manifest_array: Any,
+    choices_array: Any,
+    batch_of_expert_array: Any,
+    batch_starts_array: Any,
+    filled_array: Any,
+    origins_array: Any,
+    places_array: Any,
+    partial_starts_array: Any,
+    partial_terms_array: Any,
+    token_terms_array: Any,
 ) -> int:
-    manifest = carray(manifest_address, (rank_count, MANIFEST_COLUMNS))
-    choices = carray(choices_address, choice_count)
-    origins = carray(origins_address, choice_count)
-    partial_terms = carray(partial_terms_address, choice_count - manifest[own_rank, CHOICES])
-    token_terms = carray(token_terms_address, token_term_count)
+    manifest = carray(manifest_array[DATA], (rank_count, MANIFEST_COLUMNS))
+    choices = carray(choices_array[DATA], choice_count)
+    batch_of_expert = batch_of_expert_array[DATA]
+    batch_starts = carray(batch_starts_array[DATA], batch_count + 1)
+    filled = carray(filled_array[DATA], batch_count)
+    origins = carray(origins_array[DATA], choice_count)
+    places = carray(places_array[DATA], choice_count)
+    partial_starts = partial_starts_array[DATA]
+    partial_terms = carray(partial_terms_array[DATA], choice_count)
+    token_terms = carray(token_terms_array[DATA], token_term_count)
 
     for index in range(choice_count):
         batch_starts[batch_of_expert[choices[index].expert] + 1] += 1
@@ -188,13 +212,25 @@ def arrivals(
     return partial_term
 
 
+def addresses(
+    term_count: int, row_bytes: int, terms_array: Any, bases_array: Any, addresses_array: Any
+) -> int:
+    terms = carray(terms_array[DATA], term_count)
+    bases = bases_array[DATA]
+    found = carray(addresses_array[DATA], term_count)
+    for index in range(term_count):
+        term = terms[index]
+        found[index] = bases[term.array] + term.row * row_bytes
+    return term_count
+
+
 PLANNERS: dict[str, tuple[Callable[..., int], Any]] = {
     "departures": (
         departures,
         INTEGER(
             *[INTEGER] * 6,
             *(INTEGERS, FLOATS, INTEGERS, INTEGERS, INTEGERS, CURSOR_LIST),
-            *(INTEGERS, CHOICE_LIST, INTEGERS, INTEGERS, TERM_LIST),
+            *(TERM_LIST, CHOICE_LIST, INTEGERS, INTEGERS, TERM_LIST),
         ),
     ),
     "arrivals": (
@@ -205,4 +241,5 @@ PLANNERS: dict[str, tuple[Callable[..., int], Any]] = {
             *(TERM_LIST, INTEGERS, INTEGERS, TERM_LIST, TERM_LIST),
         ),
     ),
+    "addresses": (addresses, INTEGER(INTEGER, INTEGER, TERM_LIST, INTEGERS, INTEGERS)),
 }

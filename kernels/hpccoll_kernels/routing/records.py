@@ -2,6 +2,10 @@
 
 import numpy as np
 
+# A NumPy array's data pointer follows the header of every Python object. That is part of NumPy's
+# ABI, and reading it there is several times as fast as asking for it.
+DATA_OFFSET = object.__basicsize__
+
 # A token's choice of an expert, as told to the rank that serves it. `row` counts the rows that the
 # sender has for that rank, or is the token's own number if the sender serves it itself.
 CHOICE = np.dtype([("row", np.int64), ("expert", np.int64), ("weight", np.float64)])
