@@ -192,9 +192,6 @@ class DistributedExpertManager:
         return outputs, activations
 
     def _start_executing(self, tokens: Any, routing: RoutingDecision) -> Work:
-        from hpccoll.experts.background import check_in_advance
-
-        check_in_advance(len(tokens), routing, self._config.num_experts)
         dispatcher = self._background_dispatcher
         dispatching = dispatcher.dispatch_steps(*_without_history(tokens, routing))
         # The call takes its place on the program's group too, so that a mismatch there is noticed.

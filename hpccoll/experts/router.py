@@ -1,6 +1,5 @@
 """Top-k routing, with its two auxiliary losses and its backward pass."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from hpccoll.arrays.libraries import (
 )
 from hpccoll.experts import weights
 from hpccoll.experts.arguments import check_gradient, check_rows, check_shape
+from hpccoll.experts.capacity import capacity_of
 from hpccoll.experts.config import ExpertParallelismConfig, check_config, check_whole
 
 DROPPED = -1
@@ -153,9 +153,9 @@ class Router:
         if factor is None:
             return scores.indices, 0
         tokens, k = scores.indices.shape
-        capacity = math.ceil(factor * tokens * k / self._config.num_experts)
+        capacity = capacity_of(factor, tokens, k, self._config.num_experts)
         place_in_line = take_columns(scores.is_chosen.cumsum(0), scores.indices)
-        is_dropped = place_in_line > min(capacity, tokens)
+        is_dropped = place_in_line > capacity
         indices = library_of(is_dropped).where(is_dropped, DROPPED, scores.indices)
         return indices, int(is_dropped.sum())
 

@@ -163,6 +163,40 @@ def test_autograd_matches_one_process(world, layer, strategy, experts):
         assert_close(flat.grad, grad_flats[expert_id])
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_reaches_ranks_that_have_no_experts(world, use_reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    config, params = settings_of((1, 1, None, "tanh"), "model_parallel")
+    manager, router = DistributedExpertManager(config, world, params), Router(config, 6)
+    tokens = torch.from_numpy(data_of(world.rank, params)[0]).requires_grad_()
+
+    def layer(x):
+        return manager.execute_experts(x, router.route(x))
+
+    layer(tokens).sum().backward()
+    expected, tokens.grad = tokens.grad, None
+    checkpoint(layer, tokens, use_reentrant=use_reentrant).sum().backward()
+    assert torch.equal(tokens.grad, expected)
+
+
+def test_second_derivatives_are_refused(world):
+    manager = DistributedExpertManager(ExpertParallelismConfig(1, 1), world)
+    weights = torch.ones(2, 1, requires_grad=True)
+    routing = RoutingDecision(torch.zeros(2, 1, dtype=int), weights**2)
+    y = manager.combine(*manager.dispatch(torch.ones(2, 3), routing))
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(y.sum(), weights, create_graph=True)
+
+
+def test_an_async_call_refuses_an_unreachable_device_at_once(world):
+    config, params = settings_of(LAYERS[0], "hybrid")
+    manager = DistributedExpertManager(config, world, params)
+    routing = RoutingDecision(np.zeros((1, 1), int), np.ones((1, 1)))
+    with pytest.raises(TypeError, match="tokens is on the device meta"):
+        manager.execute_experts(torch.ones(1, 6, device="meta"), routing, async_op=True)
+
+
 def test_autocast_changes_neither_the_router_nor_the_experts(world):
     config, params = settings_of(LAYERS[0], "hybrid")
     manager, router = DistributedExpertManager(config, world, params), Router(config, 6)

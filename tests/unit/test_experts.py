@@ -127,6 +127,10 @@ def test_capacity_keeps_the_first_tokens_and_leaves_the_losses_alone():
     assert limited.load_balance_loss == router_of_logits().route(logits).load_balance_loss
 
 
+def test_a_huge_capacity_factor_drops_nothing():
+    assert router_of_logits(capacity_factor=1e308).route(np.ones((5, 4))).tokens_dropped == 0
+
+
 def test_no_tokens_cost_nothing():
     router, tokens = router_of_logits(capacity_factor=1.0), np.zeros((0, 4), np.float32)
     routing = router.route(tokens)

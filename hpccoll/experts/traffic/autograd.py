@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 
 class _Dispatched(torch.autograd.Function):  # type: ignore[misc]
@@ -21,8 +20,8 @@ class _Dispatched(torch.autograd.Function):  # type: ignore[misc]
         return (tokens.new_empty(0), *batches)
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, grad_link: Any, *grad_batches: Any) -> tuple[Any, ...]:
+        _refuse_second_derivatives()
         return None, None, None, context.run_backward(grad_batches)
 
 
@@ -37,17 +36,19 @@ class _Combined(torch.autograd.Function):  # type: ignore[misc]
         *outputs: Any,
     ) -> Any:
         context.run_backward = backward
-        context.grad_link = torch.zeros_like(link)
-        context.save_for_backward(*outputs)
+        # Under activation checkpointing, reading a saved tensor runs the forward pass again. The
+        # link makes a rank that has no outputs join in.
+        context.save_for_backward(link, *outputs)
         return results[0]
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, grad_y: Any) -> tuple[Any, ...]:
-        grad_outputs, grad_weights = context.run_backward(grad_y, context.saved_tensors)
+        _refuse_second_derivatives()
+        link, *outputs = context.saved_tensors
+        grad_outputs, grad_weights = context.run_backward(grad_y, outputs)
         if not isinstance(grad_weights, torch.Tensor):
             grad_weights = None
-        return None, None, context.grad_link, grad_weights, *grad_outputs
+        return None, None, torch.zeros_like(link), grad_weights, *grad_outputs
 
 
 def record_dispatch(
@@ -67,6 +68,14 @@ def record_combine(
         link = _anchor(y) if link is None else link
         # In a list, y is no input to autograd, which would forbid changing it in place.
         return _Combined.apply([y], backward, link, weights, *outputs)
+
+
+def _refuse_second_derivatives() -> None:
+    """torch's `once_differentiable` would let some through, with terms missing."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "dispatch and combine have no second derivatives, so create_graph must be False"
+        )
 
 
 def _anchor(like: Any) -> Any:

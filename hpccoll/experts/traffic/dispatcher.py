@@ -13,13 +13,14 @@ import numpy as np
 from hpccoll.arrays.dtypes import FLOATS, DType, named
 from hpccoll.arrays.libraries import device_of, is_tensor, library_of
 from hpccoll.errors import MismatchError
+from hpccoll.experts.capacity import capacity_of
 from hpccoll.experts.traffic import checks
 from hpccoll.experts.traffic.device import CupyMemory, DeviceTensorMemory
 from hpccoll.experts.traffic.handle import Handle, Route
 from hpccoll.experts.traffic.host import HostTensorMemory, NumpyMemory
 from hpccoll.experts.traffic.memory import Memory, Rows, on_host
 from hpccoll.experts.traffic.movement import Mover, Steps, finish
-from hpccoll_kernels.routing import plan_arrivals, plan_departures
+from hpccoll_kernels.routing import Departures, plan_arrivals, plan_departures
 from hpccoll_kernels.routing.records import CHOICE, CHOICES, WANTS_GRADIENT
 
 if TYPE_CHECKING:
@@ -91,11 +92,13 @@ class Dispatcher:
     def _dispatch(
         self, mover: Mover, tokens: Any, expert_indices: Any, weights: Any
     ) -> Steps[tuple[Batches, Handle]]:
+        """Check and plan at once: when the steps get their turn, other ranks count on them."""
         memory = self._memory_of(tokens, "tokens")
         rows = checks.checked_rows(memory, tokens, "tokens")
         checks.check_routing(rows.count, expert_indices, weights)
         indices = on_host(expert_indices, np.int64)
-        capacity = self._capacity(*indices.shape)
+        token_count, k = indices.shape
+        capacity = capacity_of(self._capacity_factor, token_count, k, len(self._servers))
         departures = plan_departures(
             indices, on_host(weights, np.float64), self._servers, capacity, self._rank, self._size
         )
@@ -104,7 +107,18 @@ class Dispatcher:
             departures.manifest[:, WANTS_GRADIENT] = True
         if can_record and is_tensor(weights):
             weights = weights.clone()  # the values now sent are those that get the gradient
+        return self._send(mover, memory, tokens, rows, weights, departures, can_record)
 
+    def _send(
+        self,
+        mover: Mover,
+        memory: Memory,
+        tokens: Any,
+        rows: Rows,
+        weights: Any,
+        departures: Departures,
+        can_record: bool,
+    ) -> Steps[tuple[Batches, Handle]]:
         manifest = yield from mover.swap_manifests(departures.manifest)
         counts = manifest[:, CHOICES].tolist()
         choices = np.empty(sum(counts), CHOICE)
@@ -113,14 +127,20 @@ class Dispatcher:
             departures, manifest, choices, self._batch_of_expert, len(self._experts), self._rank
         )
         route = Route(self, memory, rows.count, rows.width, rows.dtype, departures, arrivals)
-        batches = yield from mover.to_batches(route, rows)
+        try:
+            batches = yield from mover.to_batches(route, rows)
+        except MismatchError as error:
+            raise MismatchError(
+                "dispatch needs the same hidden size and dtype on every rank, and rank "
+                f"{self._rank}'s tokens are {rows.dtype} of hidden size {rows.width}: {error}"
+            ) from None
 
         link = None
         if can_record and manifest[:, WANTS_GRADIENT].any():
             from hpccoll.experts.traffic.autograd import record_dispatch
 
             link, batches = record_dispatch(tokens, batches, partial(self._undo_dispatch, route))
-        return self._by_id(batches), Handle(route, capacity, weights, link)
+        return self._by_id(batches), Handle(route, weights, link)
 
     def _combine(self, mover: Mover, outputs: Mapping[int, Any], handle: Handle) -> Steps[Any]:
         route = self._route_of(handle)
@@ -158,13 +178,6 @@ class Dispatcher:
 
     def _by_id(self, arrays: Sequence[Any]) -> Batches:
         return dict(zip(self._experts, arrays, strict=True))
-
-    def _capacity(self, token_count: int, choices_per_token: int) -> int:
-        choice_count = token_count * choices_per_token
-        if self._capacity_factor is None:
-            return choice_count
-        share = self._capacity_factor * token_count * choices_per_token / len(self._servers)
-        return math.ceil(min(share, choice_count))
 
     def _memory_of(self, array: Any, name: str) -> Memory:
         if isinstance(array, np.ndarray):

@@ -25,16 +25,16 @@ class Route(NamedTuple):
 class Handle:
     """Ties `combine` to a `dispatch`. It may be used any number of times."""
 
-    def __init__(self, route: Route, capacity: int, weights: Any, link: Any) -> None:
+    def __init__(self, route: Route, weights: Any, link: Any) -> None:
         self._route = route
-        self._capacity = capacity
         self._weights = weights
         self._link = link  # an empty tensor, through which autograd gets from combine to dispatch
 
     @property
     def tokens_per_expert(self) -> NDArray[np.int64]:
         """How many of this rank's choices each expert took."""
-        return np.minimum(self._route.departures.demand, self._capacity)
+        departures = self._route.departures
+        return np.bincount(departures.choices["expert"], minlength=len(departures.demand))
 
     @property
     def tokens_dropped(self) -> int:
