@@ -11,7 +11,9 @@ from hpccoll.group.process_group import ProcessGroup
 from hpccoll.group.world import init
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
+
+    from hpccoll.group.plan import Plan
 
 DIGEST_BYTES = 7  # so that a digest and its negative both fit an int64
 REFUSED = "a shape that was refused"
@@ -61,14 +63,42 @@ class Mesh:
         Its ranks are in the mesh's order, whatever the order of the names. The first look-up of
         several axes is collective over the whole mesh.
         """
-        if self._is_closed:
-            raise ValueError("the mesh is closed")
+        self._check_open()
         axes = mesh_layout.select_axes(self._shape, names)
         if axes not in self._groups:
             # A split cannot tell that its colors come from different axes.
             _require_agreement(self._parent, f"the axes {axes} of the mesh {self._shape}")
             self._add_group(axes)
         return self._groups[axes]
+
+    def local_slices(self, global_shape: Sequence[int]) -> tuple[slice, ...]:
+        """Return this rank's block of an array, as a slice for each of its axes.
+
+        Axis i of the mesh divides axis i of the array, as `numpy.array_split` does. Further axes
+        are whole.
+        """
+        return mesh_layout.local_slices(self._shape, self._parent.rank, global_shape)
+
+    def halo(
+        self,
+        u: Any,
+        width: int | Sequence[int] | Mapping[str, int] = 1,
+        periodic: bool | Sequence[bool] | Mapping[str, bool] = False,
+        corners: bool = True,
+    ) -> Plan:
+        """Return a plan that fills the ghost cells of `u`, or of a list of fields. Collective.
+
+        `u` includes `width` ghosts at both ends of each axis that the mesh divides. Those beyond
+        an edge that is not `periodic` are untouched, as are corners without `corners`.
+        """
+        from hpccoll.group.halo import plan_halo
+
+        self._check_open()
+        return plan_halo(self._parent, self._shape, u, width, periodic, corners)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ValueError("the mesh is closed")
 
     def _add_group(self, axes: tuple[str, ...]) -> None:
         color = mesh_layout.group_number(self._shape, self._parent.rank, axes)

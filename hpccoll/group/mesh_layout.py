@@ -46,6 +46,32 @@ def coordinates_of(shape: Shape, rank: int) -> dict[str, int]:
     return coordinates
 
 
+def local_slices(shape: Shape, rank: int, global_shape: Any) -> tuple[slice, ...]:
+    """Return the block of `rank`, with each axis divided as `numpy.array_split` divides it."""
+    try:
+        lengths = list(global_shape)
+    except TypeError:
+        lengths = [global_shape]
+    lengths = [check_length("each length of global_shape", length) for length in lengths]
+    if len(lengths) < len(shape):
+        raise ValueError(f"global_shape has {len(lengths)} axes, but the mesh has {len(shape)}")
+    slices = [slice(0, length) for length in lengths]
+    for index, (axis, coordinate) in enumerate(coordinates_of(shape, rank).items()):
+        shortest, longer_blocks = divmod(lengths[index], shape[axis])
+        start = coordinate * shortest + min(coordinate, longer_blocks)
+        slices[index] = slice(start, start + shortest + (coordinate < longer_blocks))
+    return tuple(slices)
+
+
+def check_length(name: str, length: Any) -> int:
+    if isinstance(length, bool) or not hasattr(length, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {length!r}")
+    checked = operator.index(length)
+    if checked < 0:
+        raise ValueError(f"{name} must not be negative, but is {checked}")
+    return checked
+
+
 def select_axes(shape: Shape, names: object) -> tuple[str, ...]:
     """Check one name or a tuple of them, and return them in the mesh's own order."""
     wanted = names if isinstance(names, tuple) else (names,)

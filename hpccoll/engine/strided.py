@@ -1,0 +1,84 @@
+"""Copies between fixed host arrays of any strides, planned once and made in one compiled call."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpccoll.arrays.buffer import Buffer
+from hpccoll.engine.layout import struct
+from hpccoll_kernels import native
+
+_HERE = Path(__file__).parent
+SOURCES = (Path(__file__), _HERE / "strided_kernel.py", _HERE / "compiled" / "machine.py")
+FEWEST_RUNS = 16  # in a line, if the array allows, so that the table is small beside the data
+
+Side = Literal["target", "source"]
+_CopyFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
+
+
+@struct
+class Line(ctypes.Structure):
+    """Evenly spaced runs of bytes to copy."""
+
+    target: int
+    source: int
+    target_step: int
+    source_step: int
+    runs: int
+    run_bytes: int
+
+
+class StridedCopies:
+    def __init__(self, pairs: Sequence[tuple[Buffer, Buffer]], in_order_of: Side) -> None:
+        """Each (target, source) has one shape and dtype, and is not empty.
+
+        The lines of all pairs are taken in one pass over the side `in_order_of`. Opposite faces of
+        an array's innermost axis share their cache lines, which are then fetched only once.
+        """
+        self._pairs = pairs  # which keep the memory alive
+        tables = [_lines_of(target, source, in_order_of) for target, source in pairs]
+        lines = np.concatenate([np.empty(0, Line), *tables])
+        self._lines = lines[np.argsort(lines[in_order_of], kind="stable")]
+        self._address, self._count = self._lines.ctypes.data, len(lines)
+        self._copy_lines = _CopyFunction(native.load("copy_lines", SOURCES, _build_kernel))
+
+    def run(self) -> None:
+        if self._count:
+            self._copy_lines(self._address, self._count)
+
+
+def _lines_of(target: Buffer, source: Buffer, in_order_of: Side) -> NDArray[Any]:
+    shape = source.shape
+    axes = [axis for axis, length in enumerate(shape) if length > 1]
+    run_bytes = source.dtype.itemsize
+    for axis in sorted(axes, key=lambda axis: source.strides[axis]):
+        if target.strides[axis] == source.strides[axis] == run_bytes:
+            run_bytes *= shape[axis]
+            axes.remove(axis)
+
+    lines = np.zeros(1, Line)
+    lines["target"], lines["source"] = target.address, source.address
+    lines["runs"], lines["run_bytes"] = 1, run_bytes
+    if axes:
+        strides = target.strides if in_order_of == "target" else source.strides
+        inner = min(axes, key=lambda axis: (-min(shape[axis], FEWEST_RUNS), abs(strides[axis])))
+        axes.remove(inner)
+        lines["runs"] = shape[inner]
+        lines["target_step"], lines["source_step"] = target.strides[inner], source.strides[inner]
+    for axis in axes:
+        indices = np.tile(np.arange(shape[axis]), len(lines))
+        lines = np.repeat(lines, shape[axis])
+        lines["target"] += indices * target.strides[axis]
+        lines["source"] += indices * source.strides[axis]
+    return lines
+
+
+def _build_kernel() -> Any:
+    from hpccoll.engine import strided_kernel
+    from hpccoll.engine.compiled import machine
+
+    return machine.export(strided_kernel.copy_lines)

@@ -1,0 +1,231 @@
+"""The plan that fills ghost cells.
+
+All the cells for one neighbour, of all fields, go in one message. Corners go straight to the
+diagonal neighbours, so no message waits for another, and `start()` can send them all.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.buffer import Buffer, check_writable, dense_strides, host_buffer
+from hpccoll.arrays.dtypes import BYTE, native, travels_as_is
+from hpccoll.engine import signature
+from hpccoll.engine.endpoint import Endpoint
+from hpccoll.engine.extent import detail_of
+from hpccoll.engine.neighbours import NeighbourCall, Swap
+from hpccoll.engine.operation import Job
+from hpccoll.engine.scratch import round_up
+from hpccoll.engine.staging import Stage
+from hpccoll.engine.strided import StridedCopies
+from hpccoll.group.call import Call
+from hpccoll.group.halo_layout import Block, Box, Field, check_block, check_fit, check_halo
+from hpccoll.group.mesh_layout import Shape
+from hpccoll.group.plan import Plan
+from hpccoll.group.process_group import ProcessGroup
+
+SIGNATURE = signature.encode("plan")
+ALIGNMENT = 16  # of each piece in a message, which suits every dtype
+
+Pairs = list[tuple[Buffer, Buffer]]  # each is a target and its source
+
+
+def plan_halo(
+    group: ProcessGroup, mesh: Shape, u: Any, width: object, periodic: object, corners: object
+) -> Plan:
+    endpoint = group._membership.endpoint
+    try:
+        halo = check_halo(mesh, width, periodic, corners)
+        buffers = _describe_fields(u)
+        fields = [Field(name, b.shape, native(b.dtype), b.on_device) for name, b in buffers.items()]
+        block = Block(mesh, halo, fields)
+        check_block(block)
+        Stage(endpoint.comm, list(buffers.values()))  # refuses arrays on different GPUs
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        group.all_gather_object(kind(f"the halo was refused on rank {group.rank}: {error}"))
+        raise
+    blocks = group.all_gather_object(block)
+    for answer in blocks:
+        if isinstance(answer, Exception):
+            raise answer
+    check_fit(blocks)
+
+    dispatcher, arrays = group._membership.dispatcher, list(buffers.values())
+    if all(not array.on_device and travels_as_is(array.dtype) for array in arrays):
+        return _CompiledHaloPlan(group, dispatcher, _CompiledHalo(endpoint, block, arrays, u))
+    return Plan(group, dispatcher, _StagedHalo(endpoint, block, arrays, u))
+
+
+def _describe_fields(u: Any) -> dict[str, Buffer]:
+    is_list = isinstance(u, list | tuple)
+    arrays = {f"u[{index}]": array for index, array in enumerate(u)} if is_list else {"u": u}
+    buffers = {name: describe(array, name) for name, array in arrays.items()}
+    for name, buffer in buffers.items():
+        check_writable(buffer, name)
+    return buffers
+
+
+class _Border(NamedTuple):
+    """The pieces that go to one neighbour and those that come from it, in their messages' order.
+
+    The two messages are equally long, but their pieces may differ.
+    """
+
+    peer: int
+    edges: list[Buffer]
+    ghosts: list[Buffer]
+
+    @property
+    def nbytes(self) -> int:
+        if len(self.edges) == 1:  # it may travel from where it lies, so it cannot be padded
+            return self.edges[0].nbytes
+        return sum(round_up(edge.nbytes, ALIGNMENT) for edge in self.edges)
+
+
+class _HaloCall(Call):
+    def __init__(self, endpoint: Endpoint, block: Block, fields: Sequence[Buffer], u: Any) -> None:
+        super().__init__(fields, lambda: u)
+        self.endpoint = endpoint
+        self._borders = []
+        for peer, directions in block.halo.neighbours(block.mesh, endpoint.host.rank).items():
+            edges = [_cut(f, block.halo.edge(f.shape, d)) for f in fields for d in directions]
+            ghosts = [
+                _cut(f, block.halo.ghosts(f.shape, d)) for f in fields for d in directions[::-1]
+            ]
+            border = _Border(peer, _not_empty(edges), _not_empty(ghosts))
+            if border.edges:
+                self._borders.append(border)
+        self._sends_from_device = fields[0].on_device and endpoint.links.cuda_aware
+        self._swaps = {
+            border.peer: Swap(endpoint, border.peer, border.nbytes, self._sends_from_device)
+            for border in self._borders
+            if border.peer != endpoint.host.rank
+        }
+        made_in = endpoint.host.state.fingerprint.number
+        self._detail = detail_of("halo", made_in)
+        self._signature = signature.with_counts(SIGNATURE, self._detail)
+        name = f"the halo plan that was made in call {made_in}"
+        self._exchange = NeighbourCall(endpoint, list(self._swaps.values()), name)
+        self._sent_bytes = sum(swap.outgoing.nbytes for swap in self._swaps.values())
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Work out whatever is the same in every run."""
+
+    def _take_number(self) -> None:
+        self.endpoint.host.begin_elsewhere(self._signature, 0, self._detail, self._sent_bytes)
+
+
+class _CompiledHalo(_HaloCall):
+    """Host fields whose bytes can be copied as they are."""
+
+    def _prepare(self) -> None:
+        packing: Pairs = []
+        unpacking: Pairs = []
+        for border in self._borders:
+            if border.peer not in self._swaps:
+                packing += zip(border.ghosts, border.edges, strict=True)
+                continue
+            source, packed = self._message(border.edges, border.nbytes)
+            target, landed = self._message(border.ghosts, border.nbytes)
+            packing += zip(packed, border.edges, strict=False)
+            unpacking += zip(border.ghosts, landed, strict=False)
+            self._swaps[border.peer].aim(source, target)
+        self._packing = StridedCopies(packing, in_order_of="source")
+        self._unpacking = StridedCopies(unpacking, in_order_of="target")
+
+    @staticmethod
+    def _message(pieces: Sequence[Buffer], nbytes: int) -> tuple[int, list[Buffer]]:
+        """Return its address, and the pieces' places in it, unless it needs no copy."""
+        if len(pieces) == 1 and pieces[0].is_plain:
+            return pieces[0].address, []
+        memory = host_buffer(np.zeros(nbytes, BYTE))
+        return memory.address, _places_in(memory, pieces)
+
+    def job(self, stays: bool = False) -> Job:
+        self._take_number()
+        self._packing.run()
+        self._exchange.begin(stays)
+        yield self._exchange
+        self._unpacking.run()
+        self.endpoint.host.end_elsewhere()
+
+
+class _StagedHalo(_HaloCall):
+    """Device fields, and host fields whose elements have to be converted."""
+
+    def job(self) -> Job:
+        return self._job(Stage(self.endpoint.comm, self.buffers))
+
+    def _job(self, stage: Stage) -> Job:
+        self._take_number()
+        yield from stage.ready()
+        packing: Pairs = []
+        unpacking: Pairs = []
+        downloads: Pairs = []
+        uploads: Pairs = []
+        pinned = []
+        for border in self._borders:
+            swap = self._swaps.get(border.peer)
+            source = stage.temporary(border.nbytes, BYTE)
+            target = source if swap is None else stage.temporary(border.nbytes, BYTE)
+            packing += zip(_places_in(source, border.edges), border.edges, strict=True)
+            unpacking += zip(border.ghosts, _places_in(target, border.ghosts), strict=True)
+            if swap is None:
+                continue
+            if stage.gpu is None or self._sends_from_device:
+                swap.aim(source.address, target.address)
+                continue
+            sent, received = (stage.gpu.borrow(border.nbytes, pinned=True) for _ in range(2))
+            pinned += [sent, received]
+            downloads.append((source._replace(address=sent.address), source))
+            uploads.append((target, target._replace(address=received.address)))
+            swap.aim(sent.address, received.address)
+
+        yield from stage.copy(packing + downloads)
+        self._exchange.begin(stays=False)
+        yield self._exchange
+        yield from stage.copy(uploads + unpacking)
+        while stage.gpu is not None and pinned:
+            stage.gpu.pool.return_memory(pinned.pop(), pinned=True)
+        stage.release()
+        self.endpoint.host.end_elsewhere()
+
+
+class _CompiledHaloPlan(Plan):
+    _call: _CompiledHalo
+
+    def run(self) -> Any:
+        call = self._call
+        call.endpoint.check_usable()
+        call.endpoint.run(call.job(stays=True))
+        return call.result()
+
+
+def _cut(field: Buffer, box: Box) -> Buffer:
+    for axis, (start, stop) in enumerate(box):
+        field = field.part(start, stop, axis)
+    return field
+
+
+def _not_empty(pieces: Sequence[Buffer]) -> list[Buffer]:
+    return [piece for piece in pieces if piece.nbytes]
+
+
+def _places_in(message: Buffer, pieces: Sequence[Buffer]) -> list[Buffer]:
+    """Return a plain array like each piece, laid one after another in the bytes of `message`."""
+    places = []
+    offset = 0
+    for piece in pieces:
+        shape, dtype = piece.shape, native(piece.dtype)
+        if message.on_device:
+            address, strides = message.address + offset, dense_strides(shape, dtype.itemsize)
+            place = message._replace(address=address, shape=shape, strides=strides, dtype=dtype)
+        else:
+            place = host_buffer(np.ndarray(shape, dtype, message.owner, offset))
+        places.append(place)
+        offset += round_up(piece.nbytes, ALIGNMENT)
+    return places
