@@ -13,7 +13,8 @@ _WITHOUT_ARRAYS = ("barrier", "split", "empty", "plan", "close")
 _WITH_OBJECTS = ("broadcast_object", "gather_object", "all_gather_object")
 # Some calls open with an exchange of lengths, which is numbered as a call of its own.
 _OPENINGS = tuple(f"{call} (counts)" for call in ("all_gather", "gather", "scatter", "all_to_all"))
-CALLS = (*_WITH_ARRAYS, *_WITHOUT_ARRAYS, *_WITH_OBJECTS, *_OPENINGS, REFUSED)
+_EXACT = ("exact_sum", "exact_dot")
+CALLS = (*_WITH_ARRAYS, *_WITHOUT_ARRAYS, *_WITH_OBJECTS, *_OPENINGS, REFUSED, *_EXACT)
 _USER_OP = "reduction(f)"
 _OPS = (None, *OPS, _USER_OP)
 _ALGORITHMS = (
@@ -100,6 +101,8 @@ def _describe(signature: int, nbytes: int) -> str:
     call: str = CALLS[codes["call"]]
     if call == REFUSED:
         return call
+    if call in _EXACT:  # how their tallies travel is nothing that the caller chose
+        return f"{call}()"
     details = [_describe_array(call, codes["dtype"], nbytes)] if call in _WITH_ARRAYS else []
     if codes["counts"]:
         subject = "f, counts and shape" if _OPS[codes["op"]] == _USER_OP else "counts and shape"

@@ -18,6 +18,7 @@ from hpccoll.engine.endpoint import Endpoint
 from hpccoll.group import objects
 from hpccoll.group.call import Call, resolve
 from hpccoll.group.dispatch import Dispatcher
+from hpccoll.group.exact import ExactTotal
 from hpccoll.group.founding import Origin, found
 from hpccoll.group.lean_all_to_all import LeanAllToAll
 from hpccoll.group.lean_fusion import LeanFusion
@@ -54,6 +55,14 @@ class Membership:
     @cached_property
     def lean_all_to_all(self) -> LeanAllToAll:
         return LeanAllToAll(self.endpoint, self.recipes, self.dispatcher)
+
+    @cached_property
+    def exact_sum(self) -> ExactTotal:
+        return ExactTotal("exact_sum", self.endpoint, self.recipes.elementwise, self.dispatcher)
+
+    @cached_property
+    def exact_dot(self) -> ExactTotal:
+        return ExactTotal("exact_dot", self.endpoint, self.recipes.elementwise, self.dispatcher)
 
     def meet(self, call: str, detail: int = 0) -> None:
         """Wait for all ranks under the engine's checks and deadlines, which MPI's calls lack."""

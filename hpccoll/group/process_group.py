@@ -333,6 +333,17 @@ class ProcessGroup:
             self._recipes.all_reduce_many, arrays, op, algorithm=choice, async_op=async_op
         )
 
+    def exact_sum(self, x: Any) -> float:
+        """Return the sum of all elements of every rank's real `x`, rounded once.
+
+        It depends neither on the number of ranks, nor on how the elements are divided among them.
+        """
+        return self._membership.exact_sum.run(x, x)
+
+    def exact_dot(self, x: Any, y: Any) -> float:
+        """Like `exact_sum` of `x * y`, with no product rounded. The two have the same shape."""
+        return self._membership.exact_dot.run(x, y)
+
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         """Return `root`'s `obj`, which may be anything that pickles."""
         return self._membership.broadcast_object(obj, root)

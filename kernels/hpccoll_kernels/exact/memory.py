@@ -1,0 +1,68 @@
+"""Numba intrinsics that reach memory by address."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from hpccoll_kernels.exact.arithmetic import Function
+from hpccoll_kernels.exact.formats import Format
+from hpccoll_kernels.exact.tally import WORD_BYTES
+from hpccoll_kernels.steps import Definition, intrinsic
+
+WORD = ir.IntType(64)
+DOUBLE_WORD = ir.IntType(128)
+
+
+def bits_loader(form: Format, alignment: int = 1, address_space: int = 0) -> Function:
+    """Return `load(address)`, which gives an element's bits as `arithmetic` takes them."""
+
+    @intrinsic
+    def load(typing: Any, address: Any) -> Definition:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            pointer = builder.inttoptr(*arguments, ir.IntType(form.width).as_pointer(address_space))
+            bits = builder.load(pointer, align=alignment)
+            if form.is_swapped:
+                bits = builder.bswap(bits)
+            return builder.sext(bits, WORD) if form.is_signed else builder.zext(bits, WORD)
+
+        return types.int64(types.int64), emit
+
+    return load
+
+
+@intrinsic
+def read(typing: Any, words: Any, index: Any) -> Definition:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(builder, WORD, *arguments))
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def write(typing: Any, words: Any, index: Any, value: Any) -> Definition:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        words, index, value = arguments
+        builder.store(value, _pointer(builder, WORD, words, index))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def multiply_add(typing: Any, double_words: Any, index: Any, left: Any, right: Any) -> Definition:
+    """Add the whole product of two int64s to an int128."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        double_words, index, *factors = arguments
+        product = builder.mul(*(builder.sext(factor, DOUBLE_WORD) for factor in factors))
+        pointer = _pointer(builder, DOUBLE_WORD, double_words, index)
+        total = builder.add(builder.load(pointer, align=WORD_BYTES), product)
+        builder.store(total, pointer, align=WORD_BYTES)
+        return context.get_dummy_value()
+
+    return types.none(*[types.int64] * 4), emit
+
+
+def _pointer(builder: Any, element: Any, array: Any, index: Any) -> Any:
+    return builder.gep(builder.inttoptr(array, element.as_pointer()), [index])
