@@ -15,6 +15,7 @@ from hpccoll.group.mesh import Mesh, init_model_parallel
 from hpccoll.group.plan import Plan
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.group.world import init
+from hpccoll.interop import accelerate
 
 __version__ = "0.1.0"
 
@@ -33,6 +34,7 @@ __all__ = [
     "ProcessGroup",
     "ReduceStrategy",
     "Work",
+    "accelerate",
     "init",
     "init_model_parallel",
     "reduction",

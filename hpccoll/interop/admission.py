@@ -1,0 +1,147 @@
+"""Whether a communicator gets a group. Its ranks vote, so that all of them get one or none."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+from mpi4py import MPI
+
+from hpccoll.config import CollectiveConfig
+from hpccoll.config.environment import config_from_environment
+from hpccoll.engine import machine_code, shutdown
+from hpccoll.engine.polling import poll
+from hpccoll.engine.shortcuts import array_header_is_as_expected
+from hpccoll.group.founding import Origin
+from hpccoll.group.membership import Membership
+
+# Use is counted in calls, and a long call counts once more for every so many bytes.
+BYTES_PER_CALL = 128 * 1024
+FIRST_USE = 128
+REPAYING_USE = 16384
+MOST_GROUPS = 16  # each takes one of MPI's contexts, and 6 MiB of shared memory per rank
+CONTEXTS_NEEDED = 4  # for a moment, during the set-up
+DESCRIPTORS_NEEDED = 8
+RELEASE_SECONDS = 0.05  # that `Free` waits for the other ranks; the rest then happens later
+
+REASONS = (
+    NO_OBJECTION := "",
+    NO_RESOURCES := "resources ran out",
+    TOO_MANY := "too many accelerated communicators are in use",
+    ON_DEVICE := "the communicator carries device buffers",
+)
+NO_SHARED_MEMORY = "the ranks share no memory"
+
+_use_needed = FIRST_USE  # it grows in a program that frees communicators before they have repaid
+_lock = threading.RLock()
+_contexts: list[MPI.Intracomm] = []  # of groups; each becomes null once all ranks have let go
+_being_founded = 0
+
+
+def read_config() -> CollectiveConfig:
+    """MPI waits for ever and in silence, so only a deadline that has been asked for applies."""
+    config = config_from_environment(with_layout=False)
+    defaults = CollectiveConfig()
+    for field in ("timeout", "warn_after"):
+        is_default = getattr(config, field) == getattr(defaults, field)
+        if is_default and f"HPCCOLL_{field.upper()}" not in os.environ:
+            config = dataclasses.replace(config, **{field: None})  # type: ignore[arg-type]
+    config = dataclasses.replace(config, progress_thread=False)
+    config.validate()
+    return config
+
+
+def apply(comm: MPI.Intracomm, use: int, has_device_buffers: bool) -> Membership | str | int:
+    """Return a group, the reason why there is none, or the use at which to apply again."""
+    with _reserving() as has_room, _returning_errors(comm):
+        objection = ON_DEVICE if has_device_buffers else NO_OBJECTION if has_room else TOO_MANY
+        objection, use_needed = _vote(comm, objection, _use_needed)
+        if objection or use < use_needed:
+            return objection or use_needed
+        return _found(comm)
+
+
+def release(group: Membership, use: int) -> None:
+    """Programs free communicators in finalizers too, so this cannot insist on the other ranks."""
+    global _use_needed
+    endpoint = group.endpoint
+    if endpoint.is_closed or MPI.Is_finalized():
+        return
+    if use + endpoint.host.state.fingerprint.number < REPAYING_USE:
+        _use_needed = min(2 * _use_needed, REPAYING_USE)
+    endpoint.abandon()
+    poll(lambda: shutdown.advance_unfinished() or not endpoint.comm, RELEASE_SECONDS)
+
+
+def _vote(comm: MPI.Intracomm, objection: str, use_needed: int = 0) -> tuple[str, int]:
+    votes = np.array([REASONS.index(objection), use_needed])
+    comm.Allreduce(MPI.IN_PLACE, votes, MPI.MAX)
+    return REASONS[votes[0]], int(votes[1])
+
+
+def _found(comm: MPI.Intracomm) -> Membership | str:
+    config = read_config()
+    with contextlib.ExitStack() as scaffolding:
+        # Unlike `Dup`, `Split` does not call the copy callbacks of the program's attributes.
+        contexts = []
+        with contextlib.suppress(MPI.Exception):
+            for _ in range(CONTEXTS_NEEDED):
+                contexts.append(comm.Split())
+                scaffolding.callback(contexts[-1].free)
+        is_ready = len(contexts) == CONTEXTS_NEEDED and _has_descriptors() and _has_engine()
+        if _vote(comm, NO_OBJECTION if is_ready else NO_RESOURCES)[0]:
+            return NO_RESOURCES
+        for spare in contexts[1:]:
+            spare.Free()
+        group = Membership(MPI.Intracomm(contexts[0]), config, Origin())
+    if config.shared_memory and not group.endpoint.links.shared_memory:
+        group.endpoint.close()
+        return NO_SHARED_MEMORY
+    with _lock:
+        _contexts.append(group.endpoint.comm)
+    return group
+
+
+@contextlib.contextmanager
+def _reserving() -> Iterator[bool]:
+    global _being_founded
+    shutdown.advance_unfinished()
+    with _lock:
+        _contexts[:] = filter(None, _contexts)
+        _being_founded += 1
+        has_room = len(_contexts) + _being_founded <= MOST_GROUPS
+    try:
+        yield has_room
+    finally:
+        with _lock:
+            _being_founded -= 1
+
+
+@contextlib.contextmanager
+def _returning_errors(comm: MPI.Intracomm) -> Iterator[None]:
+    handler = comm.Get_errhandler()
+    comm.Set_errhandler(MPI.ERRORS_RETURN)
+    try:
+        yield
+    finally:
+        comm.Set_errhandler(handler)
+        handler.Free()
+
+
+def _has_descriptors() -> bool:
+    with contextlib.ExitStack() as opened, contextlib.suppress(OSError):
+        for _ in range(DESCRIPTORS_NEEDED):
+            opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        return True
+    return False
+
+
+def _has_engine() -> bool:
+    with contextlib.suppress(MemoryError, OSError):
+        machine_code.run_address()
+        machine_code.address_of("takeover", "take_over")
+        machine_code.address_of("numbers", "exchange")
+        return array_header_is_as_expected()
+    return False

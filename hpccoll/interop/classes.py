@@ -1,0 +1,83 @@
+"""Gives each class of communicator an accelerated subclass, which derives more of its kind."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from mpi4py import MPI
+
+from hpccoll.interop.communicator import Accelerated
+
+Comm = TypeVar("Comm", bound=MPI.Comm)
+
+# `Dup`, `Idup` and `Clone` keep the class by themselves. What `Spawn`, `Accept` and `Connect`
+# return reaches other jobs, which may know nothing of hpccoll.
+DERIVING = (
+    "Create",
+    "Create_cart",
+    "Create_dist_graph",
+    "Create_dist_graph_adjacent",
+    "Create_graph",
+    "Create_group",
+    "Create_intercomm",
+    "Merge",
+    "Split",
+    "Split_type",
+    "Sub",
+)
+PREDEFINED = ("COMM_WORLD", "COMM_SELF", "COMM_NULL")
+
+
+def accelerated(comm: Comm) -> Comm:
+    if not isinstance(comm, MPI.Comm):
+        raise TypeError(f"comm must be an mpi4py communicator, not {type(comm).__name__}")
+    if isinstance(comm, Accelerated):
+        return comm
+    original: Any = type(comm)
+    # The constructor of a program's own subclass may take anything.
+    builtin: Any = next(base for base in original.__mro__ if base.__module__ == MPI.__name__)
+    alias = builtin.__new__(_subclass_of(original), comm)
+    vars(alias).update(getattr(comm, "__dict__", {}))
+    return cast(Comm, alias)
+
+
+@functools.cache
+def _subclass_of(original: Any) -> type:
+    """`Accelerated` comes just before `MPI.Comm`, so a program's overrides reach it by `super`."""
+    members: dict[str, Any] = {
+        name: _deriving(getattr(original, name)) for name in DERIVING if hasattr(original, name)
+    }
+    members.update(__module__=original.__module__, __doc__=original.__doc__)
+    if original.__reduce__ is MPI.Comm.__reduce__:
+        members["__reduce__"] = _reduce
+    bases = (Accelerated,) if original is MPI.Comm else (original, Accelerated)
+    return type(original.__name__, bases, members)
+
+
+def _deriving(method: Callable[..., MPI.Comm]) -> Callable[..., MPI.Comm]:
+    @functools.wraps(method)
+    def derive(parent: MPI.Comm, /, *args: Any, **kwargs: Any) -> MPI.Comm:
+        child = method(parent, *args, **kwargs)
+        is_bridge = method.__name__ == "Create_intercomm"
+        if not child or (is_bridge and _may_reach_plain_ranks(cast(MPI.Intercomm, child))):
+            return child
+        return accelerated(child)
+
+    return derive
+
+
+def _may_reach_plain_ranks(bridge: MPI.Intercomm) -> bool:
+    """A side of one rank may have started from `COMM_SELF`, which is seldom accelerated."""
+    remote, world = bridge.Get_remote_group(), MPI.COMM_WORLD.Get_group()
+    is_other_job = MPI.UNDEFINED in remote.Translate_ranks(None, world)
+    remote.Free()
+    world.Free()
+    return is_other_job or 1 in (bridge.size, bridge.remote_size)
+
+
+def _reduce(comm: MPI.Comm) -> Any:
+    for name in PREDEFINED:
+        predefined = getattr(MPI, name)
+        if comm == predefined:
+            return name if comm is predefined else (accelerated, (predefined,))
+    return MPI.Comm.__reduce__(comm)

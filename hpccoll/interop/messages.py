@@ -1,0 +1,116 @@
+"""Reads a buffer argument by mpi4py's rules. What breaks them raises, and mpi4py then says why."""
+
+import operator
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from hpccoll.arrays.adapt import describe
+
+NATIVE_ORDER = "@<" if np.little_endian else "@>!"
+
+
+class Message(NamedTuple):
+    owner: Any
+    address: int
+    entries: int  # in each block
+    blocks: int
+    datatype: MPI.Datatype
+    block_bytes: int  # of the type signature
+    on_device: bool
+
+    @property
+    def nbytes(self) -> int:
+        return self.blocks * self.block_bytes
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its bytes lie in host memory just as they travel."""
+        return bool(self.address) and not self.on_device and _is_dense(self.datatype)
+
+    def spec(self) -> list[Any]:
+        """Describe all blocks to mpi4py."""
+        memory = MPI.buffer.fromaddress(self.address, 0) if self.address else MPI.BOTTOM
+        return [memory, self.entries * self.blocks, self.datatype]
+
+    def view(self) -> NDArray[np.uint8]:
+        """Return a dense message's bytes. They last as long as `owner`."""
+        memory = cast(memoryview, MPI.buffer.fromaddress(self.address, self.nbytes))
+        return np.frombuffer(memory, np.uint8)
+
+
+def is_in_place(sendbuf: object) -> bool:
+    return sendbuf is MPI.IN_PLACE or sendbuf is None
+
+
+def read(spec: Any, *, must_write: bool, blocks: int = 1) -> Message:
+    owner, count, displacement, datatype = _fields(spec)
+    address, length, on_device = 0, 0, False
+    if owner is not None and owner is not MPI.BOTTOM:
+        memory = MPI.buffer.frombuffer(owner, readonly=not must_write)
+        address, length = memory.address, memory.nbytes
+        code, on_device = _element_of(owner, needs_code=datatype is None)
+        datatype = code if datatype is None else datatype
+    if not isinstance(datatype, MPI.Datatype):
+        datatype = MPI.Datatype.fromcode(datatype)
+    if not datatype:  # MPI would report it to a handler that may end the job
+        raise ValueError("the datatype is null")
+
+    extent = datatype.extent
+    if displacement is not None and (displacement := operator.index(displacement)):
+        if displacement < 0 or not 0 < displacement * extent <= length:
+            raise ValueError("the displacement is out of bounds")
+        address, length = address + displacement * extent, length - displacement * extent
+    if count is None:
+        count, remainder = divmod(length, extent * blocks) if length else (0, 0)
+        if remainder:
+            raise ValueError("the buffer is not a whole number of blocks")
+    count = operator.index(count)
+    if count < 0 or (count and owner is None):
+        raise ValueError("the count is out of bounds")
+    return Message(owner, address, count, blocks, datatype, count * datatype.size, on_device)
+
+
+def _fields(spec: Any) -> tuple[Any, Any, Any, Any]:
+    """Return the buffer, the count, the displacement and the datatype."""
+    if not isinstance(spec, list | tuple):
+        return spec, None, None, None
+    displacement = datatype = None
+    if len(spec) == 2:
+        owner, count = spec
+        if isinstance(count, MPI.Datatype | str):
+            count, datatype = None, count
+    elif len(spec) == 3:
+        owner, count, datatype = spec
+    else:
+        owner, count, displacement, datatype = spec
+        return owner, count, displacement, datatype
+    if isinstance(count, list | tuple):
+        count, displacement = count
+    return owner, count, displacement, datatype
+
+
+def _element_of(owner: Any, needs_code: bool) -> tuple[str, bool]:
+    """Return the type code of `owner`'s elements, and whether they are on a device."""
+    if isinstance(owner, np.ndarray) and not needs_code:
+        return "", False  # some dtypes have no code
+    try:
+        return memoryview(owner).format.lstrip(NATIVE_ORDER), False
+    except (BufferError, TypeError, ValueError):
+        buffer = describe(owner, "the buffer")
+        return buffer.dtype.char, buffer.on_device
+
+
+def _is_dense(datatype: MPI.Datatype) -> bool:
+    if datatype.is_predefined:
+        return datatype.size == datatype.extent
+    if datatype.combiner not in (MPI.COMBINER_CONTIGUOUS, MPI.COMBINER_DUP):
+        return False
+    *_, (element,) = datatype.Get_contents()
+    try:
+        return _is_dense(element)
+    finally:
+        if not element.is_predefined:
+            element.Free()
