@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from hpccoll.engine import machine_code
 from hpccoll.engine.endpoint import Endpoint
+from hpccoll.engine.host import HostEngine
 from hpccoll.engine.host_call import failure
 from hpccoll.engine.layout import Status
 from hpccoll.engine.message_layout import LAST_TAG, Phase, Trait
@@ -25,6 +26,13 @@ IDLE, HELD = Phase.IDLE.value, Phase.HELD.value
 TO_SEND, TO_RECEIVE = Phase.TO_SEND.value, Phase.TO_RECEIVE.value
 
 _AdvanceFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+
+
+def out_of_step(host: HostEngine, name: str, peer: int) -> MismatchError:
+    return MismatchError(
+        f"ranks disagree about call {host.state.fingerprint.number}, or one before it: rank "
+        f"{host.rank} runs {name}, but rank {peer} runs another plan, or has made other calls first"
+    )
 
 
 class Swap:
@@ -80,11 +88,7 @@ class NeighbourCall(Operation):
         if status not in (DONE, WAITING):
             raise failure(self._host, status)
         if swap.incoming.phase == HELD:
-            raise MismatchError(
-                f"ranks disagree about call {self._fingerprint.number}, or one before it: "
-                f"rank {self._host.rank} runs {self._name}, but rank {swap.incoming.peer} runs "
-                "another plan, or has made other calls first"
-            )
+            raise out_of_step(self._host, self._name, swap.incoming.peer)
         return bool(status == DONE)
 
     def progress(self) -> int:

@@ -1,7 +1,7 @@
 """Copies between fixed host arrays of any strides, planned once and made in one compiled call."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays.buffer import Buffer
+from hpccoll.engine import machine_code
 from hpccoll.engine.layout import struct
 from hpccoll_kernels import native
 
-_HERE = Path(__file__).parent
-SOURCES = (Path(__file__), _HERE / "strided_kernel.py", _HERE / "compiled" / "machine.py")
+_OWN_SOURCES = ("strided.py", "trays.py", "halo_kernels.py")
+SOURCES = (*machine_code.SOURCES, *map(Path(__file__).with_name, _OWN_SOURCES))
 FEWEST_RUNS = 16  # in a line, if the array allows, so that the table is small beside the data
 
 Side = Literal["target", "source"]
-_CopyFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
+_Kernel = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
 
 
 @struct
@@ -43,12 +44,12 @@ class StridedCopies:
         tables = [_lines_of(target, source, in_order_of) for target, source in pairs]
         lines = np.concatenate([np.empty(0, Line), *tables])
         self._lines = lines[np.argsort(lines[in_order_of], kind="stable")]
-        self._address, self._count = self._lines.ctypes.data, len(lines)
-        self._copy_lines = _CopyFunction(native.load("copy_lines", SOURCES, _build_kernel))
+        self.address, self.count = self._lines.ctypes.data, len(lines)
+        self._copy_lines = load_kernel("copy_table")
 
     def run(self) -> None:
-        if self._count:
-            self._copy_lines(self._address, self._count)
+        if self.count:
+            self._copy_lines(self.address, self.count)
 
 
 def _lines_of(target: Buffer, source: Buffer, in_order_of: Side) -> NDArray[Any]:
@@ -77,8 +78,13 @@ def _lines_of(target: Buffer, source: Buffer, in_order_of: Side) -> NDArray[Any]
     return lines
 
 
-def _build_kernel() -> Any:
-    from hpccoll.engine import strided_kernel
-    from hpccoll.engine.compiled import machine
+def load_kernel(name: str) -> Callable[[int, int], int]:
+    """Return a function of `halo_kernels.py`."""
 
-    return machine.export(strided_kernel.copy_lines)
+    def build() -> Any:
+        from hpccoll.engine import halo_kernels
+        from hpccoll.engine.compiled import machine
+
+        return machine.export(getattr(halo_kernels, name))
+
+    return _Kernel(native.load(f"halo_{name}", SOURCES, build))

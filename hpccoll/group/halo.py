@@ -2,6 +2,7 @@
 
 All the cells for one neighbour, of all fields, go in one message. Corners go straight to the
 diagonal neighbours, so no message waits for another, and `start()` can send them all.
+Inside a node, host fields are packed straight into shared memory, and unpacked from there.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from hpccoll.engine.operation import Job
 from hpccoll.engine.scratch import round_up
 from hpccoll.engine.staging import Stage
 from hpccoll.engine.strided import StridedCopies
+from hpccoll.engine.trays import TURNS, Trays, TrayService, share_trays
 from hpccoll.group.call import Call
 from hpccoll.group.halo_layout import Block, Box, Field, check_block, check_fit, check_halo
 from hpccoll.group.mesh_layout import Shape
@@ -40,9 +42,11 @@ def plan_halo(
         halo = check_halo(mesh, width, periodic, corners)
         buffers = _describe_fields(u)
         fields = [Field(name, b.shape, native(b.dtype), b.on_device) for name, b in buffers.items()]
-        block = Block(mesh, halo, fields)
+        arrays = list(buffers.values())
+        as_is = all(not array.on_device and travels_as_is(array.dtype) for array in arrays)
+        block = Block(mesh, halo, fields, is_copied_as_is=as_is)
         check_block(block)
-        Stage(endpoint.comm, list(buffers.values()))  # refuses arrays on different GPUs
+        Stage(endpoint.comm, arrays)  # refuses arrays on different GPUs
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         group.all_gather_object(kind(f"the halo was refused on rank {group.rank}: {error}"))
@@ -53,10 +57,13 @@ def plan_halo(
             raise answer
     check_fit(blocks)
 
-    dispatcher, arrays = group._membership.dispatcher, list(buffers.values())
-    if all(not array.on_device and travels_as_is(array.dtype) for array in arrays):
-        return _CompiledHaloPlan(group, dispatcher, _CompiledHalo(endpoint, block, arrays, u))
-    return Plan(group, dispatcher, _StagedHalo(endpoint, block, arrays, u))
+    borders = _find_borders(block, group.rank, arrays)
+    trays = _share_trays(group, blocks, borders)
+    dispatcher = group._membership.dispatcher
+    if as_is:
+        call = _CompiledHalo(endpoint, arrays, u, borders, trays)
+        return _CompiledHaloPlan(group, dispatcher, call)
+    return Plan(group, dispatcher, _StagedHalo(endpoint, arrays, u, borders))
 
 
 def _describe_fields(u: Any) -> dict[str, Buffer]:
@@ -85,19 +92,37 @@ class _Border(NamedTuple):
         return sum(round_up(edge.nbytes, ALIGNMENT) for edge in self.edges)
 
 
+def _find_borders(block: Block, rank: int, fields: Sequence[Buffer]) -> list[_Border]:
+    halo = block.halo
+    borders = []
+    for peer, directions in halo.neighbours(block.mesh, rank).items():
+        edges = [_cut(f, halo.edge(f.shape, way)) for f in fields for way in directions]
+        ghosts = [_cut(f, halo.ghosts(f.shape, way)) for f in fields for way in directions[::-1]]
+        borders.append(_Border(peer, _not_empty(edges), _not_empty(ghosts)))
+    return [border for border in borders if border.edges]
+
+
+def _share_trays(
+    group: ProcessGroup, blocks: Sequence[Block], borders: Sequence[_Border]
+) -> dict[int, Trays]:
+    """Return the trays for each neighbour that can be served through shared memory. Collective."""
+    endpoint, node = group._membership.endpoint, group._membership.topology.local
+    if not endpoint.links.shared_memory:
+        return {}
+    able = {rank for rank in node.ranks if blocks[rank].is_copied_as_is}
+    partners = able - {group.rank} if group.rank in able else set()
+    lengths = {border.peer: border.nbytes for border in borders if border.peer in partners}
+    return share_trays(endpoint.comm, node, lengths)
+
+
 class _HaloCall(Call):
-    def __init__(self, endpoint: Endpoint, block: Block, fields: Sequence[Buffer], u: Any) -> None:
+    def __init__(
+        self, endpoint: Endpoint, fields: Sequence[Buffer], u: Any, borders: Sequence[_Border]
+    ) -> None:
+        """Those of `borders` that are with other ranks are crossed by messages."""
         super().__init__(fields, lambda: u)
         self.endpoint = endpoint
-        self._borders = []
-        for peer, directions in block.halo.neighbours(block.mesh, endpoint.host.rank).items():
-            edges = [_cut(f, block.halo.edge(f.shape, d)) for f in fields for d in directions]
-            ghosts = [
-                _cut(f, block.halo.ghosts(f.shape, d)) for f in fields for d in directions[::-1]
-            ]
-            border = _Border(peer, _not_empty(edges), _not_empty(ghosts))
-            if border.edges:
-                self._borders.append(border)
+        self._borders = borders
         self._sends_from_device = fields[0].on_device and endpoint.links.cuda_aware
         self._swaps = {
             border.peer: Swap(endpoint, border.peer, border.nbytes, self._sends_from_device)
@@ -107,13 +132,9 @@ class _HaloCall(Call):
         made_in = endpoint.host.state.fingerprint.number
         self._detail = detail_of("halo", made_in)
         self._signature = signature.with_counts(SIGNATURE, self._detail)
-        name = f"the halo plan that was made in call {made_in}"
-        self._exchange = NeighbourCall(endpoint, list(self._swaps.values()), name)
+        self._name = f"the halo plan that was made in call {made_in}"
+        self._exchange = NeighbourCall(endpoint, list(self._swaps.values()), self._name)
         self._sent_bytes = sum(swap.outgoing.nbytes for swap in self._swaps.values())
-        self._prepare()
-
-    def _prepare(self) -> None:
-        """Work out whatever is the same in every run."""
 
     def _take_number(self) -> None:
         self.endpoint.host.begin_elsewhere(self._signature, 0, self._detail, self._sent_bytes)
@@ -122,36 +143,90 @@ class _HaloCall(Call):
 class _CompiledHalo(_HaloCall):
     """Host fields whose bytes can be copied as they are."""
 
-    def _prepare(self) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        fields: Sequence[Buffer],
+        u: Any,
+        borders: Sequence[_Border],
+        trays: dict[int, Trays],
+    ) -> None:
+        near = [border for border in borders if border.peer in (endpoint.host.rank, *trays)]
+        near_peers = {border.peer for border in near}
+        super().__init__(endpoint, fields, u, [b for b in borders if b.peer not in near_peers])
+        self._sent_bytes += sum(border.nbytes for border in near if border.peer in trays)
+        turns = [_copies_in_turn(turn, near, trays) for turn in range(TURNS)]
+        self._service = TrayService(endpoint.host, trays, turns, self._name)
+
         packing: Pairs = []
         unpacking: Pairs = []
         for border in self._borders:
-            if border.peer not in self._swaps:
-                packing += zip(border.ghosts, border.edges, strict=True)
-                continue
-            source, packed = self._message(border.edges, border.nbytes)
-            target, landed = self._message(border.ghosts, border.nbytes)
+            source, packed = _new_message(border.edges, border.nbytes)
+            target, landed = _new_message(border.ghosts, border.nbytes)
             packing += zip(packed, border.edges, strict=False)
             unpacking += zip(border.ghosts, landed, strict=False)
             self._swaps[border.peer].aim(source, target)
-        self._packing = StridedCopies(packing, in_order_of="source")
-        self._unpacking = StridedCopies(unpacking, in_order_of="target")
-
-    @staticmethod
-    def _message(pieces: Sequence[Buffer], nbytes: int) -> tuple[int, list[Buffer]]:
-        """Return its address, and the pieces' places in it, unless it needs no copy."""
-        if len(pieces) == 1 and pieces[0].is_plain:
-            return pieces[0].address, []
-        memory = host_buffer(np.zeros(nbytes, BYTE))
-        return memory.address, _places_in(memory, pieces)
+        self._packing, self._unpacking = _compile(packing, unpacking)
 
     def job(self, stays: bool = False) -> Job:
         self._take_number()
-        self._packing.run()
-        self._exchange.begin(stays)
-        yield self._exchange
-        self._unpacking.run()
+        # Nothing is waited for until both the trays and the messages are on their way.
+        is_served = self._service.try_once()
+        if self._swaps:
+            self._packing.run()
+            self._exchange.begin(stays)
+            yield self._exchange
+            self._unpacking.run()
+        yield from self._rest_of_job(is_served)
+
+    def _rest_of_job(self, is_served: bool) -> Job:
+        if not is_served:
+            yield self._service
         self.endpoint.host.end_elsewhere()
+
+    def run(self) -> None:
+        """Bypass the queue if it is empty, and there are no messages."""
+        endpoint = self.endpoint
+        endpoint.check_usable()
+        if self._swaps or not endpoint.queues.is_idle():
+            endpoint.run(self.job(stays=True))
+            return
+        try:
+            self._take_number()
+            if self._service.try_unqueued():
+                endpoint.host.end_elsewhere()
+                return
+            rest = endpoint.queues.add(self._rest_of_job(is_served=False))
+        except BaseException as error:
+            endpoint.queues.fail(error, is_reported=True)  # the call is half made
+            raise
+        endpoint.queues.wait(rest)
+
+
+def _copies_in_turn(
+    turn: int, borders: Sequence[_Border], trays: dict[int, Trays]
+) -> tuple[StridedCopies, StridedCopies]:
+    packing: Pairs = []
+    unpacking: Pairs = []
+    for peer, edges, ghosts in borders:
+        if peer in trays:
+            packing += zip(_places_in(trays[peer].ours.tray(turn), edges), edges, strict=True)
+            unpacking += zip(ghosts, _places_in(trays[peer].theirs.tray(turn), ghosts), strict=True)
+        else:  # this rank is its own neighbour
+            packing += zip(ghosts, edges, strict=True)
+    return _compile(packing, unpacking)
+
+
+def _compile(packing: Pairs, unpacking: Pairs) -> tuple[StridedCopies, StridedCopies]:
+    return StridedCopies(packing, "source"), StridedCopies(unpacking, "target")
+
+
+def _new_message(pieces: Sequence[Buffer], nbytes: int) -> tuple[int, list[Buffer]]:
+    """Return its address, and the pieces' places in it, unless it needs no copy."""
+    if len(pieces) == 1 and pieces[0].is_plain:
+        return pieces[0].address, []
+    memory = host_buffer(np.zeros(nbytes, BYTE))
+    return memory.address, _places_in(memory, pieces)
 
 
 class _StagedHalo(_HaloCall):
@@ -199,10 +274,8 @@ class _CompiledHaloPlan(Plan):
     _call: _CompiledHalo
 
     def run(self) -> Any:
-        call = self._call
-        call.endpoint.check_usable()
-        call.endpoint.run(call.job(stays=True))
-        return call.result()
+        self._call.run()
+        return self._call.result()
 
 
 def _cut(field: Buffer, box: Box) -> Buffer:

@@ -75,6 +75,7 @@ class Block(NamedTuple):
     mesh: Shape
     halo: Halo
     fields: list[Field]
+    is_copied_as_is: bool  # on the host, with no element to convert
 
     def shared_facts(self) -> dict[str, object]:
         return {

@@ -18,12 +18,19 @@ def two_plans(world, **settings):
 @in_job(2, check=assert_finished)
 def test_ranks_that_run_different_calls_or_none_get_errors_and_no_ghosts():
     world = hpccoll.init()
-    _, fields, plans = two_plans(world)
+    for shared_memory in (True, False):
+        _, fields, plans = two_plans(world, shared_memory=shared_memory)
+        with pytest.raises(MismatchError, match="disagree about call"):
+            plans[world.rank].run()
+        assert np.all(np.equal(fields, world.rank))
+        with pytest.raises(hpccoll.GroupBrokenError):
+            plans[0].run()
+
+    group, fields, plans = two_plans(world)
+    group.broadcast(np.ones(1), root=world.rank)  # two roots, which only send
     with pytest.raises(MismatchError, match="disagree about call"):
-        plans[world.rank].run()
-    assert np.all(np.equal(fields, world.rank))
-    with pytest.raises(hpccoll.GroupBrokenError):
         plans[0].run()
+    assert np.all(np.equal(fields, world.rank))
 
     group, fields, plans = two_plans(world)
     with pytest.raises((MismatchError, hpccoll.GroupBrokenError), match="disagree"):

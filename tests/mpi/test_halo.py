@@ -86,6 +86,16 @@ def test_faces_longer_than_a_pipe(group, periodic):
             assert_array_equal(plan.start().wait() if starts else plan.run(), after)
 
 
+def test_every_run_brings_that_runs_values(group):
+    with Mesh(group, {"y": -1, "x": -1}) as mesh:
+        before, after = torus_case(mesh, group.rank)
+        u = before.copy()
+        plan = mesh.halo(u, periodic=True)
+        for run in range(200):
+            u[...] = before + run
+            assert np.array_equal(plan.run(), after + run)
+
+
 def test_settings_by_name_and_a_torch_parameter(world, plane):
     torch = pytest.importorskip("torch")
     whole = np.random.default_rng(0).random((14, 13))
