@@ -9,6 +9,7 @@ ARRAY_F_CONTIGUOUS = 0x2
 OBJECT_HEADER_BYTES = 2 * WORD_BYTES  # a float's or a NumPy scalar's value follows it
 NUMBER_BYTES = 3 * WORD_BYTES  # a `Parcel` up to the end of the widest number
 PARCEL_BYTES = 80  # as much as travels inside a shared-memory cell
+SCRATCH_BYTES = 256 * 1024
 NOT_A_NUMBER = -1  # in place of a kind
 
 
@@ -70,6 +71,7 @@ class Takeover(ctypes.Structure):
     element_count: int
     sent: int  # a Region to work in
     received: int  # another
+    scratch: int  # for the input of an `Alltoall` in place
 
 
 @struct

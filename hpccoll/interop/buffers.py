@@ -13,7 +13,7 @@ from hpccoll.engine import takeover_layout
 from hpccoll.engine.assembler import HostProgram
 from hpccoll.engine.layout import Status
 from hpccoll.engine.shortcuts import Arguments
-from hpccoll.engine.takeover_layout import Method, Region, Takeover
+from hpccoll.engine.takeover_layout import SCRATCH_BYTES, Method, Region, Takeover
 from hpccoll.errors import GroupBrokenError
 from hpccoll.group.membership import Membership
 from hpccoll.group.planner import meeting
@@ -52,6 +52,7 @@ class Buffers:
         self.rank, self.size = endpoint.host.rank, endpoint.host.size
         self._group = group
         self._regions = Region(), Region()
+        self._scratch = np.empty(SCRATCH_BYTES, np.uint8)
         self._takeover = Takeover(
             entry=ctypes.addressof(endpoint.shortcuts.entry),
             rank=self.rank,
@@ -63,6 +64,7 @@ class Buffers:
             element_count=len(ELEMENT_TABLE),
             sent=ctypes.addressof(self._regions[0]),
             received=ctypes.addressof(self._regions[1]),
+            scratch=self._scratch.ctypes.data,
         )
         self.enter = endpoint.shortcuts.builtin("takeover", "take_over", self._takeover)
         self._in_use: BufferCall | None = None
@@ -71,7 +73,7 @@ class Buffers:
         """Make the checks that only MPI can, such as whether a datatype has been committed."""
         with contextlib.suppress(MPI.Exception, OverflowError):
             for message in call.messages:
-                if not message.is_dense:
+                if not (message.is_dense and message.datatype.is_predefined):
                     self.endpoint.comm.Send_init(message.spec(), self.rank, PACKING_TAG).Free()
             return not is_refused_alias(call, self.rank)
         return False

@@ -4,7 +4,6 @@ No rank may decide alone. So a call is passed on only for what MPI requires all 
 or because it is invalid, and then MPI raises before it sends anything.
 """
 
-import operator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -65,7 +64,10 @@ def examine(
 
 
 def check_root(root: Any, size: int) -> int:
-    number = operator.index(root)
+    """mpi4py takes as a root whatever number converts to an int."""
+    if not (hasattr(root, "__int__") or hasattr(root, "__index__")):
+        raise TypeError("the root is not a number")
+    number = int(root)
     if not 0 <= number < size:
         raise ValueError("the root is out of range")
     return number

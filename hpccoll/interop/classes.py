@@ -34,9 +34,12 @@ def accelerated(comm: Comm) -> Comm:
     if isinstance(comm, Accelerated):
         return comm
     original: Any = type(comm)
-    # The constructor of a program's own subclass may take anything.
-    builtin: Any = next(base for base in original.__mro__ if base.__module__ == MPI.__name__)
-    alias = builtin.__new__(_subclass_of(original), comm)
+    subclass = _subclass_of(original)
+    # The constructor of a program's own subclass may take anything, so mpi4py's is called.
+    builtin: Any = subclass
+    while getattr(MPI, builtin.__name__, None) is not builtin:
+        builtin = builtin.__base__
+    alias = builtin.__new__(subclass, comm)
     vars(alias).update(getattr(comm, "__dict__", {}))
     return cast(Comm, alias)
 

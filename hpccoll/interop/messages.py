@@ -42,11 +42,18 @@ class Message(NamedTuple):
 
 
 def is_in_place(sendbuf: object) -> bool:
+    """`IN_PLACE` is also a buffer, so it may be given with a datatype, which is then ignored."""
+    if isinstance(sendbuf, list | tuple) and sendbuf and sendbuf[0] is MPI.IN_PLACE:
+        _, count, displacement, datatype = _fields(sendbuf)
+        read([b"", count, displacement, datatype], must_write=False)
+        return True
     return sendbuf is MPI.IN_PLACE or sendbuf is None
 
 
 def read(spec: Any, *, must_write: bool, blocks: int = 1) -> Message:
     owner, count, displacement, datatype = _fields(spec)
+    if owner is MPI.IN_PLACE:
+        raise ValueError("this buffer cannot be in place")
     address, length, on_device = 0, 0, False
     if owner is not None and owner is not MPI.BOTTOM:
         memory = MPI.buffer.frombuffer(owner, readonly=not must_write)
@@ -94,8 +101,8 @@ def _fields(spec: Any) -> tuple[Any, Any, Any, Any]:
 
 def _element_of(owner: Any, needs_code: bool) -> tuple[str, bool]:
     """Return the type code of `owner`'s elements, and whether they are on a device."""
-    if isinstance(owner, np.ndarray) and not needs_code:
-        return "", False  # some dtypes have no code
+    if isinstance(owner, np.ndarray):  # some dtypes have no code
+        return owner.data.format.lstrip(NATIVE_ORDER) if needs_code else "", False
     try:
         return memoryview(owner).format.lstrip(NATIVE_ORDER), False
     except (BufferError, TypeError, ValueError):

@@ -22,10 +22,11 @@ from hpccoll.engine.compiled.entry import (
     run,
     shortcut_at,
 )
-from hpccoll.engine.compiled.machine import accessor, c_function, compiled, two_stack_words
+from hpccoll.engine.compiled.machine import accessor, c_function, compiled, copy, two_stack_words
 from hpccoll.engine.entry_layout import ARRAY_ALIGNED, ARRAY_C_CONTIGUOUS, ARRAY_WRITEABLE
 from hpccoll.engine.takeover_layout import (
     ARRAY_F_CONTIGUOUS,
+    SCRATCH_BYTES,
     Method,
     Region,
     Takeover,
@@ -37,9 +38,10 @@ REDUCE = Method.Reduce.value
 BCAST = Method.Bcast.value
 ALLGATHER = Method.Allgather.value
 ALLTOALL = Method.Alltoall.value
+BARRIER = Method.Barrier.value
 CONTIGUOUS = ARRAY_C_CONTIGUOUS | ARRAY_F_CONTIGUOUS
 UNKNOWN = -1
-WITH_DATATYPE, WITH_COUNT = 2, 3  # lengths of a buffer's list
+NO_LIST, WITH_DATATYPE, WITH_COUNT = -1, 2, 3  # lengths of a buffer's list
 
 arguments_at = accessor(TakeoverArguments)
 element_at = accessor(takeover_layout.Element)
@@ -82,19 +84,32 @@ def item_of(takeover: Takeover, items: int, index: int) -> int:
 
 
 @compiled
+def length_of(takeover: Takeover, given: int) -> int:
+    kind = array_at(given).type
+    if kind == takeover.list:
+        return list_size(given)
+    return tuple_size(given) if kind == takeover.tuple else NO_LIST
+
+
+@compiled
+def is_in_place(takeover: Takeover, sendbuf: int) -> bool:
+    if length_of(takeover, sendbuf) == WITH_DATATYPE:
+        if find_element(takeover, item_of(takeover, sendbuf, 1), UNKNOWN) == UNKNOWN:
+            return False
+        return item_of(takeover, sendbuf, 0) == takeover.in_place
+    return sendbuf == takeover.in_place
+
+
+@compiled
 def read(takeover: Takeover, given: int, must_write: bool, blocks: int, region: Region) -> bool:
     """Fill in `region`, whose length is that of one of the `blocks`."""
-    kind = array_at(given).type
-    length = 0
-    array = given
-    if kind == takeover.list or kind == takeover.tuple:
-        length = list_size(given) if kind == takeover.list else tuple_size(given)
-        if length != WITH_DATATYPE and length != WITH_COUNT:
-            return False
-        array = item_of(takeover, given, 0)
+    length = length_of(takeover, given)
+    if length not in (NO_LIST, WITH_DATATYPE, WITH_COUNT):
+        return False
+    array = given if length == NO_LIST else item_of(takeover, given, 0)
     if not read_array(takeover, array, must_write, region):
         return False
-    if length != 0:
+    if length != NO_LIST:
         region.element = find_element(takeover, item_of(takeover, given, length - 1), UNKNOWN)
         if region.element == UNKNOWN:
             return False
@@ -121,11 +136,16 @@ def read_both(takeover: Takeover, method: int, sendbuf: int, recvbuf: int) -> bo
     received_blocks = 1 if is_reduction else takeover.size
     if not read(takeover, recvbuf, True, received_blocks, received):
         return False
-    if sendbuf == takeover.in_place:
+    if is_in_place(takeover, sendbuf):
         sent.address = received.address + (0 if is_reduction else takeover.rank * received.nbytes)
         sent.nbytes = received.nbytes
         sent.element = received.element
-        return method != ALLTOALL
+        if method == ALLTOALL:
+            if takeover.size * received.nbytes > SCRATCH_BYTES:
+                return False
+            sent.address = takeover.scratch
+            copy(sent.address, received.address, takeover.size * received.nbytes)
+        return True
     if not read(takeover, sendbuf, False, sent_blocks, sent) or sent.nbytes != received.nbytes:
         return False
     if is_reduction and sent.element != received.element:
@@ -148,7 +168,7 @@ def try_call(takeover: Takeover, given: TakeoverArguments) -> int:
         if not read(takeover, given.sendbuf, method == BCAST and not is_root, 1, sent):
             return DECLINED
         received.address = sent.address
-    elif method > ALLTOALL:
+    elif method == BARRIER:
         sent.address = received.address = sent.nbytes = 0
     elif not read_both(takeover, method, given.sendbuf, given.recvbuf):
         return DECLINED
