@@ -36,7 +36,7 @@ def accelerated(comm: Comm) -> Comm:
     original: Any = type(comm)
     subclass = _subclass_of(original)
     # The constructor of a program's own subclass may take anything, so mpi4py's is called.
-    builtin: Any = subclass
+    builtin = cast(Any, subclass)
     while getattr(MPI, builtin.__name__, None) is not builtin:
         builtin = builtin.__base__
     alias = builtin.__new__(subclass, comm)

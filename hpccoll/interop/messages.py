@@ -7,8 +7,9 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.dtypes import named
 
+DLPACK_CPU = 1
 NATIVE_ORDER = "@<" if np.little_endian else "@>!"
 
 
@@ -106,8 +107,16 @@ def _element_of(owner: Any, needs_code: bool) -> tuple[str, bool]:
     try:
         return memoryview(owner).format.lstrip(NATIVE_ORDER), False
     except (BufferError, TypeError, ValueError):
-        buffer = describe(owner, "the buffer")
-        return buffer.dtype.char, buffer.on_device
+        pass
+    if interface := getattr(owner, "__cuda_array_interface__", None):
+        return np.dtype(interface["typestr"]).char if needs_code else "", True
+    device_type, _ = owner.__dlpack_device__()
+    on_device = device_type != DLPACK_CPU
+    if not needs_code:
+        return "", on_device
+    if on_device:  # NumPy cannot import it, but libraries name their dtypes as NumPy does
+        return named(str(owner.dtype).rpartition(".")[-1]).char, True
+    return np.from_dlpack(owner).dtype.char, False
 
 
 def _is_dense(datatype: MPI.Datatype) -> bool:
