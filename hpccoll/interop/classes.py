@@ -36,12 +36,14 @@ def accelerated(comm: Comm) -> Comm:
     original: Any = type(comm)
     subclass = _subclass_of(original)
     # The constructor of a program's own subclass may take anything, so mpi4py's is called.
-    builtin = cast(Any, subclass)
-    while getattr(MPI, builtin.__name__, None) is not builtin:
-        builtin = builtin.__base__
-    alias = builtin.__new__(subclass, comm)
+    alias = _mpi4py_base(subclass).__new__(subclass, comm)
     vars(alias).update(getattr(comm, "__dict__", {}))
     return cast(Comm, alias)
+
+
+def _mpi4py_base(kind: Any) -> Any:
+    is_mpi4pys = getattr(MPI, kind.__name__, None) is kind
+    return kind if is_mpi4pys else _mpi4py_base(kind.__base__)
 
 
 @functools.cache
