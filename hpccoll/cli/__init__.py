@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import pkgutil
+import sys
 from collections.abc import Sequence
 
 import hpccoll
@@ -12,9 +13,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hpccoll", description=hpccoll.__doc__)
     parser.add_argument("--version", action="version", version=f"hpccoll {hpccoll.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in pkgutil.iter_modules(__path__, prefix=f"{__name__}."):
-        if module.ispkg:
-            importlib.import_module(f"{module.name}.options").add_command(commands)
+    for name in _subcommands_to_load(sys.argv[1:] if argv is None else argv):
+        importlib.import_module(f"{__name__}.{name}.options").add_command(commands)
     arguments = parser.parse_args(argv)
     status: int = arguments.command(arguments)
     return status
+
+
+def _subcommands_to_load(argv: Sequence[str]) -> list[str]:
+    """Only the one named, if any: `run` must not import NumPy ahead of its program."""
+    names = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+    return [argv[0]] if argv and argv[0] in names else names

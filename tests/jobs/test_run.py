@@ -1,0 +1,193 @@
+"""`hpccoll run`, compared with `python` itself."""
+
+import py_compile
+import re
+import sys
+import textwrap
+import zipapp
+
+import pytest
+
+from support import launch
+
+RUN = ("-m", "hpccoll", "run")
+EXAMPLE = launch.TESTS.parent / "examples" / "plain_mpi4py.py"
+OUR_OWN_FLAGS = ["--report", "-m", "-h", "--", "--version", "--rep", "two words", ""]
+SELF_PORTRAIT = """
+    import atexit, multiprocessing, pickle, sys
+
+    class Point:
+        x: int = 3
+
+    def square(point):
+        return point.x**2
+
+    def portrait():
+        import __main__
+        print(sys.argv, sys.path, __main__.Point is Point)
+        print(type(pickle.loads(pickle.dumps(Point()))))
+
+    if __name__ == "__main__":
+        print(sorted(globals()), __file__, __package__, __spec__ and __spec__.name)
+        print(type(__loader__), Point.__annotations__, "mpi4py" in sys.modules)
+        if __spec__ is None and __file__.endswith(".py"):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.map(square, [Point()]))
+        portrait()
+        atexit.register(portrait)
+"""
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write_program(source, name="program.py"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+        return name
+
+    return write_program
+
+
+def python(*arguments):
+    return launch.run([sys.executable, *arguments])
+
+
+@pytest.mark.parametrize(
+    "command", ["app/__main__.py", "link.py", "-m app", "app", "app.pyz", "compiled.pyc"]
+)
+def test_the_program_sees_what_it_would_under_python(write, tmp_path, command):
+    script = write(SELF_PORTRAIT, "app/__main__.py")
+    (tmp_path / "link.py").symlink_to(script)
+    zipapp.create_archive("app")
+    py_compile.compile(script, "compiled.pyc")
+    expected = python(*command.split(), *OUR_OWN_FLAGS)
+    assert expected.status == 0, expected
+    assert python(*RUN, *command.split(), *OUR_OWN_FLAGS) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "command"),
+    [
+        ("def f(): raise KeyError(1)\nf()", "program.py"),
+        ("def f(): raise KeyError(1)\nf()", "-m program"),
+        ("def f(:", "program.py"),
+        ("raise SystemExit(3)", "program.py"),
+        ("raise SystemExit('why')", "program.py"),
+        ("raise KeyboardInterrupt", "program.py"),
+        ("import sys\nsys.excepthook = lambda *e: print(e[2].tb_lineno)\n1 / 0", "program.py"),
+        ("", "-m no_such_module"),
+    ],
+)
+def test_a_lone_program_fails_as_under_python(write, source, command):
+    write(source)
+    expected = python(*command.split())
+    assert expected.status != 0
+    assert python(*RUN, *command.split()) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [(["absent.py"], "cannot open 'absent.py'"), (["-m"], "name a script")]
+)
+def test_a_bad_command_line_is_explained(words, cause):
+    job = python(*RUN, *words)
+    assert job.status == 2
+    assert cause in job.stderr
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        pytest.param("", marks=pytest.mark.xfail(strict=True, reason="hpccoll imports it")),
+        pytest.param(
+            "from mpi4py import MPI",
+            marks=pytest.mark.xfail(strict=True, reason="accelerate() imports it"),
+        ),
+    ],
+)
+def test_the_program_is_the_first_to_import_numpy(write, start):
+    program = write(f"{start}\nimport sys; print('numpy' in sys.modules)")
+    assert python(*RUN, program).stdout == "False\n"
+
+
+@pytest.mark.parametrize(
+    "first_import",
+    [
+        "from mpi4py.MPI import COMM_WORLD",
+        "import importlib.util; importlib.util.find_spec('mpi4py.MPI')\n"
+        "COMM_WORLD = importlib.import_module('mpi4py.MPI').COMM_WORLD",
+        "import hpccoll; assert hpccoll.init().all_reduce(1) == 2\n"
+        "import mpi4py.MPI; COMM_WORLD = mpi4py.MPI.COMM_WORLD",
+    ],
+    ids=["from", "importlib", "by hpccoll"],
+)
+def test_any_first_import_gets_the_accelerated_world(write, first_import):
+    checks = """
+        import pickle
+        from mpi4py import MPI
+        assert COMM_WORLD is MPI.COMM_WORLD and type(COMM_WORLD) is not MPI.Intracomm
+        assert pickle.loads(pickle.dumps(COMM_WORLD)) is COMM_WORLD
+        assert COMM_WORLD.allreduce(1) == 2
+    """
+    job = launch.mpiexec(2, *RUN, write(first_import + textwrap.dedent(checks)))
+    assert job == (0, "", "")
+
+
+@pytest.mark.xfail(strict=True, reason="accelerate() asks for the sizes of datatypes before Init")
+def test_the_program_starts_and_finalizes_mpi_in_its_own_way(write):
+    program = """
+        import mpi4py
+        mpi4py.rc(initialize=False, finalize=False)
+        from mpi4py.MPI import COMM_WORLD
+        from mpi4py import MPI
+        assert not MPI.Is_initialized()
+        MPI.Init_thread(MPI.THREAD_FUNNELED)
+        assert all(COMM_WORLD.allreduce(step) == 2 * step for step in range(2000))
+        MPI.Finalize()
+    """
+    job = launch.mpiexec(2, *RUN, "--report", write(program))
+    assert (job.status, job.stdout) == (0, ""), job
+    assert job.stderr.count("hpccoll") == 1, job
+    assert re.search(r"allreduce: \d+ taken over", job.stderr), job
+
+
+def test_the_thread_level_is_the_programs(write):
+    program = """
+        import mpi4py
+        mpi4py.rc.threads = False
+        from mpi4py import MPI
+        assert MPI.Query_thread() == MPI.THREAD_SINGLE
+    """
+    assert python(*RUN, write(program)) == (0, "", "")
+
+
+@pytest.mark.parametrize(("failure", "status"), [("1 / 0", 1), ("raise SystemExit(7)", 7)])
+def test_a_failing_rank_ends_the_job(write, tmp_path, failure, status):
+    program = f"""
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 1:
+            log = open("log", "w")
+            log.write("never closed")
+            {failure}
+        MPI.COMM_WORLD.recv(source=1)
+    """
+    job = launch.mpiexec(2, *RUN, write(program))
+    assert job.status == status, job
+    assert "hpccoll: rank 1 failed" in job.stderr
+    assert ("ZeroDivisionError" in job.stderr) == (status == 1)
+    assert (tmp_path / "log").read_text() == "never closed"
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_the_example_prints_the_same(ranks):
+    assert "hpccoll" not in EXAMPLE.read_text()
+    example = (EXAMPLE, "--points", "17")
+    expected = launch.mpiexec(ranks, *example)
+    assert "converged" in expected.stdout, expected
+    job = launch.mpiexec(ranks, *RUN, "--report", *example)
+    assert (job.status, job.stdout) == (0, expected.stdout), job
+    for method in ("Allreduce", "allreduce", "Reduce"):
+        assert len(re.findall(rf"{method}: \d+ taken over", job.stderr)) == 1, job
+    assert "Bcast: 1 passed on to MPI (" in job.stderr
