@@ -10,8 +10,9 @@ from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, host_buffer
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.operation import Job
+from hpccoll.group import exact_on_gpu
 from hpccoll.group.call import Launcher
-from hpccoll.group.dispatch import Dispatcher
+from hpccoll.group.dispatch import Dispatcher, numpy_view
 from hpccoll.group.elementwise import Elementwise
 from hpccoll.group.memo import Memo
 from hpccoll.group.request import Request
@@ -42,12 +43,14 @@ class ExactTotal:
     def run(self, x: Any, y: Any) -> float:
         accumulator, endpoint = self._accumulator, self._endpoint
         words = accumulator.tally
+        x_view = x if type(x) is np.ndarray else numpy_view(x)
+        y_view = x_view if y is x else y if type(y) is np.ndarray else numpy_view(y)
         # An unfinished call may yet write these arrays, so then this one queues behind it.
-        is_lean = type(x) is type(y) is np.ndarray and endpoint.queues.is_idle()
-        if is_lean and (terms := self._known.get(_layout(x, y))):
-            address = x.ctypes.data
+        is_lean = x_view is not None and y_view is not None and endpoint.queues.is_idle()
+        if is_lean and (terms := self._known.get(_layout(x_view, y_view))):
+            address = x_view.ctypes.data
             accumulator.clear()
-            accumulator.add(terms, address, address if y is x else y.ctypes.data)
+            accumulator.add(terms, address, address if y is x else y_view.ctypes.data)
             if not (self._launcher and self._launch(self._launcher, words, words)):
                 endpoint.run(self._all_reduce.job())
         else:
@@ -68,20 +71,27 @@ class ExactTotal:
 
     def _job(self, operands: list[Buffer]) -> Job:
         formats = tuple(map(_format, operands, self._names))
-        x, y = operands[0], operands[-1]
-        if x.on_device:
-            raise TypeError("x must be a host array")
-        key = _layout(x, y)
-        terms = self._known.get(key)
-        if terms is None:
-            terms = self._known[key] = Terms(formats, walk.plan(x.shape, x.strides, y.strides))
+        if operands[0].on_device:
+            fill = exact_on_gpu.fill(
+                self._endpoint.comm, self._accumulator.tally, formats, operands
+            )
+        else:
+            fill = self._fill_on_host(formats, operands[0], operands[-1])
 
         def steps() -> Job:
-            self._accumulator.clear()
-            self._accumulator.add(terms, x.address, y.address)
+            yield from fill
             yield from self._all_reduce.job()
 
         return steps()
+
+    def _fill_on_host(self, formats: tuple[Format, ...], x: Buffer, y: Buffer) -> Job:
+        terms = self._known.get(_layout(x, y))
+        if terms is None:
+            route = walk.plan(x.shape, x.strides, y.strides)
+            terms = self._known[_layout(x, y)] = Terms(formats, route)
+        self._accumulator.clear()
+        self._accumulator.add(terms, x.address, y.address)
+        yield from ()
 
 
 def _layout(x: Any, y: Any) -> Hashable:

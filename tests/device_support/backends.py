@@ -7,6 +7,7 @@ import numpy as np
 
 from device_support.stand_in import CALLERS_STREAM, StandInArray, StandInRuntime
 from hpccoll.engine.cuda import runtime
+from hpccoll_kernels.exact import cuda as exact_launch
 
 IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 SLOW_KERNEL_CYCLES = 200_000_000  # about a tenth of a second
@@ -19,6 +20,15 @@ class SimulatedGpu:
         simulator.install()
         self.runtime = StandInRuntime()
         runtime.load = lambda: self.runtime
+
+        def queueing_launcher(formats):
+            def launch(threads, stream, arguments):
+                run = simulator.exact_launcher(formats)
+                self.runtime.enqueue(stream, "kernel", lambda: run(threads, stream, arguments))
+
+            return launch
+
+        exact_launch.launcher = queueing_launcher
 
     def put(self, array):
         return StandInArray(self.runtime.adopt(array.copy()))

@@ -8,6 +8,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from hpccoll_kernels.exact import cuda, tally, walk
+from hpccoll_kernels.exact.formats import format_of
+
 FLOATS = [np.dtype(name) for name in ("float16", ml_dtypes.bfloat16, "float32", "float64")]
 INTEGERS = [np.dtype(code) for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]]
 LARGEST, TINY, INF, NAN = sys.float_info.max, math.ulp(0.0), math.inf, math.nan
@@ -89,6 +92,17 @@ LAYOUTS = {
     "one element": lambda a: a[1, 2, 3, 1, ...],
     "empty": lambda a: a[:, :0],
 }
+
+
+def total_on_gpu(arrays, addresses, words, words_address, stream=0):
+    """Run the CUDA kernel on copies at `addresses`. `words()` reads the tally, at first zeros."""
+    formats = tuple(format_of(array.dtype) for array in arrays)
+    route = walk.plan(arrays[0].shape, arrays[0].strides, arrays[-1].strides)
+    for corner in route.corners(addresses[0], addresses[-1]):
+        cuda.add_box(formats, route.box, words_address, *corner, stream)
+    result = words()
+    tally.carry(result)
+    return tally.rounded(result, len(arrays))
 
 
 class ExactChecks:

@@ -9,6 +9,8 @@ from cuda.pathfinder import find_nvidia_binary_utility
 
 from hpccoll_kernels.cuda import compiler
 from hpccoll_kernels.cuda.launch import CAPACITIES
+from hpccoll_kernels.exact import cuda_kernels as exact_kernels
+from hpccoll_kernels.exact.formats import format_of
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.rows import arithmetic, cuda_kernels
 from hpccoll_kernels.user_op import UserOp
@@ -95,3 +97,20 @@ def test_a_users_op(dtype):
     ptx = compiler.compile_ptx(Reduction.of(op, *[np.dtype(dtype)] * 2), 2, (9, 0), "kernel")
     check_wide_accesses(ptx)
     assert compiler.assemble(ptx, (9, 0)).startswith(b"\x7fELF")
+
+
+def check_exact_kernel(*dtypes):
+    formats = tuple(format_of(np.dtype(dtype)) for dtype in dtypes)
+    ptx = exact_kernels.compile_ptx(formats, OLDEST_CAPABILITY, "kernel")
+    assert re.search(r"(atom|red)\.global\.add\.u64", ptx)
+    assert not re.search(r"\.f(16|32|64)", ptx)
+    assert compiler.assemble(ptx, (9, 0)).startswith(b"\x7fELF")
+
+
+def test_exact_dot():
+    check_exact_kernel("float64", "float64")
+
+
+@pytest.mark.parametrize("dtypes", ["f8", "f2", "?", "u8", "u8 f4"])
+def test_exact_kernels_exhaustively(dtypes):
+    check_exact_kernel(*dtypes.split())

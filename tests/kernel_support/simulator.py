@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import operator
+import sys
 import threading
 
 import numpy as np
@@ -12,6 +13,8 @@ from numba import config, cuda
 from hpccoll_kernels.cuda import kernel, launch
 from hpccoll_kernels.cuda.intrinsics import WARP_THREADS
 from hpccoll_kernels.cuda.packs import ACCESS_BYTES, Packing
+from hpccoll_kernels.exact import cuda as exact_launch
+from hpccoll_kernels.exact import cuda_kernels as exact_kernels
 from hpccoll_kernels.rows import cuda as row_launch
 from hpccoll_kernels.rows import cuda_kernels as row_kernels
 from hpccoll_kernels.rows.steps import RowSteps
@@ -27,11 +30,12 @@ _one_kernel_at_a_time = threading.Lock()  # the simulator keeps its state in glo
 
 
 def install():
-    """Make the reduction and row kernels work at once, on host addresses, ignoring the stream."""
+    """Make all the kernels work at once, on host addresses, ignoring the stream."""
     if not config.ENABLE_CUDASIM:
         raise RuntimeError("set NUMBA_ENABLE_CUDASIM=1 before Numba is imported")
     launch.runtime = SimulatedRuntime
     row_launch.launcher = _row_launcher
+    exact_launch.launcher = exact_launcher
 
 
 class SimulatedRuntime:
@@ -161,3 +165,30 @@ def _row_steps(reduction, pack_length, alignment):
 
     quiet = (np.errstate(all="ignore")(step) for step in (look_up, zeros, weigh, operator.mul))
     return RowSteps(*_steps(reduction, pack_length, alignment), *quiet)
+
+
+@functools.cache
+def exact_launcher(formats):
+    atomic = threading.Lock()
+
+    def loader(form):
+        def load(address):
+            assert address % form.itemsize == 0, "a GPU faults on a misaligned access"
+            content = ctypes.string_at(address, form.itemsize)
+            bits = int.from_bytes(content, sys.byteorder, signed=form.is_signed)
+            return ctypes.c_int64(bits).value
+
+        return load
+
+    def add_atomically(words, index, amount):
+        with atomic:
+            (ctypes.c_int64 * (index + 1)).from_address(words)[index] += int(amount)
+
+    simulated = cuda.jit(exact_kernels.define(formats, loader, add_atomically))
+
+    def run(threads, stream, arguments):
+        assert threads > 0, "a GPU refuses an empty grid"
+        with _one_kernel_at_a_time:
+            simulated[BLOCKS, THREADS_PER_BLOCK](*arguments)
+
+    return run

@@ -18,6 +18,7 @@ from hpccoll_kernels.exact.tally import (
     NEGATIVE_INFINITIES,
     POSITIVE_INFINITIES,
     UNIT_BITS,
+    words_for,
 )
 
 Function: TypeAlias = Callable[..., Any]
@@ -44,6 +45,18 @@ class Arithmetic:
             add(tally, limb + 2, above >> DIGIT_BITS)
 
         self.deposit = deposit
+
+    def carrier(self, factors: int, read: Function) -> Function:
+        """Return `carry(tally)`, which leaves a single digit in all limbs but the last."""
+        add, last_limb = self._add, words_for(factors) - 1
+
+        def carry(tally: Any) -> None:
+            for limb in range(FIRST_LIMB, last_limb):
+                carried = read(tally, limb) >> DIGIT_BITS
+                add(tally, limb, -(carried << DIGIT_BITS))
+                add(tally, limb + 1, carried)
+
+        return self._compiled(carry)
 
     def decoder(self, form: Format) -> Function:
         """Return a function from bits to (mantissa, position, whether it is inf or NaN).

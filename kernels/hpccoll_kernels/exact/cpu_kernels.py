@@ -12,7 +12,7 @@ from hpccoll_kernels.exact.arithmetic import Arithmetic, Compile, Function
 from hpccoll_kernels.exact.bins import POSITION_SHIFT, PRODUCT_BINS, TABLE_WORDS, TABLES
 from hpccoll_kernels.exact.formats import Format
 from hpccoll_kernels.exact.memory import bits_loader, multiply_add, read, write
-from hpccoll_kernels.exact.tally import DIGIT_BITS, DIGIT_MASK, FIRST_LIMB, WORD_BYTES, words_for
+from hpccoll_kernels.exact.tally import WORD_BYTES
 from hpccoll_kernels.exact.walk import Axis
 
 # Limbs are carried once this many terms are pending, and one run adds at most as many again.
@@ -57,16 +57,7 @@ _ARITHMETIC = Arithmetic(_inlined, _add)
 def define(formats: tuple[Format, ...]) -> Any:
     """Return a kernel that adds a box of terms to a tally, and carries it."""
     add_run, make_room, finish = _method_for(formats)
-    last_limb = words_for(len(formats)) - 1
-
-    @_called
-    def carry(tally: int) -> None:
-        carried = 0
-        for limb in range(FIRST_LIMB, last_limb):
-            total = read(tally, limb) + carried
-            write(tally, limb, total & DIGIT_MASK)
-            carried = total >> DIGIT_BITS
-        _add(tally, last_limb, carried)
+    carry = _ARITHMETIC.carrier(len(formats), read)
 
     def kernel(tally: int, scratch: int, box: int, x: int, y: int) -> None:
         length, x_step, y_step = _axis(box, ELEMENTS)

@@ -20,6 +20,10 @@ class Format(NamedTuple):
     fraction_bits: int
 
     @property
+    def itemsize(self) -> int:
+        return self.width // BITS_PER_BYTE
+
+    @property
     def is_float(self) -> bool:
         return self.kind == "f"
 

@@ -34,7 +34,8 @@ def bits_loader(form: Format, alignment: int = 1, address_space: int = 0) -> Fun
 @intrinsic
 def read(typing: Any, words: Any, index: Any) -> Definition:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_pointer(builder, WORD, *arguments))
+        words, index = arguments
+        return builder.load(_pointer(builder, WORD, words, index))
 
     return types.int64(types.int64, types.int64), emit
 
@@ -64,5 +65,21 @@ def multiply_add(typing: Any, double_words: Any, index: Any, left: Any, right: A
     return types.none(*[types.int64] * 4), emit
 
 
-def _pointer(builder: Any, element: Any, array: Any, index: Any) -> Any:
-    return builder.gep(builder.inttoptr(array, element.as_pointer()), [index])
+def atomic_adder(address_space: int) -> Function:
+    """Return `add(words, index, amount)`, for words that many threads add to at once."""
+
+    @intrinsic
+    def add(typing: Any, words: Any, index: Any, amount: Any) -> Definition:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            words, index, amount = arguments
+            pointer = _pointer(builder, WORD, words, index, address_space)
+            builder.atomic_rmw("add", pointer, amount, "monotonic")
+            return context.get_dummy_value()
+
+        return types.none(types.int64, types.int64, types.int64), emit
+
+    return add
+
+
+def _pointer(builder: Any, element: Any, array: Any, index: Any, address_space: int = 0) -> Any:
+    return builder.gep(builder.inttoptr(array, element.as_pointer(address_space)), [index])

@@ -37,12 +37,24 @@ def rounded(tally: Tally, factors: int) -> float:
         return math.nan
     if positive or negative:
         return math.inf if positive else -math.inf
-    # Every other limb is a whole word further up, so each half reads as one long integer.
-    limbs = tally[FIRST_LIMB:].astype("<i8", copy=False)
-    even = int.from_bytes(limbs[0::2].tobytes(), "little", signed=True)
-    odd = int.from_bytes(limbs[1::2].tobytes(), "little", signed=True)
-    total = even + (odd << DIGIT_BITS)
+    total = _total(tally)
     try:
         return total / (1 << factors * UNIT_BITS)  # Python rounds this correctly
     except OverflowError:
         return math.inf if total > 0 else -math.inf
+
+
+def carry(tally: Tally) -> None:
+    """Carry a sum of carried tallies."""
+    limbs, total = tally[FIRST_LIMB:], _total(tally)
+    digits = total.to_bytes(len(limbs) * DIGIT_BITS // 8, "little", signed=True)
+    limbs[:] = np.frombuffer(digits, "<u4")
+    limbs[-1] = total >> (len(limbs) - 1) * DIGIT_BITS
+
+
+def _total(tally: Tally) -> int:
+    # Every other limb is a whole word further up, so each half reads as one long integer.
+    limbs = tally[FIRST_LIMB:].astype("<i8", copy=False)
+    even = int.from_bytes(limbs[0::2].tobytes(), "little", signed=True)
+    odd = int.from_bytes(limbs[1::2].tobytes(), "little", signed=True)
+    return even + (odd << DIGIT_BITS)
