@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import weakref
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
-from numpy import ndarray
-
-from hpccoll.group.order import fix_order
+from hpccoll.group.elementwise_calls import ElementwiseCalls
+from hpccoll.group.message_calls import MessageCalls
 from hpccoll.group.plan import Plan
+from hpccoll.group.row_calls import RowCalls
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Sequence
 
     from mpi4py import MPI
     from numpy.typing import DTypeLike, NDArray
@@ -21,15 +21,8 @@ if TYPE_CHECKING:
     from hpccoll.group.explanation import Explanation
     from hpccoll.group.founding import Origin
 
-    Counts: TypeAlias = Sequence[SupportsIndex] | NDArray[Any]
 
-
-# The lean entry matches these by identity. A status of 0 from it means that the call is done.
-ALL_REDUCE, REDUCE, BROADCAST = "all_reduce", "reduce", "broadcast"
-SCAN, EXCLUSIVE_SCAN = "scan", "exclusive_scan"
-
-
-class ProcessGroup:
+class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
     """The ranks of an mpi4py intracommunicator, with collectives of their own.
 
     Making one is collective. It works on a duplicate of `comm`, so its messages never meet the
@@ -59,290 +52,24 @@ class ProcessGroup:
     def _set_up(self, comm: MPI.Intracomm, config: CollectiveConfig | None, origin: Origin) -> None:
         from hpccoll.group.membership import Membership
 
-        self._membership = membership = Membership(comm, config, origin)
-        self._enter = membership.endpoint.shortcuts.enter
-        self._complete = membership.dispatcher.complete
-        self._start = membership.dispatcher.start
-        self._interrupt = membership.endpoint.interrupt
-        self._submit = membership.dispatcher.submit
-        self._recipes = membership.recipes
-        self._repeats = membership.repeats
-        self._messaging = membership.messaging
+        membership = Membership(comm, config, origin)
+        self._bind(membership)
         weakref.finalize(self, membership.endpoint.abandon).atexit = False
 
         topology = membership.topology
         self.comm = comm
         self.config = membership.config
-        self.rank: int = comm.rank
         self.size: int = comm.size
         self.local_rank = topology.local.ranks.index(self.rank)
         self.local_size = len(topology.local.ranks)
         self.node = topology.node_of[self.rank]
         self.num_nodes = topology.num_nodes
 
-    def all_reduce(
-        self,
-        x: Any,
-        op: str | MPI.Op = "sum",
-        *,
-        out: Any = None,
-        reproducible: bool = False,
-        algorithm: str | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Combine every rank's `x` with `op`, and give all ranks the same bits.
-
-        The result goes to `x`, or to `out` with `x` untouched, and is returned. A scalar gives a
-        scalar of the same type. With `reproducible`, rounding depends only on the group's size.
-        """
-        choice = fix_order(algorithm) if reproducible else algorithm
-        if async_op:
-            return self._start(ALL_REDUCE, x, out, op, None, choice)
-        try:
-            if status := self._enter(ALL_REDUCE, x, out, op, None, choice):
-                return self._complete(status, ALL_REDUCE, x, out, op, None, choice)
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return x if out is None else out
-
-    def reduce(
-        self,
-        x: Any,
-        op: str | MPI.Op = "sum",
-        *,
-        root: int = 0,
-        out: Any = None,
-        reproducible: bool = False,
-        algorithm: str | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Like `all_reduce` on `root`. Elsewhere it writes nothing and returns None."""
-        choice = fix_order(algorithm) if reproducible else algorithm
-        if async_op:
-            return self._start(REDUCE, x, out, op, root, choice)
-        result = x if out is None else out
-        try:
-            if status := self._enter(REDUCE, x, out, op, root, choice):
-                result = self._complete(status, REDUCE, x, out, op, root, choice)
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return result if root == self.rank else None
-
-    def broadcast(
-        self, x: Any, *, root: int = 0, algorithm: str | None = None, async_op: bool = False
-    ) -> Any:
-        """Copy `root`'s `x` into every other rank's, and return it."""
-        if async_op:
-            return self._start(BROADCAST, x, None, None, root, algorithm)
-        try:
-            if status := self._enter(BROADCAST, x, None, None, root, algorithm):
-                return self._complete(status, BROADCAST, x, None, None, root, algorithm)
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return x
-
-    def scan(
-        self,
-        x: Any,
-        op: str | MPI.Op = "sum",
-        *,
-        exclusive: bool = False,
-        out: Any = None,
-        algorithm: str | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Combine the `x` of ranks up to this one, or with `exclusive` of those before it.
-
-        The result goes to `x` or `out`. An exclusive scan gives rank 0 the op's identity.
-        """
-        collective = EXCLUSIVE_SCAN if exclusive else SCAN
-        if async_op:
-            return self._start(collective, x, out, op, None, algorithm)
-        try:
-            status = self._enter(collective, x, out, op, None, algorithm)
-            return self._complete(status, collective, x, out, op, None, algorithm)
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-
-    def all_gather(
-        self,
-        x: Any,
-        *,
-        counts: Counts | str | None = None,
-        out: Any = None,
-        return_counts: bool = False,
-        algorithm: str | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Return every rank's rows, joined in rank order.
-
-        Ranks with different numbers of rows give all of them as `counts`, or `counts="auto"`.
-        """
-        is_simple = counts is None and algorithm is None and not (return_counts or async_op)
-        if type(x) is ndarray and is_simple:
-            return self._repeats.call("all_gather", x, out)
-        return self._submit(
-            self._recipes.all_gather,
-            x,
-            counts=counts,
-            out=out,
-            return_counts=return_counts,
-            algorithm=algorithm,
-            async_op=async_op,
-        )
-
-    def gather(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        counts: Counts | str | None = None,
-        out: Any = None,
-        return_counts: bool = False,
-        algorithm: str | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Like `all_gather` on `root`. Elsewhere it returns None."""
-        is_simple = counts is None and algorithm is None and not (return_counts or async_op)
-        if type(x) is ndarray and type(root) is int and is_simple:
-            return self._repeats.call("gather", x, out, root)
-        return self._submit(
-            self._recipes.gather,
-            x,
-            root=root,
-            counts=counts,
-            out=out,
-            return_counts=return_counts,
-            algorithm=algorithm,
-            async_op=async_op,
-        )
-
-    def scatter(
-        self,
-        x: Any,
-        *,
-        root: int = 0,
-        counts: Counts | None = None,
-        out: Any = None,
-        algorithm: str | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Return this rank's rows of `root`'s `x`. The other ranks pass None."""
-        return self._submit(
-            self._recipes.scatter,
-            x,
-            root=root,
-            counts=counts,
-            out=out,
-            algorithm=algorithm,
-            async_op=async_op,
-        )
-
-    def reduce_scatter(
-        self,
-        x: Any,
-        op: str | MPI.Op = "sum",
-        *,
-        counts: Counts | None = None,
-        out: Any = None,
-        reproducible: bool = False,
-        algorithm: str | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Return this rank's rows of what `all_reduce` would give."""
-        is_simple = counts is None and algorithm is None and not (reproducible or async_op)
-        if type(x) is ndarray and type(op) is str and is_simple:
-            return self._repeats.call("reduce_scatter", x, out, op)
-        return self._submit(
-            self._recipes.reduce_scatter,
-            x,
-            op,
-            counts=counts,
-            out=out,
-            reproducible=reproducible,
-            algorithm=algorithm,
-            async_op=async_op,
-        )
-
-    def all_to_all(
-        self,
-        x: Any,
-        *,
-        send_counts: Counts | None = None,
-        recv_counts: Counts | None = None,
-        split_axis: int = 0,
-        concat_axis: int = 0,
-        out: Any = None,
-        return_counts: bool = False,
-        algorithm: str | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """Send each rank its rows of `x`, and return the rows sent here, in rank order.
-
-        Given axes, it cuts `x` along `split_axis`, and joins the pieces along `concat_axis`.
-        """
-        is_on_rows = split_axis == 0 == concat_axis
-        is_simple = type(x) is ndarray and is_on_rows and algorithm is None and not async_op
-        if is_simple and x.ndim and not x.dtype.hasobject:
-            if send_counts is None and recv_counts is None and not return_counts:
-                return self._repeats.all_to_all(x, out)
-            result, counts = self._membership.lean_all_to_all.run(x, send_counts, recv_counts, out)
-            return (result, counts) if return_counts else result
-        return self._submit(
-            self._recipes.all_to_all,
-            x,
-            send_counts=send_counts,
-            recv_counts=recv_counts,
-            split_axis=split_axis,
-            concat_axis=concat_axis,
-            out=out,
-            return_counts=return_counts,
-            algorithm=algorithm,
-            async_op=async_op,
-        )
-
     def barrier(self, *, algorithm: str | None = None, async_op: bool = False) -> Any:
         """Return once every rank has called it."""
         if algorithm is None and not async_op:
             return self._repeats.barrier()
         return self._submit(self._recipes.barrier, algorithm=algorithm, async_op=async_op)
-
-    def all_reduce_many(
-        self,
-        arrays: Iterable[Any],
-        op: str | MPI.Op = "sum",
-        *,
-        reproducible: bool = False,
-        algorithm: str | None = None,
-        async_op: bool = False,
-    ) -> Any:
-        """All-reduce each array in place, in few messages. Shapes and dtypes may differ."""
-        choice = fix_order(algorithm) if reproducible else algorithm
-        is_simple = isinstance(arrays, list | tuple) and algorithm is None and not async_op
-        if (
-            is_simple
-            and type(op) is str
-            and self._membership.lean_fusion.run([*arrays], op, choice)
-        ):
-            return arrays
-        return self._submit(
-            self._recipes.all_reduce_many, arrays, op, algorithm=choice, async_op=async_op
-        )
-
-    def exact_sum(self, x: Any) -> float:
-        """Return the sum of all elements of every rank's real `x`, rounded once.
-
-        It depends neither on the number of ranks, nor on how the elements are divided among them.
-        """
-        return self._membership.exact_sum.run(x, x)
-
-    def exact_dot(self, x: Any, y: Any) -> float:
-        """Like `exact_sum` of `x * y`, with no product rounded. The two have the same shape."""
-        return self._membership.exact_dot.run(x, y)
 
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         """Return `root`'s `obj`, which may be anything that pickles."""
@@ -355,54 +82,6 @@ class ProcessGroup:
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Return every rank's `obj`."""
         return self._membership.gather_objects("all_gather", obj, None) or []
-
-    def send(self, x: Any, dest: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
-        """Send `x` to `dest`, or do nothing if that is None. It may block until received."""
-        messaging = self._messaging
-        if async_op:
-            return messaging.start(x, dest, None, None, tag, "out")
-        try:
-            if status := messaging.exchange(x, dest, None, None, tag, 0):
-                return messaging.complete(status, x, dest, None, None, tag, "out")
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return None
-
-    def recv(self, x: Any, source: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
-        """Receive into `x` and return it. With None, return a new array like the sender's."""
-        messaging = self._messaging
-        if async_op:
-            return messaging.start(None, None, x, source, tag, "x")
-        try:
-            if status := messaging.exchange(None, None, x, source, tag, 0):
-                return messaging.complete(status, None, None, x, source, tag, "x")
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return x
-
-    def sendrecv(
-        self,
-        x: Any,
-        dest: int | None,
-        out: Any,
-        source: int | None,
-        *,
-        tag: int = 0,
-        async_op: bool = False,
-    ) -> Any:
-        """Send `x` and receive into `out` at once, so that neither waits for the other."""
-        messaging = self._messaging
-        if async_op:
-            return messaging.start(x, dest, out, source, tag, "out")
-        try:
-            if status := messaging.exchange(x, dest, out, source, tag, 0):
-                return messaging.complete(status, x, dest, out, source, tag, "out")
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return out
 
     def plan(self, name: str, /, *args: Any, **kwargs: Any) -> Plan:
         """Prepare the collective called `name` on fixed buffers, to be run often. Collective."""
