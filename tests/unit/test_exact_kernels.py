@@ -38,7 +38,7 @@ class TestEveryDtype:
     total = staticmethod(total)
     count = 301
     sums = (*FLOATS, *INTEGERS, ">f8", ">i2")
-    dots = tuple(itertools.pairwise([*FLOATS, *INTEGERS[::2]]))
+    dots = tuple(itertools.pairwise([*FLOATS, *INTEGERS[1::2], INTEGERS[0], *FLOATS[:1]]))
     test_random_bits = ExactChecks.test_random_bits
 
 

@@ -11,13 +11,13 @@ from hpccoll_kernels.exact import bins
 from hpccoll_kernels.exact.arithmetic import Arithmetic, Compile, Function
 from hpccoll_kernels.exact.bins import POSITION_SHIFT, PRODUCT_BINS, TABLE_WORDS, TABLES
 from hpccoll_kernels.exact.formats import Format
-from hpccoll_kernels.exact.memory import bits_loader, multiply_add, read, write
+from hpccoll_kernels.exact.intrinsics import bits_loader, multiply_add, rarely, read, write
 from hpccoll_kernels.exact.tally import WORD_BYTES
 from hpccoll_kernels.exact.walk import Axis
 
 # Limbs are carried once this many terms are pending, and one run adds at most as many again.
 RUN_TERMS = bins.TERMS_PER_BIN // 2
-FULL_BIN = 2**62
+TOP_BIT = -(2**63)
 BINS_SKIPPED_TOGETHER = 32
 WORD_BITS = 64
 LOW_WORD, HIGH_WORD = (0, 1) if sys.byteorder == "little" else (1, 0)
@@ -124,12 +124,12 @@ def _binned_sum(form: Format) -> Method:
     def add_element(tally: int, table: int, address: int) -> None:
         bits = load(address)
         head = (bits >> fraction_bits) & (bin_count - 1)
-        total = read(table, head) + (bits ^ flips[head])
-        if total < FULL_BIN:
-            write(table, head, total)
-        else:
+        total = np.int64(np.uint64(read(table, head)) + np.uint64(bits ^ flips[head]))
+        if rarely(total < 0):
             empty(tally, table, head)
             add_term(tally, load(address), 0)
+        else:
+            write(table, head, total)
 
     @_inlined
     def table_at(scratch: int, table: int) -> int:
@@ -167,19 +167,42 @@ def _binned_sum(form: Format) -> Method:
 def _flips(form: Format) -> Any:
     """For each sign and exponent, return the bits to flip to be left with the magnitude.
 
-    This spares the inner loop all tests but one: infinities and NaNs look like a full bin.
+    Infinities and NaNs come out negative, as a full bin does, so one test finds all rare cases.
     """
     exponents = np.arange(form.special_exponent + 1)
     leading_bits = np.minimum(exponents, 1) << form.fraction_bits
-    leading_bits[form.special_exponent] = FULL_BIN
+    leading_bits[form.special_exponent] = TOP_BIT
     positive = (exponents << form.fraction_bits) ^ leading_bits
     widened_sign = -1 << (form.width - 1)
     return np.concatenate([positive, positive ^ widened_sign])
 
 
+def _splitter(form: Format) -> Function:
+    """Return a function from bits to a magnitude, negative for an inf or NaN, and its position."""
+    if not form.is_float:
+        decode = _ARITHMETIC.decoder(form)
+
+        def split_integer(bits: int) -> tuple[int, int]:
+            mantissa, position, _ = decode(bits)
+            return abs(mantissa), position
+
+        return _inlined(split_integer)
+
+    flips, fraction_bits = _flips(form), form.fraction_bits
+    head_mask = len(flips) - 1
+    exponents = np.arange(len(flips)) & form.special_exponent
+    positions = (np.maximum(exponents, 1) + form.position_offset).astype(np.uint16)
+
+    def split_float(bits: int) -> tuple[int, np.int64]:
+        head = (bits >> fraction_bits) & head_mask
+        return bits ^ flips[head], np.int64(positions[head])
+
+    return _inlined(split_float)
+
+
 def _binned_dot(x_form: Format, y_form: Format) -> Method:
-    load_x, decode_x = bits_loader(x_form), _ARITHMETIC.decoder(x_form)
-    load_y, decode_y = bits_loader(y_form), _ARITHMETIC.decoder(y_form)
+    load_x, split_x = bits_loader(x_form), _splitter(x_form)
+    load_y, split_y = bits_loader(y_form), _splitter(y_form)
     add_term, deposit = _ARITHMETIC.term_adder((x_form, y_form)), _ARITHMETIC.deposit
     shift_mask = (1 << POSITION_SHIFT) - 1
 
@@ -189,14 +212,15 @@ def _binned_dot(x_form: Format, y_form: Format) -> Method:
     ) -> None:
         for index in range(count):
             x_bits, y_bits = load_x(x + index * x_step), load_y(y + index * y_step)
-            left, x_position, x_is_special = decode_x(x_bits)
-            right, y_position, y_is_special = decode_y(y_bits)
-            if x_is_special or y_is_special:
-                add_term(tally, x_bits, y_bits)
+            left, x_position = split_x(x_bits)
+            right, y_position = split_y(y_bits)
+            if rarely((left | right) < 0):
+                add_term(tally, load_x(x + index * x_step), load_y(y + index * y_step))
             else:
                 position = x_position + y_position
                 shifted = left << (position & shift_mask)
-                multiply_add(scratch, position >> POSITION_SHIFT, shifted, right)
+                signed = -right if (x_bits ^ y_bits) < 0 else right
+                multiply_add(scratch, position >> POSITION_SHIFT, shifted, signed)
 
     @_called
     def empty_all(tally: int, scratch: int) -> None:

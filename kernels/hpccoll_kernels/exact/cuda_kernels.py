@@ -9,7 +9,7 @@ from hpccoll_kernels.cuda import compiler
 from hpccoll_kernels.cuda.intrinsics import GLOBAL_ADDRESS_SPACE
 from hpccoll_kernels.cuda.kernel import inlined
 from hpccoll_kernels.cuda.launch import Capability
-from hpccoll_kernels.exact import memory
+from hpccoll_kernels.exact import intrinsics
 from hpccoll_kernels.exact.arithmetic import Arithmetic, Function
 from hpccoll_kernels.exact.formats import Format
 from hpccoll_kernels.exact.tally import words_for
@@ -19,9 +19,9 @@ def compile_ptx(formats: tuple[Format, ...], capability: Capability, name: str) 
     """Return the PTX of a kernel called `name`, all of whose parameters are 64-bit integers."""
 
     def loader(form: Format) -> Function:
-        return memory.bits_loader(form, form.itemsize, GLOBAL_ADDRESS_SPACE)
+        return intrinsics.bits_loader(form, form.itemsize, GLOBAL_ADDRESS_SPACE)
 
-    function = define(formats, loader, memory.atomic_adder(GLOBAL_ADDRESS_SPACE))
+    function = define(formats, loader, intrinsics.atomic_adder(GLOBAL_ADDRESS_SPACE))
     signature = (types.int64,) * len(inspect.signature(function).parameters)
     return compiler.ptx_of(function, signature, capability, name)
 

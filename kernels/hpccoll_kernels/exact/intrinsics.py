@@ -1,4 +1,4 @@
-"""Numba intrinsics that reach memory by address."""
+"""Numba intrinsics, most of which reach memory by address."""
 
 from typing import Any
 
@@ -63,6 +63,19 @@ def multiply_add(typing: Any, double_words: Any, index: Any, left: Any, right: A
         return context.get_dummy_value()
 
     return types.none(*[types.int64] * 4), emit
+
+
+@intrinsic
+def rarely(typing: Any, condition: Any) -> Definition:
+    """Return `condition`, and have its branch laid out of the loop's way."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        flag = ir.IntType(1)
+        signature = ir.FunctionType(flag, [flag, flag])
+        expect = builder.module.declare_intrinsic("llvm.expect", [flag], signature)
+        return builder.call(expect, [*arguments, flag(0)])
+
+    return types.boolean(types.boolean), emit
 
 
 def atomic_adder(address_space: int) -> Function:
