@@ -29,6 +29,7 @@ class ExactTotal:
     def __init__(
         self, call: str, endpoint: Endpoint, elementwise: Elementwise, dispatcher: Dispatcher
     ) -> None:
+        endpoint.check_usable()  # planning reads what a closed group has released
         self._endpoint = endpoint
         self._launch = dispatcher.launch
         self._names = OPERANDS_OF_CALL[call]
@@ -52,6 +53,7 @@ class ExactTotal:
             accumulator.clear()
             accumulator.add(terms, address, address if y is x else y_view.ctypes.data)
             if not (self._launcher and self._launch(self._launcher, words, words)):
+                endpoint.check_usable()
                 endpoint.run(self._all_reduce.job())
         else:
             with endpoint.refusing_on_error():

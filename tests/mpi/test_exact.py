@@ -83,3 +83,14 @@ def test_refusals(world, call, error, message):
     with pytest.raises(error, match=message):
         call(world, x)
     assert_usable(world)
+
+
+def test_a_closed_group_refuses_both_a_repeat_and_a_first_call(new_group):
+    with new_group() as group:
+        group.exact_sum(1.0)
+    with pytest.raises(Exception, match="closed") as usual:
+        group.barrier()
+    with pytest.raises(usual.type, match="closed"):
+        group.exact_sum(1.0)
+    with pytest.raises(usual.type, match="closed"):
+        group.exact_dot(1.0, 1.0)

@@ -1,6 +1,5 @@
 """The CPU's exact kernels. `test_cuda_kernels.py` runs the same checks on the CUDA ones."""
 
-import itertools
 from fractions import Fraction
 
 import numpy as np
@@ -29,8 +28,8 @@ def total(*arrays):
 class TestOnTheCpu(ExactChecks):
     total = staticmethod(total)
     count = 1001
-    sums = ("float64", "bfloat16", "int64")
-    dots = (("float64", "float64"), ("float16", ">f4"), ("uint64", "int64"))
+    sums = ("float64", "int64")
+    dots = (("float64", "float64"), ("uint64", "int64"))
 
 
 @pytest.mark.slow
@@ -38,7 +37,7 @@ class TestEveryDtype:
     total = staticmethod(total)
     count = 301
     sums = (*FLOATS, *INTEGERS, ">f8", ">i2")
-    dots = tuple(itertools.pairwise([*FLOATS, *INTEGERS[1::2], INTEGERS[0], *FLOATS[:1]]))
+    dots = (("f2", ">f4"), ("bfloat16", "i1"), ("i4", "u4"), ("?", "f8"), ("f4", "i8"))
     test_random_bits = ExactChecks.test_random_bits
 
 
