@@ -8,6 +8,7 @@ from hpccoll.engine.layout import struct
 SIZE_CLASSES = 64  # a count's size class is its bit length
 NO_ARRAY = -1  # in place of an element count
 NO_ROOT = -1
+IN_EXCHANGE = 16  # added to a status that is of a call's exchange of counts, with the rest to come
 
 
 class Move(IntEnum):
@@ -43,6 +44,38 @@ class Prepared(ctypes.Structure):
     input_elements: int
     output_elements: int
     allows_in_place: int
+
+
+@struct
+class Repeat(ctypes.Structure):
+    """A call on rows, filed under the identities of its arguments and the shape of `x`."""
+
+    next: int
+    collective: int
+    op: int
+    dtype: int
+    ndim: int
+    shape: int
+    prepared: int
+
+    exchange: int  # the Prepared that exchanges counts first, or 0
+    sent: int  # its two arrays
+    received: int
+    expected: int  # the counts that `prepared` is for
+
+
+@struct
+class RepeatTable(ctypes.Structure):
+    entry: int
+    heads: int  # for each size class of element counts, the first Repeat of a list
+
+
+@struct
+class RepeatArguments(ctypes.Structure):
+    collective: int
+    x: int
+    out: int
+    op: int
 
 
 @struct

@@ -20,4 +20,5 @@ class CallFamily:
         self._submit = membership.dispatcher.submit
         self._recipes = membership.recipes
         self._repeats = membership.repeats
+        self._table = membership.repeats.table
         self._messaging = membership.messaging

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
     Counts: TypeAlias = Sequence[SupportsIndex] | NDArray[Any]
 
+# The lean entry matches these by identity.
+ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL = "all_gather", "reduce_scatter", "all_to_all"
+
 
 class RowCalls(CallFamily):
     def all_gather(
@@ -34,7 +37,13 @@ class RowCalls(CallFamily):
         """
         is_simple = counts is None and algorithm is None and not (return_counts or async_op)
         if type(x) is ndarray and is_simple:
-            return self._repeats.call("all_gather", x, out)
+            try:
+                if status := self._table.repeat(ALL_GATHER, x, out, None):
+                    return self._repeats.complete(status, ALL_GATHER, x, out, None)
+            except BaseException as error:
+                self._interrupt(error)
+                raise
+            return out
         return self._submit(
             self._recipes.all_gather,
             x,
@@ -106,7 +115,13 @@ class RowCalls(CallFamily):
         """Return this rank's rows of what `all_reduce` would give."""
         is_simple = counts is None and algorithm is None and not (reproducible or async_op)
         if type(x) is ndarray and type(op) is str and is_simple:
-            return self._repeats.call("reduce_scatter", x, out, op)
+            try:
+                if status := self._table.repeat(REDUCE_SCATTER, x, out, op):
+                    return self._repeats.complete(status, REDUCE_SCATTER, x, out, op)
+            except BaseException as error:
+                self._interrupt(error)
+                raise
+            return out
         return self._submit(
             self._recipes.reduce_scatter,
             x,
@@ -139,7 +154,13 @@ class RowCalls(CallFamily):
         is_simple = type(x) is ndarray and is_on_rows and algorithm is None and not async_op
         if is_simple and x.ndim and not x.dtype.hasobject:
             if send_counts is None and recv_counts is None and not return_counts:
-                return self._repeats.all_to_all(x, out)
+                try:
+                    if status := self._table.repeat(ALL_TO_ALL, x, out, None):
+                        return self._repeats.complete(status, ALL_TO_ALL, x, out, None)
+                except BaseException as error:
+                    self._interrupt(error)
+                    raise
+                return out
             result, counts = self._membership.lean_all_to_all.run(x, send_counts, recv_counts, out)
             return (result, counts) if return_counts else result
         return self._submit(

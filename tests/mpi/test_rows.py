@@ -1,6 +1,7 @@
 """The collectives that deal out or join blocks of rows."""
 
 import array
+import time
 
 import numpy as np
 import pytest
@@ -24,6 +25,19 @@ RECORD = np.dtype([("id", "i2"), ("position", "f8", 3), ("flag", "?")], align=Tr
 
 def only(rank, rows, size, others=0):
     return tuple(rows if peer == rank else others for peer in range(size))
+
+
+def test_a_repeated_all_to_all_notices_that_another_ranks_rows_have_changed(group):
+    def x_of(rank, rows_of_last):
+        rows = rows_of_last if rank == group.size - 1 else 2 * group.size
+        return np.arange(rows) + 100 * rank
+
+    for step, rows in enumerate([4, 4, 4, 9, 9, 4, 0, 0, 4]):
+        pieces = (np.array_split(x_of(rank, rows), group.size) for rank in range(group.size))
+        expected = np.concatenate([each[group.rank] for each in pieces])
+        out = guarded(np.zeros_like(expected)) if step % 2 else None
+        time.sleep(0.06 * (step == 4 and group.rank == 0))  # Python then finishes the exchange
+        assert_equal(group.all_to_all(x_of(group.rank, rows), out=out), expected)
 
 
 def test_an_all_to_all_may_have_new_counts_in_every_call(group):
