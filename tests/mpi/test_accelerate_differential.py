@@ -215,6 +215,10 @@ def test_intercommunicators(plain, fast):
 def test_threads_on_a_communicator_each(plain, fast):
     pairs = [(plain.Dup(), warm_up(fast.Dup())) for _ in range(2)]
     results = []
+    # mpi4py duplicates a communicator in its first allreduce, which two threads can deadlock in.
+    for pair in pairs:
+        for comm in pair:
+            comm.allreduce([])
 
     def work(*pair):
         results.append(differences_in_random_calls(*pair, mpi4py_calls.TAKEN_OVER * 2, "thread"))

@@ -279,6 +279,8 @@ def call_left_to_mpi(call):
 def call_among_pending_requests(call):
     """A receive from anyone must not catch the call's messages, and must advance meanwhile."""
     comm, buffers = call.comm, call.buffers
+    if comm.size == 1:  # there is no peer to leave a request with
+        return call.shared.choice(TAKEN_OVER)(call)
     fill = call.small_values(np.dtype(float))
     sent, received, total = (buffers.hold(fill(LONG_COUNTS[0])) for _ in range(3))
     comm.Ibarrier().Wait()  # no earlier message is still on its way
