@@ -1,11 +1,11 @@
 """Times contenders in turn, in one run, and gives the medians of the slowest rank."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from mpi4py import MPI
+from speedups import markdown_row, speedup_cells
 
 from hpccoll.cli.bench.trial import BATCH_CALLS, TIMED_ALONE_FROM_BYTES, slowest
 
@@ -41,14 +41,7 @@ def duel(
     return medians
 
 
-def _microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:.2f}" if seconds < 1e-5 else f"{seconds * 1e6:.0f}"
-
-
 def print_row(name: str, pairs: Sequence[Sequence[float]]) -> None:
     """Print speed-ups, from pairs of hpccoll's seconds and the peer's, as a Markdown row."""
-    speedups = [theirs / ours for ours, theirs in pairs]
-    cells = [f"{theirs / ours:.2f} ({_microseconds(ours)})" for ours, theirs in pairs]
-    totals = f"{statistics.geometric_mean(speedups):.2f} | {min(speedups):.2f}"
     if MPI.COMM_WORLD.rank == 0:
-        print(f"| {name} |", " | ".join(cells), f"| {totals} |", flush=True)
+        print(markdown_row([name, *speedup_cells(pairs)]), flush=True)

@@ -3,37 +3,45 @@
 python benchmarks/startup.py
 """
 
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
+
+from speedups import markdown_table
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+from support import launch
 
 PLAIN = (
     "import numpy; from mpi4py import MPI; MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, numpy.ones(2))"
 )
 OURS = "import numpy, hpccoll; hpccoll.init().all_reduce(numpy.ones(2))"
+JOBS = {  # in this order, since the cold job fills the cache
+    "plain mpi4py": PLAIN,
+    "hpccoll, cold compile cache": OURS,
+    "hpccoll, warm compile cache": OURS,
+}
 RUNS = 3
-TIMEOUT_SECONDS = 120
 
 
 def job_seconds(program: str, cache: str) -> float:
-    command = ["mpiexec", "-n", "2", sys.executable, "-c", program]
-    environment = {**os.environ, "HPCCOLL_CACHE_DIR": cache}
     start = time.perf_counter()
-    subprocess.run(command, env=environment, check=True, timeout=TIMEOUT_SECONDS)
+    job = launch.mpiexec(2, "-c", program, env={"HPCCOLL_CACHE_DIR": cache})
+    if job.status != 0:
+        raise SystemExit(repr(job))
     return time.perf_counter() - start
 
 
 def main() -> None:
-    samples: dict[str, list[float]] = {"mpi4py": [], "cold cache": [], "warm cache": []}
+    samples: dict[str, list[float]] = {name: [] for name in JOBS}
     for _ in range(RUNS):
         with tempfile.TemporaryDirectory() as cache:
             for name, seconds in samples.items():
-                seconds.append(job_seconds(PLAIN if name == "mpi4py" else OURS, cache))
-    for name, seconds in samples.items():
-        print(f"{name}: {statistics.median(seconds):.2f} s")
+                seconds.append(job_seconds(JOBS[name], cache))
+    rows = [[name, f"{statistics.median(seconds):.2f}"] for name, seconds in samples.items()]
+    print(markdown_table(["Job", "Seconds"], rows))
 
 
 if __name__ == "__main__":

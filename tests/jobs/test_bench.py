@@ -5,12 +5,15 @@ import io
 import json
 import math
 import sys
+from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
 import hpccoll
 from hpccoll import ProcessGroup
 from hpccoll.cli import main
+from hpccoll.cli.bench import plot
 from hpccoll.cli.bench.collectives import BENCHMARKS
 from support import launch
 from support.jobs import assert_finished, in_job, run_function
@@ -95,9 +98,68 @@ def test_one_slightly_wrong_element_on_one_rank_fails_the_run():
         ("-d int32 -o mean", "not defined"),
         ("reduce --algorithm two_shot", "must be one of ring"),
         ("-d bfloat16 --compare", "--compare"),
+        ("--plot speed.gif", "must end in one of .pdf, .png, .svg"),
+        ("--plot speed", "must end in one of"),
     ],
 )
 def test_bad_flags_get_a_usage_error(flags, complaint, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", *flags.split()])
     assert complaint in capsys.readouterr().err.splitlines()[-1]
+
+
+needs_matplotlib = pytest.mark.skipif(not find_spec("matplotlib"), reason="needs the extra plot")
+
+
+def bench_with_plots(folder):
+    world = hpccoll.init()
+
+    def status_and_output(flags, name):
+        output = io.StringIO()
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+            status = main(["bench", *flags.split(), *BRIEFLY, "--plot", f"{folder}/{name}"])
+        return status, output.getvalue()
+
+    def assert_refused(name, complaint):
+        status, output = status_and_output("-e 8", name)
+        assert status == 1
+        assert "busbw" not in output
+        assert (complaint in output) == (world.rank == 0), output
+
+    with mock.patch.dict(sys.modules, {"matplotlib.figure": None}):
+        assert_refused("none.png", "hpccoll[plot]")
+    assert_refused("absent/speed.png", "No such file")
+    assert_refused("folder.png", "Is a directory")
+    assert status_and_output("-b 0 -e 1K -f 32 --compare", "speed.PNG")[0] == 0
+    assert status_and_output("barrier --json", "speed.svg")[0] == 0
+
+
+@needs_matplotlib
+def test_a_plot_is_written_or_else_refused_before_any_timing(tmp_path):
+    (tmp_path / "folder.png").mkdir()
+    assert_finished(run_function(2, bench_with_plots, str(tmp_path)), 2)
+    assert {path.name for path in tmp_path.iterdir()} == {"folder.png", "speed.PNG", "speed.svg"}
+    assert (tmp_path / "speed.PNG").read_bytes().startswith(b"\x89PNG")
+    assert "<svg" in (tmp_path / "speed.svg").read_text()
+
+
+@needs_matplotlib
+def test_trying_a_plots_path_changes_nothing(tmp_path):
+    old, new = tmp_path / "old.png", tmp_path / "new.png"
+    old.write_text("kept")
+    assert (plot.obstacle(old), plot.obstacle(new)) == (None, None)
+    assert (old.read_text(), new.exists()) == ("kept", False)
+
+
+@needs_matplotlib
+def test_a_plot_shows_both_times_and_the_speed_up():
+    setting = {"collective": "scan", "ranks": 2, "nodes": 1, "arrays": "NumPy", "mpi": "An MPI"}
+    rows = [
+        {"size": 8, "type": "int8", "time_us": 1, "mpi_time_us": 3, "speedup": 3},
+        {"size": 2**20, "type": "int8", "time_us": 10, "mpi_time_us": 5, "speedup": 0.5},
+    ]
+    times, speedups = plot.draw(setting, rows).axes
+    lines = {line.get_label(): list(line.get_ydata()) for line in times.lines}
+    assert lines == {"hpccoll": [1, 10], "An MPI": [3, 5]}
+    assert list(speedups.lines[0].get_ydata()) == [3, 0.5]
+    assert [label.get_text() for label in times.get_xticklabels()] == ["8 B", "1 MiB"]

@@ -3,10 +3,12 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import hpccoll
 from hpccoll.arrays import dtypes
+from hpccoll.cli.bench import plot
 from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.config.units import parse_size
 from hpccoll.group.world import DEVICES
@@ -44,6 +46,7 @@ def add_command(commands: Any) -> None:
     add("--empty", action="store_true", help="use arrays from ProcessGroup.empty()")
     add("--compare", action="store_true", help="also time the loaded MPI's own call")
     add("--json", action="store_true", help="print JSON instead of the table")
+    add("--plot", type=_picture, metavar="FILE", help="also draw the results (needs matplotlib)")
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
@@ -96,6 +99,13 @@ def _size(text: str) -> int:
         return parse_size(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _picture(text: str) -> Path:
+    path = Path(text)
+    if path.suffix.lower() not in plot.SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{text!r} must end in one of {', '.join(plot.SUFFIXES)}")
+    return path
 
 
 def _at_least(least: int) -> Callable[[str], int]:

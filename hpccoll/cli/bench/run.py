@@ -7,7 +7,7 @@ from typing import Any
 
 import hpccoll
 from hpccoll.arrays import dtypes
-from hpccoll.cli.bench import gpu
+from hpccoll.cli.bench import gpu, plot
 from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.cli.bench.report import MICROSECONDS, Report, rates
 from hpccoll.cli.bench.trial import Trial, Workload, slowest
@@ -19,13 +19,22 @@ def run(world: hpccoll.ProcessGroup, options: argparse.Namespace) -> int:
     on_device = options.device == "cuda"
     if on_device and options.compare and not (world.config.cuda_aware or mpi_is_cuda_aware()):
         sys.exit("hpccoll bench: error: --compare on a GPU needs a CUDA-aware MPI, and this is not")
+    draws = options.plot is not None and world.rank == 0
+    if obstacle := world.comm.bcast(plot.obstacle(options.plot) if draws else None):
+        if draws:
+            print(f"hpccoll bench: error: {obstacle}", file=sys.stderr)
+        return 1
     algorithm = None if options.algorithm == "auto" else options.algorithm
     dtype = dtypes.named(options.datatype)
     workload = Workload(options.collective, dtype, options.op, algorithm, options.empty, on_device)
-    report = Report(_setting(world, workload), options.compare, options.json, world.rank)
+    setting = _setting(world, workload)
+    report = Report(setting, options.compare, options.json, world.rank)
     for count in _counts(options, dtype.itemsize, world.size):
         report.add(_measure(world, workload, count, options, report))
-    return 1 if report.finish() else 0
+    wrong = report.finish()
+    if draws:
+        plot.draw(setting, report.rows).savefig(options.plot)
+    return 1 if wrong else 0
 
 
 def _setting(world: hpccoll.ProcessGroup, workload: Workload) -> dict[str, Any]:
@@ -75,7 +84,7 @@ def _measure(
         "redop": workload.op if BENCHMARKS[workload.collective].reduces else "none",
         "algorithm": trial.algorithm(),
         **rates(workload.collective, world.size, trial.nbytes, seconds),
-        "wrong": trial.count_wrong(),
+        "wrong": trial.count_wrong(trial.ours),
     }
     for theirs in mpi_seconds:
         row |= {"mpi_time_us": theirs * MICROSECONDS, "speedup": theirs / seconds}

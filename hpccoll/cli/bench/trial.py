@@ -83,10 +83,10 @@ class Trial:
         op = {"op": self._workload.op} if self._benchmark.reduces else {}
         return self._group.explain(name, x, algorithm=self._workload.algorithm, **op).algorithm
 
-    def count_wrong(self) -> int:
-        """Run hpccoll's call once more, and return the wrong elements over all ranks."""
+    def count_wrong(self, contender: Contender) -> int:
+        """Run the call once more, and return the wrong elements over all ranks."""
         group, workload = self._group, self._workload
-        x, out, call = self.ours
+        x, out, call = contender
         root = group.size - 1
         x[...] = self._input
         out[...] = 0
