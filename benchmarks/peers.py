@@ -1,0 +1,112 @@
+"""Compares all-reduce with torch's Gloo, with a local `np.add`, and with Open MPI at its best.
+
+mpiexec -n 2 python benchmarks/peers.py --by-distance
+
+A case whose peer is not installed is left out.
+"""
+
+import contextlib
+import importlib.util
+import os
+import tempfile
+from collections.abc import Iterator
+
+# Open MPI reads it as it starts. Alone, it changes no choice of algorithm.
+os.environ["OMPI_MCA_coll_tuned_use_dynamic_rules"] = "1"  # noqa: SIM112
+
+import numpy as np
+from mpi4py import MPI
+from open_mpi import SETTINGS, tuned_communicators
+from rounds import Comparison, check, checked_trial, compare, new_parser
+from speedups import SIZES, Samples
+
+import hpccoll
+from hpccoll.cli.bench import calls
+from hpccoll.cli.bench.trial import Workload
+
+ALL_REDUCE = Workload("all_reduce")
+FROM_1_MIB = SIZES[SIZES.index("1 MiB") :]
+
+
+def against_gloo(world: hpccoll.ProcessGroup, stack: contextlib.ExitStack) -> Iterator[Comparison]:
+    import torch
+    import torch.distributed as dist
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)  # as torchrun does
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    store = dist.FileStore(world.broadcast_object(f"{folder}/store"), world.size)
+    dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
+    stack.callback(world.barrier)  # the folder must outlast every rank's use of it
+    stack.callback(dist.destroy_process_group)
+    for size in SIZES:
+        trial = checked_trial(world, ALL_REDUCE, size)
+        tensor = torch.from_numpy(trial.mpi.x)
+        gloo = trial.mpi._replace(call=lambda _root, tensor=tensor: dist.all_reduce(tensor))
+        check(trial, gloo, "Gloo's all-reduce")
+        yield Comparison("gloo", size, trial, [gloo])
+
+
+def against_add(world: hpccoll.ProcessGroup, _stack: contextlib.ExitStack) -> Iterator[Comparison]:
+    """Both ranks add at once, in place, on ordinary arrays."""
+    for size in FROM_1_MIB:
+        trial = checked_trial(world, ALL_REDUCE._replace(use_empty=True), size)
+        x = trial.mpi.x
+        y = x.copy()
+        add = trial.mpi._replace(call=lambda _root, x=x, y=y: np.add(x, y, out=x))
+        yield Comparison("np.add", size, trial, [add])
+
+
+def against_tuned_open_mpi(
+    world: hpccoll.ProcessGroup, _stack: contextlib.ExitStack
+) -> Iterator[Comparison]:
+    """At each size, the setting with the lowest median counts."""
+    comms = tuned_communicators(world.comm)
+    for size in SIZES:
+        trial = checked_trial(world, ALL_REDUCE, size)
+        x, out, _ = trial.mpi
+        peers = []
+        for name, comm in comms.items():
+            peers.append(trial.mpi._replace(call=calls.mpi(comm, "all_reduce", x, out, "sum")))
+            check(trial, peers[-1], f"Open MPI's {name}")
+        yield Comparison("open_mpi_best", size, trial, peers)
+
+
+def print_best_settings(samples: Samples) -> None:
+    for series, by_size in samples.items():
+        for size, seconds in by_size.items():
+            if series.case == "open_mpi_best" and seconds:
+                times = dict(zip(SETTINGS, np.median(seconds, axis=0)[1:], strict=True))
+                best = min(times, key=times.get)
+                gain = times["default"] / times[best]
+                print(f"{size}, cores {series.cores}: {best}, {gain:.2f} times the default's speed")
+
+
+CASES = {"gloo": against_gloo, "np.add": against_add, "open_mpi_best": against_tuned_open_mpi}
+
+
+def main() -> None:
+    options = new_parser(__doc__, CASES, seconds=10).parse_args()
+    world = hpccoll.init()
+    if world.size != 2 or world.num_nodes != 1:
+        raise SystemExit("this needs two ranks on one node")
+    is_missing = {
+        "gloo": importlib.util.find_spec("torch") is None,
+        "open_mpi_best": MPI.get_vendor()[0] != "Open MPI",
+    }
+    with contextlib.ExitStack() as stack:
+        comparisons = []
+        for case in options.cases:
+            if not is_missing.get(case):
+                comparisons += CASES[case](world, stack)
+            elif world.rank == 0:
+                print(f"{case} is left out, since its peer is not installed")
+        if not comparisons:
+            raise SystemExit("there is nothing to compare with")
+        samples = compare(world, comparisons, options)
+    if world.rank == 0:
+        print_best_settings(samples)
+
+
+if __name__ == "__main__":
+    main()
