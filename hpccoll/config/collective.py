@@ -36,7 +36,7 @@ class CollectiveConfig:
         shared_memory: False sends everything through MPI.
         cuda_aware: Whether MPI takes device memory. None detects it.
         progress_thread: Whether to advance unfinished work in the background.
-        tuning_file: The path of a file of measured choices.
+        tuning_file: The path of a file of measured choices, from `hpccoll tune`.
     """
 
     num_devices: int | None = None

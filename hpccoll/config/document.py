@@ -29,7 +29,7 @@ def settings_in(document: Mapping[str, object]) -> dict[str, Any]:
     # The version comes first, as it explains the unknown keys of a newer file.
     for key, value in document.items():
         if find_name(str(key), _KEYS) == VERSION_KEY:
-            _check_version(value)
+            check_version(value, FORMAT_VERSION)
 
     key_of: dict[str, str] = {}
     for key, value in document.items():
@@ -42,14 +42,14 @@ def settings_in(document: Mapping[str, object]) -> dict[str, Any]:
     return {name: document[key] for name, key in key_of.items() if name != VERSION_KEY}
 
 
-def _check_version(given: object) -> None:
+def check_version(given: object, latest: int) -> None:
     try:
         version = to_positive_count(given)
     except ValueError:
-        raise ConfigError(f"{VERSION_KEY} must be {FORMAT_VERSION}; got {given!r}") from None
-    if version > FORMAT_VERSION:
+        raise ConfigError(f"{VERSION_KEY} must be {latest}; got {given!r}") from None
+    if version > latest:
         raise ConfigError(
-            f"{VERSION_KEY} {version} is newer than {FORMAT_VERSION}, "
+            f"{VERSION_KEY} {version} is newer than {latest}, "
             "the last that this hpccoll reads; upgrade hpccoll"
         )
 

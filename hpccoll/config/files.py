@@ -13,7 +13,9 @@ from hpccoll.errors import ConfigError
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def read_document(path: str | os.PathLike[str]) -> dict[str, object]:
+def read_document(
+    path: str | os.PathLike[str], example: str = '{"timeout": 60}'
+) -> dict[str, object]:
     """Return the mapping in a .json or .toml file."""
     file = _expand_home(path)
     file_format = format_of(file)
@@ -24,7 +26,7 @@ def read_document(path: str | os.PathLike[str]) -> dict[str, object]:
 
     document = file_format.parse(_decode(content))
     if not isinstance(document, dict):
-        raise ConfigError('the file must hold one object, such as {"timeout": 60}')
+        raise ConfigError(f"the file must hold one object, such as {example}")
     return document
 
 
@@ -35,6 +37,19 @@ def write_document(path: str | os.PathLike[str], document: Mapping[str, object])
     try:
         # Resolving keeps a symbolic link, and replaces the file that it points to.
         _replace_content(file.resolve(), text.encode())
+    except OSError as error:
+        raise ConfigError(f"cannot write the file: {error.strerror}") from error
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise now what `write_document` would raise later, leaving any file there untouched."""
+    try:
+        file = _expand_home(path).resolve()
+        if file.exists():
+            file.open("r+b").close()
+        draft = _draft_beside(file)
+        draft.touch(exist_ok=False)
+        draft.unlink()
     except OSError as error:
         raise ConfigError(f"cannot write the file: {error.strerror}") from error
 
@@ -55,9 +70,13 @@ def _decode(content: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _replace_content(file: Path, content: bytes) -> None:
+def _draft_beside(file: Path) -> Path:
     # Every rank of a job may save at once, from hosts whose process ids collide.
-    draft = file.with_name(f".hpccoll-{uuid.uuid4().hex}.tmp")
+    return file.with_name(f".hpccoll-{uuid.uuid4().hex}.tmp")
+
+
+def _replace_content(file: Path, content: bytes) -> None:
+    draft = _draft_beside(file)
     try:
         with draft.open("xb") as stream:
             stream.write(content)

@@ -28,6 +28,10 @@ class Format:
         except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
             cause = f"{error}{_quote_line(text, str(error))}"
             raise ConfigError(f"not valid {self.name}: {cause} ({self.hint})") from None
+        except ConfigError:
+            raise
+        except (RecursionError, ValueError) as error:  # endless nesting, or an endless number
+            raise ConfigError(f"not valid {self.name}: {error}") from None
 
 
 def format_of(path: Path) -> Format:

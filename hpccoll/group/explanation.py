@@ -41,8 +41,10 @@ class Explanation:
         return "\n".join(self._lines)
 
 
-def _request(group: Membership, name: str, x: Any, kwargs: dict[str, Any]) -> tuple[Request, int]:
-    """Return what the call asks for, and the bytes that the choice of algorithm goes by."""
+def _request(
+    group: Membership, name: str, x: Any, kwargs: dict[str, Any]
+) -> tuple[Request, int, int]:
+    """Return what the call asks for, its bytes, and the bytes that the choice goes by."""
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(NAMES)}, not {name!r}")
     accepted = inspect.signature(getattr(group.recipes, name)).parameters
@@ -51,7 +53,7 @@ def _request(group: Membership, name: str, x: Any, kwargs: dict[str, Any]) -> tu
     algorithm = kwargs.get("algorithm")
     algorithm = fix_order(algorithm) if kwargs.get("reproducible") else algorithm
     if name == "barrier":
-        return meeting(name)._replace(algorithm=check_algorithm("all_reduce", algorithm)), 0
+        return meeting(name)._replace(algorithm=check_algorithm("all_reduce", algorithm)), 0, 0
 
     arrays = list(x) if name == "all_reduce_many" else [scalars.as_array(x)]
     buffers = [describe(array, "x") for array in arrays or [np.empty(0)]]
@@ -64,19 +66,21 @@ def _request(group: Membership, name: str, x: Any, kwargs: dict[str, Any]) -> tu
         requests = [check_bucket(buffer, op, algorithm, size) for buffer in buffers]
         buckets = fill_buckets(buffers, requests)
         longest = max(sum(buffers[index].nbytes for index in bucket) for bucket in buckets)
-        request = request._replace(algorithm=group.planner.task(request, longest).algorithm)
+        return request, nbytes, longest
     if name not in ("all_gather", "gather"):
-        return request, nbytes
+        return request, nbytes, 0 if name == "all_to_all" else nbytes
     counts = kwargs.get("counts")
     if counts is None or isinstance(counts, str):
-        return request, nbytes * size
+        return request, nbytes * size, nbytes * size
     row_bytes = math.prod(buffers[0].shape[1:]) * request.dtype.itemsize
-    return request, sum(check_counts("counts", counts, size)) * row_bytes
+    nbytes = sum(check_counts("counts", counts, size)) * row_bytes
+    return request, nbytes, nbytes
 
 
 def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanation:
-    request, nbytes = _request(group, name, x, kwargs)
-    task = group.planner.task(request, 0 if name == "all_to_all" else nbytes)
+    request, nbytes, deciding_bytes = _request(group, name, x, kwargs)
+    choice = group.planner.choose(request, deciding_bytes)
+    task = group.planner.task(request, deciding_bytes)
     on_device = request.on_device
     levels = group.planner.selector.levels.get(task.algorithm, "one")
     size = len(group.topology.node_of)
@@ -84,7 +88,7 @@ def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanati
     if on_device:
         elements, lanes = program.segment_elements(task, links.cuda_aware), program.DEVICE_LANES
     else:
-        elements, lanes, *_ = choose_protocol(task, links)
+        elements, lanes, *_ = choose_protocol(task, links, choice.adjustments)
     segment_bytes = elements * task.dtype.itemsize
     link = SHARED_MEMORY if links.shared_memory else MPI_ON_ONE_NODE
     link = NETWORK if group.topology.num_nodes > 1 else link
@@ -94,11 +98,13 @@ def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanati
     seconds = cost.predict(
         task.algorithm, task.position, nbytes, link, reduce_bandwidth, segment_bytes
     )
+    tuned = [f"  tuned:     {choice.rule}, from {group.config.tuning_file}"] if choice.rule else []
     lines = (
         f"{name} of {nbytes} bytes: {task.algorithm.name}",
         f"  levels:    {levels}, over {size} rank(s) on {group.topology.num_nodes} node(s)",
         f"  links:     {links.describe(on_device)}",
         f"  segments:  up to {segment_bytes} bytes, on {lanes} lane(s)",
+        *tuned,
         f"  predicted: {seconds * 1e6:.1f} us, on typical hardware",
     )
     return Explanation(task.algorithm.name, lines)

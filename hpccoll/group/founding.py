@@ -1,6 +1,5 @@
 """The collective steps that make a group: a communicator, one config, and the topology."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,8 +10,9 @@ from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
 from hpccoll.engine import scheduler, shutdown
 from hpccoll.errors import ConfigError, LaunchError
-from hpccoll.group import assembly, topology
+from hpccoll.group import assembly, topology, tuning
 from hpccoll.group.topology import Topology
+from hpccoll.group.tuning_file import Tuning
 
 
 class Origin(NamedTuple):
@@ -21,11 +21,12 @@ class Origin(NamedTuple):
     is_world: bool = False  # only the world takes a layout from the environment
     parent: Topology | None = None
     parent_rank: int = 0
+    tuning: Tuning | None = None  # as the parent read it
 
 
 def found(
     user_comm: object, config: object, origin: Origin
-) -> tuple[MPI.Intracomm, CollectiveConfig, Topology]:
+) -> tuple[MPI.Intracomm, CollectiveConfig, Topology, Tuning | None]:
     """Return a duplicate of `user_comm`, and what all its ranks agree on."""
     checked_comm = _check_comm(user_comm)
     shutdown.advance_unfinished()
@@ -41,12 +42,13 @@ def found(
             raise LaunchError(f"the ranks run different hpccoll versions: {sorted(set(versions))}")
         agreed = _agree(proposals, comm.rank)
         arranged = topology.arrange(members, comm.rank, agreed, origin.parent)
+        measured = origin.tuning
+        if agreed.tuning_file is not None and origin.parent is None:
+            measured = tuning.read_together(comm, agreed.tuning_file)
     except Exception:
         comm.Free()
         raise
-    if agreed.tuning_file is not None and origin.parent is None and comm.rank == 0:
-        warnings.warn("this version of hpccoll does not read tuning_file", stacklevel=2)
-    return comm, agreed, arranged
+    return comm, agreed, arranged, measured
 
 
 def _check_comm(comm: object) -> MPI.Intracomm:

@@ -15,7 +15,7 @@ from hpccoll.arrays.dtypes import DType
 from hpccoll.config import CollectiveConfig
 from hpccoll.engine import windows
 from hpccoll.engine.endpoint import Endpoint
-from hpccoll.group import objects
+from hpccoll.group import objects, tuning
 from hpccoll.group.call import Call, resolve
 from hpccoll.group.dispatch import Dispatcher
 from hpccoll.group.exact import ExactTotal
@@ -35,9 +35,14 @@ LENGTHS = range(2**62)
 
 class Membership:
     def __init__(self, user_comm: MPI.Intracomm, config: object, origin: Origin) -> None:
-        comm, self.config, self.topology = found(user_comm, config, origin)
+        comm, self.config, self.topology, self._tuning = found(user_comm, config, origin)
         self.endpoint = Endpoint(comm, self.config, self.topology.local)
         self.planner = Planner(self.endpoint, self.config, self.topology.nodes)
+        self.setting = tuning.setting_of(self.topology, self.endpoint.links)
+        if self._tuning is not None and self._tuning.setting == self.setting:
+            self.planner.follow(tuning.table_for(self._tuning, self.config))
+        elif self._tuning is not None and origin.parent is None and comm.rank == 0:
+            tuning.warn_of_misfit(self.config, self._tuning.setting, self.setting)
         self.recipes = Recipes(self.endpoint, self.planner)
         self.dispatcher = Dispatcher(self.endpoint, self.recipes)
         self.repeats = Repeats(self.endpoint, self.recipes, self.dispatcher)
@@ -63,6 +68,12 @@ class Membership:
     @cached_property
     def exact_dot(self) -> ExactTotal:
         return ExactTotal("exact_dot", self.endpoint, self.recipes.elementwise, self.dispatcher)
+
+    def retune(self, table: tuning.Table) -> None:
+        """Follow `table` in plain calls from now on. No call may be unfinished."""
+        self.planner.follow(table)
+        self.endpoint.shortcuts.clear()
+        self.repeats = Repeats(self.endpoint, self.recipes, self.dispatcher)
 
     def meet(self, call: str, detail: int = 0) -> None:
         """Wait for all ranks under the engine's checks and deadlines, which MPI's calls lack."""
@@ -117,7 +128,8 @@ class Membership:
             return None
         # The declared layout described the parent; the child inherits its outcome.
         config = dataclasses.replace(self.config, num_devices=None, num_nodes=None)
-        return MPI.Intracomm(comm), config, Origin(parent=self.topology, parent_rank=rank)
+        origin = Origin(parent=self.topology, parent_rank=rank, tuning=self._tuning)
+        return MPI.Intracomm(comm), config, origin
 
     def close(self, user_comm: MPI.Intracomm) -> None:
         with self.endpoint.host.closing():

@@ -1,0 +1,1 @@
+"""`hpccoll tune`: measures which choices are fastest here, and writes a tuning file."""

@@ -1,0 +1,137 @@
+"""Finds the best rule for one collective: one choice at a time, then a final against the default.
+
+Every decision rests on numbers that all ranks share, so they all make the same calls.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpccoll import ProcessGroup
+from hpccoll.arrays.dtypes import FLOAT32
+from hpccoll.cli.bench.trial import Trial, Workload, slowest
+from hpccoll.cli.tune import verdict
+from hpccoll.cli.tune.budget import Budget
+from hpccoll.cli.tune.verdict import Times
+from hpccoll.engine.layout import NEVER
+from hpccoll.engine.protocol import KIB, choose_protocol
+from hpccoll.errors import HpccollError
+from hpccoll.group.request import Request
+from hpccoll.group.tuning import Table
+from hpccoll.group.tuning_file import UNSIZED_COLLECTIVE, Rule
+from hpccoll.schedules import registry
+
+DEFAULT = Rule()
+OPTIONS: dict[str, Sequence[Any]] = {
+    "segment_bytes": [size * KIB for size in (16, 32, 64, 128, 256, 512, 1024, 2048)],
+    "single_copy": [False, True],
+    "streaming_stores": [False, True],
+}
+HEATS = 1 + len(OPTIONS)  # the first is between algorithms
+FEWEST_ROUNDS_IN_A_HEAT = 3
+MOST_ROUNDS = 25
+SPEEDUP_TO_LEAD = 1.03
+
+
+class WrongResultError(HpccollError):
+    pass
+
+
+class Outcome(NamedTuple):
+    rule: Rule = DEFAULT
+    speedup: float = 1.0
+
+
+class Search:
+    def __init__(
+        self, group: ProcessGroup, collective: str, sizes: Sequence[int], budget: Budget
+    ) -> None:
+        self._group = group
+        self._collective = collective
+        self._budget = budget
+        self._follow(DEFAULT)
+        self._trials = []
+        for nbytes in sizes:
+            budget.left()
+            self._trials.append(Trial(group, Workload(collective), nbytes // FLOAT32.itemsize))
+
+    def run(self, seconds: float) -> Outcome:
+        """Aim to take `seconds`, and take more only for the fewest rounds that mean anything."""
+        share = seconds / (HEATS + 1)
+        self._check(DEFAULT)
+        leader = self._heat(DEFAULT, [*map(Rule, registry.names(self._collective))], share)
+        for field, options in OPTIONS.items():
+            adjusted = (leader.adjustments._replace(**{field: option}) for option in options)
+            rivals = [leader._replace(adjustments=each) for each in adjusted]
+            leader = self._heat(leader, rivals, share)
+        if leader == DEFAULT:
+            return Outcome()
+        self._check(leader)
+        # The best of many noisy timings flatters its owner, so the final takes fresh ones.
+        default, candidate = self._race([DEFAULT, leader], verdict.FEWEST_ROUNDS, share)
+        if not verdict.clearly_wins(default, candidate):
+            return Outcome()
+        return Outcome(leader, verdict.speedup(default, candidate))
+
+    def _heat(self, leader: Rule, rivals: Sequence[Rule], seconds: float) -> Rule:
+        by_effect: dict[object, Rule] = {}
+        for rule in (leader, *rivals):
+            by_effect.setdefault(self._effect(rule), rule)
+        # Nodes with unlike CPUs may differ on which rules are alike.
+        rules: list[Rule] = self._group.comm.bcast(list(by_effect.values()))
+        if len(rules) == 1:
+            return leader
+        times = self._race(rules, FEWEST_ROUNDS_IN_A_HEAT, seconds)
+        speedups = [verdict.speedup(times[0], each) for each in times]
+        return rules[int(np.argmax(speedups))] if max(speedups) >= SPEEDUP_TO_LEAD else leader
+
+    def _effect(self, rule: Rule) -> object:
+        """Return what the rule comes to at the longest size, so that equal ones are timed once."""
+        self._follow(rule)
+        group, collective = self._group._membership, self._collective
+        nbytes = self._trials[-1].nbytes
+        op = "sum" if collective in registry.REDUCING else None
+        request = Request(collective, collective, FLOAT32, op)
+        task = group.planner.task(request, 0 if collective == UNSIZED_COLLECTIVE else nbytes)
+        protocol = choose_protocol(task, group.endpoint.links, rule.adjustments)
+        segment_bytes = min(protocol.segment_elements * task.dtype.itemsize, nbytes)
+        thresholds = protocol.single_copy_from, protocol.stream_from, protocol.stream_output_from
+        is_reached = tuple(nbytes >= threshold for threshold in thresholds)
+        may_copy_once = protocol.single_copy_from != NEVER and segment_bytes < nbytes
+        return task.algorithm, segment_bytes, is_reached, may_copy_once
+
+    def _race(self, rules: Sequence[Rule], fewest_rounds: int, seconds: float) -> list[Times]:
+        """Time the rules in turn, so that a slow spell of the machine falls on all alike."""
+        until = self._budget.left() - seconds
+        rounds = []
+        for number in range(MOST_ROUNDS):
+            if number >= fewest_rounds and self._budget.left() <= until:
+                break
+            times = np.empty((len(rules), len(self._trials)))
+            for index in np.roll(range(len(rules)), number):
+                times[index] = self._sample(rules[index], root=number)
+            rounds.append(times)
+        return list(slowest(self._group.comm, rounds).swapaxes(0, 1))
+
+    def _sample(self, rule: Rule, root: int) -> list[float]:
+        self._follow(rule)
+        seconds = []
+        for trial in self._trials:
+            self._budget.left()
+            trial.sample(trial.ours, root)  # plans the call, which later ones need not do
+            seconds.append(trial.sample(trial.ours, root))
+        return seconds
+
+    def _check(self, rule: Rule) -> None:
+        self._follow(rule)
+        for trial in self._trials:
+            self._budget.left()
+            if wrong := trial.count_wrong():
+                call = f"{self._collective} of {trial.nbytes} bytes ({rule})"
+                raise WrongResultError(f"{call} gave {wrong} wrong elements")
+
+    def _follow(self, rule: Rule) -> None:
+        membership = self._group._membership
+        membership.retune(Table({self._collective: [rule]}))
+        self._group._repeats = membership.repeats
