@@ -70,7 +70,7 @@ class Membership:
         return ExactTotal("exact_dot", self.endpoint, self.recipes.elementwise, self.dispatcher)
 
     def retune(self, table: tuning.Table) -> None:
-        """Follow `table` in plain calls from now on. No call may be unfinished."""
+        """Follow `table` in plain calls, once the group binds again. No call may be unfinished."""
         self.planner.follow(table)
         self.endpoint.shortcuts.clear()
         self.repeats = Repeats(self.endpoint, self.recipes, self.dispatcher)

@@ -7,8 +7,11 @@ from mpi4py import MPI
 
 from hpccoll import ConfigError
 from hpccoll.cli.bench.trial import Trial, Workload
+from hpccoll.cli.tune.budget import Budget
 from hpccoll.cli.tune.options import TUNABLE
+from hpccoll.cli.tune.search import Search
 from hpccoll.group.launchers import library_name
+from hpccoll.group.tuning_file import Rule
 from hpccoll.schedules import registry
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
@@ -90,3 +93,14 @@ def test_all_ranks_get_the_error(new_group, write):
         new_group(tuning_file=write({}, format_version=9))
     with pytest.raises(ConfigError, match=r"absent\.json: cannot read the file: No such file"):
         new_group(tuning_file="absent.json")
+
+
+def test_the_tuner_times_the_rule_that_it_means_to(new_group):
+    """No shortcut that was filed for one candidate may serve the next."""
+    with new_group() as group:
+        for collective in TUNABLE:
+            search = Search(group, collective, [2**16], Budget(group.comm, 600))
+            for name in registry.names(collective)[:2]:
+                search._sample(Rule(name), root=0)
+                last_call = group._membership.endpoint.host.recent_calls()[-1]
+                assert f"algorithm={name})" in str(last_call)

@@ -134,4 +134,4 @@ class Search:
     def _follow(self, rule: Rule) -> None:
         membership = self._group._membership
         membership.retune(Table({self._collective: [rule]}))
-        self._group._repeats = membership.repeats
+        self._group._bind(membership)
