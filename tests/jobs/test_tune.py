@@ -41,7 +41,7 @@ def fail_in_each_way(path):
 
     Trial.sample = lambda *_: time.sleep(0.2) or 1.0
     assert main(["tune", "-o", path, "--budget", "0.3s", *ONE_CASE]) == 1
-    Trial.count_wrong = lambda _: 3
+    Trial.count_wrong = lambda *_: 3
     assert main(["tune", "-o", path, *ONE_CASE]) == 1
 
 

@@ -70,7 +70,9 @@ def test_extreme_rules_give_right_results(new_group, write, segment_bytes, switc
         with new_group(tuning_file=write(rules)) as group:
             for collective, algorithm in chosen.items():
                 trial = Trial(group, Workload(collective), count)
-                assert (trial.algorithm(), trial.count_wrong()) == (algorithm, 0), collective
+                assert (trial.algorithm(), trial.count_wrong(trial.ours)) == (algorithm, 0), (
+                    collective
+                )
 
 
 @pytest.mark.parametrize("other", [{"mpi": "Other 1.0"}, {"node_sizes": [SIZE, SIZE]}])

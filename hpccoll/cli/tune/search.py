@@ -127,7 +127,7 @@ class Search:
         self._follow(rule)
         for trial in self._trials:
             self._budget.left()
-            if wrong := trial.count_wrong():
+            if wrong := trial.count_wrong(trial.ours):
                 call = f"{self._collective} of {trial.nbytes} bytes ({rule})"
                 raise WrongResultError(f"{call} gave {wrong} wrong elements")
 
