@@ -1,8 +1,8 @@
 """Collective communication for clusters. Importing it starts neither MPI nor CUDA."""
 
-from hpccoll.arrays.user_ops import reduction
-from hpccoll.config import AllReduceStrategy, BroadcastStrategy, CollectiveConfig, ReduceStrategy
-from hpccoll.engine.work import Work
+import importlib
+from typing import TYPE_CHECKING
+
 from hpccoll.errors import (
     CollectiveTimeout,
     ConfigError,
@@ -11,11 +11,44 @@ from hpccoll.errors import (
     LaunchError,
     MismatchError,
 )
-from hpccoll.group.mesh import Mesh, init_model_parallel
-from hpccoll.group.plan import Plan
-from hpccoll.group.process_group import ProcessGroup
-from hpccoll.group.world import init
-from hpccoll.interop import accelerate
+
+if TYPE_CHECKING:
+    from hpccoll.arrays.user_ops import reduction
+    from hpccoll.config import (
+        AllReduceStrategy,
+        BroadcastStrategy,
+        CollectiveConfig,
+        ReduceStrategy,
+    )
+    from hpccoll.engine.work import Work
+    from hpccoll.group.mesh import Mesh, init_model_parallel
+    from hpccoll.group.plan import Plan
+    from hpccoll.group.process_group import ProcessGroup
+    from hpccoll.group.world import init
+    from hpccoll.interop import accelerate
+else:
+    # Under `hpccoll run`, a program must be able to set OMP_NUM_THREADS before NumPy is imported.
+    _NAMES_IN = {
+        "arrays.user_ops": ["reduction"],
+        "config": ["AllReduceStrategy", "BroadcastStrategy", "CollectiveConfig", "ReduceStrategy"],
+        "engine.work": ["Work"],
+        "group.mesh": ["Mesh", "init_model_parallel"],
+        "group.plan": ["Plan"],
+        "group.process_group": ["ProcessGroup"],
+        "group.world": ["init"],
+        "interop": ["accelerate"],
+    }
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES_IN.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

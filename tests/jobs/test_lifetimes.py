@@ -21,7 +21,9 @@ IS_MPICH = any(importlib.metadata.distributions(name="mpich"))
 
 
 def test_importing_starts_neither_mpi_nor_numba():
-    program = "import sys, hpccoll; hpccoll.CollectiveConfig().validate(); print(*sys.modules)"
+    program = (
+        "import sys; from hpccoll import *; CollectiveConfig().validate(); print(*sys.modules)"
+    )
     modules = set(launch.run([sys.executable, "-c", program]).stdout.split())
     assert "hpccoll" in modules
     assert not modules & {"mpi4py.MPI", "numba", "llvmlite", "cupy", "torch"}
