@@ -8,12 +8,23 @@ KIB = 1024
 SMALL_GROUP_WITH_SHARED_MEMORY = 32
 SMALL_GROUP_OVER_MPI = 4
 SMALL_GROUP_OF_DEVICES = 8
+# Between nodes, no larger group gets a fan-in or a chain as long as itself.
+LARGE_ABOVE = 32
 
 # In one shot each rank reads size times the message, which pays only while latency dominates.
 LARGEST_ONE_SHOT_GROUP = 8
 TWO_SHOT_FROM_BYTES = 2 * KIB
 LATENCY_BOUND_BYTES = 16 * KIB
 DEVICE_LATENCY_BOUND_BYTES = 1024 * KIB
+
+# Between nodes, these come from the model in docs/pricing.md.
+SHORT_FAN_IN_BYTES = 48 * KIB
+HALVING_FROM_BYTES = 24 * KIB
+LARGEST_NETWORK_FAN_IN = 12  # beyond it, the gaps between short messages outlast a tree's rounds
+WORTHWHILE_MESSAGE_BYTES = 1 * KIB  # a shorter share does not repay its own message
+CHAIN_BYTES_PER_RANK = 512 * KIB  # a chain pays once it has a segment for each of its ranks
+REDUCING_CHAIN_BYTES_PER_RANK = 4096 * KIB  # it has `scatter_gather` to beat
+LONG_BLOCK_BYTES = 16 * KIB
 
 
 class Choices(NamedTuple):
@@ -71,6 +82,44 @@ def fastest(collective: str, nbytes: int, size: int, shared_memory: bool) -> str
     if nbytes < LATENCY_BOUND_BYTES:
         return choices.short
     return choices.long if shared_memory else choices.long_over_mpi
+
+
+def fastest_between_nodes(collective: str, nbytes: int, size: int, ranks_per_node: int = 1) -> str:
+    """For host arrays, among `size` ranks of which `ranks_per_node` share each network link."""
+    may_span_group = size <= LARGE_ABOVE
+    may_fan_in = size <= LARGEST_NETWORK_FAN_IN
+    may_share_out = may_span_group and nbytes >= size * WORTHWHILE_MESSAGE_BYTES
+    fan_in_is_short = may_fan_in and (size - 1) * nbytes < SHORT_FAN_IN_BYTES
+
+    if collective == "all_reduce":
+        if fan_in_is_short:
+            return "one_shot"
+        # Rabenseifner's moves the same bytes in fewer messages, unless it must fold ranks in.
+        is_power_of_two = size.bit_count() == 1
+        folds_much = not is_power_of_two and nbytes >= SHORT_FAN_IN_BYTES
+        if may_share_out and (may_fan_in or folds_much):
+            return "two_shot"
+        return "recursive_doubling" if nbytes < HALVING_FROM_BYTES else "rabenseifner"
+    if collective in ("reduce", "broadcast"):
+        if size == 2 or fan_in_is_short:
+            return "direct"
+        per_rank = REDUCING_CHAIN_BYTES_PER_RANK if collective == "reduce" else CHAIN_BYTES_PER_RANK
+        if may_span_group and nbytes >= size * per_rank:
+            return "ring"
+        if collective == "reduce" and may_share_out:
+            return "scatter_gather"
+        return "tree"
+    if collective in ("scan", "exclusive_scan"):
+        fills_chain = may_span_group and nbytes * ranks_per_node >= size * CHAIN_BYTES_PER_RANK
+        return "ring" if fills_chain else "recursive_doubling"
+    if collective == "all_to_all":
+        return "direct" if may_span_group else "pairwise"
+    has_long_blocks = may_span_group and nbytes >= size * LONG_BLOCK_BYTES
+    # Only a ring takes each block over a node's link just once.
+    has_ring = collective in ("all_gather", "reduce_scatter") and ranks_per_node > 1
+    if has_ring and has_long_blocks:
+        return "ring"
+    return "direct" if may_fan_in or has_long_blocks else CHOICES[collective].large_group
 
 
 def tree_or_ring(nbytes: int, tree_threshold_bytes: int) -> str:

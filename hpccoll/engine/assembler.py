@@ -1,7 +1,10 @@
 """Translates a placed schedule into the instructions that the compiled engine runs."""
 
+import contextlib
 import ctypes
-from collections.abc import Mapping
+import gc
+import struct
+from collections.abc import Iterator, Mapping
 
 from hpccoll.engine.extent import Extent
 from hpccoll.engine.layout import GREETING_BYTES, Cutting, Flag, Instruction, Opcode, Place, Program
@@ -10,17 +13,35 @@ from hpccoll.engine.protocol import Protocol
 from hpccoll.engine.scratch import ScratchLayout
 from hpccoll_kernels.cpu import reduction_kernel
 
+_INSTRUCTION = struct.Struct(f"{len(Instruction._fields_)}q")
+_AWAIT_RECEIVES = bytes(Instruction(opcode=Opcode.MPI_AWAIT_RECEIVES, peer=-1))
+_AWAIT_SENDS = bytes(Instruction(opcode=Opcode.MPI_AWAIT_SENDS, peer=-1))
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A long schedule is a million small objects without cycles, which it would scan repeatedly."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
 
 class HostProgram:
     """A `Program`, and the table that it points to."""
 
+    @_collector_paused()
     def __init__(self, task: Task, protocol: Protocol, edges: Mapping[int, int]) -> None:
         """`edges` gives the index on this node of each peer that shared memory reaches."""
         placement = place(task)
         assembler = _Assembler(task, placement, protocol, edges)
         for placed in placement.rounds:
             assembler.add_round(placed)
-        self.instructions = (Instruction * len(assembler.instructions))(*assembler.instructions)
+        count = len(assembler.table) // _INSTRUCTION.size
+        self.instructions = (Instruction * count).from_buffer_copy(assembler.table)
         self.task = task
         self.lanes = protocol.lanes
         self.scratch_bytes = assembler.scratch.nbytes
@@ -54,7 +75,7 @@ class _Assembler:
     def __init__(
         self, task: Task, placement: Placement, protocol: Protocol, edges: Mapping[int, int]
     ) -> None:
-        self.instructions: list[Instruction] = []
+        self.table = bytearray()
         self.scratch = ScratchLayout(protocol.segment_elements, placement)
         self._edges = edges
         self._greeted: set[tuple[Opcode, int]] = set()
@@ -62,6 +83,9 @@ class _Assembler:
 
     def add_round(self, placed: PlacedRound) -> None:
         self.scratch.start_round()
+        if self._only_moves_over_mpi(placed):
+            self._add_mpi_exchange(placed)
+            return
         mpi_sends = [send for send in placed.sends if send.peer not in self._edges]
         for send in mpi_sends:
             self._add_mpi(Opcode.MPI_SEND, send)
@@ -81,6 +105,24 @@ class _Assembler:
             self._add(Opcode.MPI_AWAIT_SENDS)
         if sends_shared:
             self._add(Opcode.END_ROUND)
+
+    def _only_moves_over_mpi(self, placed: PlacedRound) -> bool:
+        for step in (*placed.sends, *placed.arrivals):
+            if isinstance(step, Fold) or step.peer in self._edges:
+                return False
+        return True
+
+    def _add_mpi_exchange(self, placed: PlacedRound) -> None:
+        """A short cut for the round that a large group's all-to-all has once for each rank."""
+        for send in placed.sends:
+            self._add_mpi(Opcode.MPI_SEND, send)
+        for arrival in placed.arrivals:
+            assert isinstance(arrival, Transfer)
+            self._add_mpi(Opcode.MPI_RECEIVE, arrival)
+        if placed.arrivals:
+            self.table += _AWAIT_RECEIVES
+        if placed.sends:
+            self.table += _AWAIT_SENDS
 
     def _add_shared_sends(self, placed: PlacedRound) -> bool:
         pieces: dict[range, int] = {}
@@ -130,14 +172,35 @@ class _Assembler:
             if message.peer in self._edges:
                 self._add(Opcode.SHARED_RELEASE, peer=message.peer)
 
-    def _add(self, opcode: Opcode, span: Span | None = None, peer: int = -1, **fields: int) -> None:
-        instruction = Instruction(opcode=opcode, peer=peer, edge=self._edges.get(peer, 0), **fields)
+    def _add(
+        self,
+        opcode: Opcode,
+        span: Span | None = None,
+        peer: int = -1,
+        flags: int = 0,
+        scratch_offset: int = 0,
+        piece: int = 0,
+        kernel: int = 0,
+    ) -> None:
+        """Append an `Instruction`'s fields in order, which is much quicker than making one."""
+        where = first_chunk = end_chunk = itemsize = 0
         if span is not None:
-            instruction.place = span.place
-            instruction.first_chunk = span.chunks.start
-            instruction.end_chunk = span.chunks.stop
-            instruction.itemsize = span.dtype.itemsize
-        self.instructions.append(instruction)
+            where, itemsize = span.place, span.dtype.itemsize
+            first_chunk, end_chunk = span.chunks.start, span.chunks.stop
+        edge = self._edges.get(peer, 0)
+        self.table += _INSTRUCTION.pack(
+            opcode,
+            flags,
+            peer,
+            edge,
+            where,
+            first_chunk,
+            end_chunk,
+            itemsize,
+            scratch_offset,
+            piece,
+            kernel,
+        )
 
 
 Route = tuple[int, range]  # a peer, and the chunks that go to it or come from it

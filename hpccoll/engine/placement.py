@@ -127,6 +127,7 @@ class _Placer:
         self._schedule = schedule
         self._outputs = task.output_chunks
         self._may_be_in_place = task.cutting is Cutting.EVEN
+        self._is_ragged = task.cutting is Cutting.RAGGED
         self._places = [Place.INPUT] * schedule.chunk_count
         self._last_written = [0] * schedule.chunk_count
         for index, steps in enumerate(schedule.rounds):
@@ -148,7 +149,9 @@ class _Placer:
             yield Fold("sum", [contribution], self._move(chunks, Place.PARTIAL))
 
     def _round(self, index: int, steps: Round) -> PlacedRound:
-        sends = [Transfer(s.peer, self._sent(s.chunks)) for s in steps if isinstance(s, Send)]
+        if self._is_ragged:
+            return self._ragged_round(index, steps)
+        sends = [Transfer(s.peer, self._current(s.chunks)) for s in steps if isinstance(s, Send)]
         arrivals: list[Transfer | Fold] = []
         for step in steps:
             if isinstance(step, Receive):
@@ -168,10 +171,18 @@ class _Placer:
         finishes = target.place is Place.OUTPUT or task.algorithm.single_hop
         return Fold("sum" if task.op == "mean" and not finishes else task.op, operands, target)
 
-    def _sent(self, chunks: range) -> Span:
-        if self._task.cutting is Cutting.RAGGED:  # the input's chunks are not the output's
-            return Span(Place.INPUT, chunks, self._task.dtype)
-        return self._current(chunks)
+    def _ragged_round(self, index: int, steps: Round) -> PlacedRound:
+        """An all-to-all's blocks go straight from the input to the output."""
+        dtype = self._task.dtype
+        placed = PlacedRound([], [], self._may_be_in_place)
+        for step in steps:
+            if isinstance(step, Send):
+                placed.sends.append(Transfer(step.peer, Span(Place.INPUT, step.chunks, dtype)))
+            elif isinstance(step, Receive):
+                placed.arrivals.append(Transfer(step.peer, Span(Place.OUTPUT, step.chunks, dtype)))
+            else:
+                placed.arrivals.append(self._fold(index, step))
+        return placed
 
     def _written(self, index: int, chunks: range) -> Span:
         is_wanted = chunks.start in self._outputs and chunks[-1] in self._outputs

@@ -7,8 +7,15 @@ from hpccoll.schedules.registry import Algorithm
 
 AUTO = "auto"
 # A long message crosses between nodes in slices, each through its own rank.
-SLICED_FROM_BYTES = 64 * 1024
-MOST_SLICES = 4
+# Slices share out a reduction's work, so they pay sooner there than in a broadcast.
+SLICED_FROM_BYTES = {"all_reduce": 2 * 1024, "reduce": 2 * 1024, "broadcast": 512 * 1024}
+SLICED_ON_DEVICE_FROM_BYTES = 64 * 1024
+MOST_SLICES = 8
+
+
+def describe_levels(local: Algorithm | None, across: Algorithm, slices: int) -> str:
+    inside = local.name if local else "direct"
+    return f"{inside} inside each node, {across.name} between nodes in {slices} slice(s)"
 
 
 class Selector:
@@ -26,7 +33,8 @@ class Selector:
         if collective not in TWO_LEVEL_COLLECTIVES or self._node_sizes[-1] == 1:
             return self._level("global", collective, nbytes, self._size, on_device)
 
-        slices = min(self._node_sizes[0], MOST_SLICES) if nbytes >= SLICED_FROM_BYTES else 1
+        sliced_from = SLICED_ON_DEVICE_FROM_BYTES if on_device else SLICED_FROM_BYTES[collective]
+        slices = min(self._node_sizes[0], MOST_SLICES) if nbytes >= sliced_from else 1
         across = self._level("global", collective, nbytes, len(self._nodes), on_device)
         local: Algorithm | None = None
         is_small = auto.is_small_group(self._node_sizes[-1], self._config.shared_memory)
@@ -36,10 +44,7 @@ class Selector:
         if key not in self._two_level:
             algorithm = two_level(collective, self._nodes, local, across, slices)
             self._two_level[key] = algorithm
-            inside = local.name if local else "direct"
-            self.levels[algorithm] = (
-                f"{inside} inside each node, {across.name} between nodes in {slices} slice(s)"
-            )
+            self.levels[algorithm] = describe_levels(local, across, slices)
         return self._two_level[key]
 
     def _level(
@@ -48,6 +53,9 @@ class Selector:
         name = self._configured(scope, collective, nbytes)
         if name is None and on_device and collective == "all_reduce":
             name = auto.fastest_device_all_reduce(nbytes, size)
+        if name is None and not on_device and scope == "global":
+            ranks_per_node = self._node_sizes[-1] if size == self._size else 1
+            name = auto.fastest_between_nodes(collective, nbytes, size, ranks_per_node)
         shared_memory = self._config.shared_memory and scope == "local" and not on_device
         return registry.find(
             collective, name or auto.fastest(collective, nbytes, size, shared_memory)

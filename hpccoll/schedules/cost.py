@@ -13,6 +13,7 @@ class Link(NamedTuple):
 
     latency: float  # seconds
     bandwidth: float  # bytes per second, in each direction
+    gap: float = 0.0  # seconds that each message keeps a rank busy; `predict` leaves it out
 
 
 def predict(

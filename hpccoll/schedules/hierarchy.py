@@ -65,6 +65,7 @@ class _Hierarchy:
         self.local = local
         self.across = across
         self.node_of = {rank: index for index, node in enumerate(nodes) for rank in node}
+        self.ranks_in_place = [[node[place] for node in nodes] for place in range(slices)]
         self._largest_node = max(map(len, nodes))
         self.message = range(self._chunk_count(slices))
         self.slices = [spread(chunk(index), slices, over=self.message) for index in range(slices)]
@@ -188,24 +189,31 @@ class _Member:
             yield from self._inside(local, chunks, root=leader)
 
     def _inside(self, local: Algorithm, chunks: range, root: int) -> Iterator[Round]:
-        return self._run(local, self._node, chunks, self._node.index(root))
+        return self._run(
+            local, self._node, chunks, self._node.index(self._rank), self._node.index(root)
+        )
 
     def _across(self) -> Iterator[Round]:
         if self._rank not in self._slices:
             return
         hierarchy = self._hierarchy
         place = self._node.index(self._rank)
-        leaders = [self._ranks_of(node)[place] for node in range(len(hierarchy.nodes))]
-        root_node = hierarchy.node_of[self._root]
-        yield from self._run(hierarchy.across, leaders, self._slices[self._rank], root_node)
+        own_node, root_node = hierarchy.node_of[self._rank], hierarchy.node_of[self._root]
+        leaders = hierarchy.ranks_in_place[place].copy()
+        leaders[root_node] = self._ranks_of(root_node)[place]
+        own_slice = self._slices[self._rank]
+        yield from self._run(hierarchy.across, leaders, own_slice, own_node, root_node)
 
     def _run(
-        self, algorithm: Algorithm, ranks: Sequence[int], chunks: range, root_index: int
+        self,
+        algorithm: Algorithm,
+        ranks: Sequence[int],
+        chunks: range,
+        own_index: int,
+        root_index: int,
     ) -> Iterator[Round]:
         if len(ranks) > 1:
-            position = Position(
-                ranks.index(self._rank), len(ranks), root_index, self._position.arity
-            )
+            position = Position(own_index, len(ranks), root_index, self._position.arity)
             chunk_count, rounds = algorithm.schedule(position)
             yield from renumber(rounds, ranks, chunks, chunk_count)
 

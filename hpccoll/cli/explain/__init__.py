@@ -1,0 +1,1 @@
+"""`hpccoll explain`: ranks the algorithms by predicted time, for a machine of any size."""

@@ -1,0 +1,105 @@
+"""Prices every algorithm for a collective on equal nodes, cut as the engine would cut it."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from hpccoll.arrays.dtypes import BYTE, FLOAT32
+from hpccoll.config import CollectiveConfig, auto
+from hpccoll.engine.placement import Task
+from hpccoll.engine.protocol import Protocol, choose_protocol
+from hpccoll.group.selection import MOST_SLICES, Selector, describe_levels
+from hpccoll.schedules import registry
+from hpccoll.schedules.hierarchy import TWO_LEVEL_COLLECTIVES, Nodes, two_level
+from hpccoll.schedules.pricing import Machine, price
+from hpccoll.schedules.registry import Algorithm
+from hpccoll.schedules.steps import Position
+from hpccoll.schedules.survey import Survey, survey
+
+if TYPE_CHECKING:
+    from hpccoll.engine.links import Links
+
+
+class Entry(NamedTuple):
+    seconds: float
+    name: str
+    is_auto: bool
+    is_barred: bool  # from auto, by a fan-in or a chain as long as a large group
+
+
+def equal_nodes(count: int, ranks_per_node: int) -> Nodes:
+    starts = range(0, count * ranks_per_node, ranks_per_node)
+    return tuple(tuple(range(start, start + ranks_per_node)) for start in starts)
+
+
+def float32_task(algorithm: Algorithm, position: Position) -> Task:
+    if algorithm.collective in registry.REDUCING:
+        return Task(algorithm, position, "sum", FLOAT32, signature=0)
+    return Task(algorithm, position, None, BYTE, signature=0)
+
+
+def protocol_on(nodes: Nodes, task: Task) -> Protocol:
+    largest_node = max(map(len, nodes))
+    # The module of the real `Links` starts MPI when it is imported.
+    links = SimpleNamespace(
+        shared_memory=largest_node > 1,
+        single_copy=False,
+        mpi=len(nodes) > 1,
+        largest_node=largest_node,
+    )
+    return choose_protocol(task, cast("Links", links))
+
+
+class Ranking:
+    """Surveys each algorithm once, so that further sizes and machines cost next to nothing."""
+
+    def __init__(self, collective: str, node_count: int, ranks_per_node: int) -> None:
+        self._collective = collective
+        self._nodes = equal_nodes(node_count, ranks_per_node)
+        self._position = Position(0, node_count * ranks_per_node)
+        self._selector = Selector(CollectiveConfig(), self._nodes)
+        self._surveys = {name: survey(each, self._nodes) for name, each in self._candidates()}
+
+    def entries(self, nbytes: int, machine: Machine) -> list[Entry]:
+        """The fastest first. One of them is auto's choice."""
+        known_bytes = 0 if self._collective == "all_to_all" else nbytes
+        chosen = self._selector.select(self._collective, known_bytes, on_device=False)
+        auto_name = self._selector.levels.get(chosen, chosen.name)
+        if auto_name not in self._surveys:
+            self._surveys[auto_name] = survey(chosen, self._nodes)
+        return sorted(
+            Entry(
+                self._seconds(surveyed, nbytes, machine),
+                name,
+                name == auto_name,
+                self._is_barred(surveyed),
+            )
+            for name, surveyed in self._surveys.items()
+        )
+
+    def _is_barred(self, surveyed: Survey) -> bool:
+        if self._collective == "all_to_all":  # it has nothing shorter than its chain
+            return surveyed.algorithm.name == "direct" and self._position.size > auto.LARGE_ABOVE
+        is_flat = surveyed.algorithm.name in registry.names(self._collective)
+        size = self._position.size if is_flat else len(self._nodes)
+        return size > auto.LARGE_ABOVE and surveyed.reach >= size - 1
+
+    def _seconds(self, surveyed: Survey, nbytes: int, machine: Machine) -> float:
+        task = float32_task(surveyed.algorithm, self._position)
+        protocol = protocol_on(self._nodes, task)
+        segment_bytes = protocol.segment_elements * task.dtype.itemsize
+        return price(surveyed, nbytes, machine, segment_bytes, protocol.lanes)
+
+    def _candidates(self) -> Iterator[tuple[str, Algorithm]]:
+        collective, node_size = self._collective, len(self._nodes[0])
+        flat = [registry.find(collective, name) for name in registry.names(collective)]
+        for algorithm in flat:
+            yield algorithm.name, algorithm
+        if collective not in TWO_LEVEL_COLLECTIVES or 1 in (len(self._nodes), node_size):
+            return
+        is_small = auto.is_small_group(node_size, shared_memory=True)
+        local = None if is_small else registry.find(collective, "tree")
+        for across in flat:
+            for slices in (1, min(node_size, MOST_SLICES)):
+                name = describe_levels(local, across, slices)
+                yield name, two_level(collective, self._nodes, local, across, slices)
