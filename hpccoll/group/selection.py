@@ -7,8 +7,8 @@ from hpccoll.schedules.registry import Algorithm
 
 AUTO = "auto"
 # A long message crosses between nodes in slices, each through its own rank.
-# Slices share out a reduction's work, so they pay sooner there than in a broadcast.
-SLICED_FROM_BYTES = {"all_reduce": 2 * 1024, "reduce": 2 * 1024, "broadcast": 512 * 1024}
+SLICED_FROM_BYTES = 512 * 1024
+REDUCTION_SLICED_FROM_BYTES = 2 * 1024  # sooner, since slices share out its arithmetic
 SLICED_ON_DEVICE_FROM_BYTES = 64 * 1024
 MOST_SLICES = 8
 
@@ -16,6 +16,12 @@ MOST_SLICES = 8
 def describe_levels(local: Algorithm | None, across: Algorithm, slices: int) -> str:
     inside = local.name if local else "direct"
     return f"{inside} inside each node, {across.name} between nodes in {slices} slice(s)"
+
+
+def _sliced_from_bytes(collective: str, on_device: bool) -> int:
+    if on_device:
+        return SLICED_ON_DEVICE_FROM_BYTES
+    return REDUCTION_SLICED_FROM_BYTES if collective in registry.REDUCING else SLICED_FROM_BYTES
 
 
 class Selector:
@@ -33,8 +39,8 @@ class Selector:
         if collective not in TWO_LEVEL_COLLECTIVES or self._node_sizes[-1] == 1:
             return self._level("global", collective, nbytes, self._size, on_device)
 
-        sliced_from = SLICED_ON_DEVICE_FROM_BYTES if on_device else SLICED_FROM_BYTES[collective]
-        slices = min(self._node_sizes[0], MOST_SLICES) if nbytes >= sliced_from else 1
+        is_sliced = nbytes >= _sliced_from_bytes(collective, on_device)
+        slices = min(self._node_sizes[0], MOST_SLICES) if is_sliced else 1
         across = self._level("global", collective, nbytes, len(self._nodes), on_device)
         local: Algorithm | None = None
         is_small = auto.is_small_group(self._node_sizes[-1], self._config.shared_memory)
