@@ -25,6 +25,7 @@ WORTHWHILE_MESSAGE_BYTES = 1 * KIB  # a shorter share does not repay its own mes
 CHAIN_BYTES_PER_RANK = 512 * KIB  # a chain pays once it has a segment for each of its ranks
 REDUCING_CHAIN_BYTES_PER_RANK = 4096 * KIB  # it has `scatter_gather` to beat
 LONG_BLOCK_BYTES = 16 * KIB
+RING_BYTES_PER_NODE = 32 * KIB
 
 
 class Choices(NamedTuple):
@@ -117,7 +118,7 @@ def fastest_between_nodes(collective: str, nbytes: int, size: int, ranks_per_nod
     has_long_blocks = may_span_group and nbytes >= size * LONG_BLOCK_BYTES
     # Only a ring takes each block over a node's link just once.
     has_ring = collective in ("all_gather", "reduce_scatter") and ranks_per_node > 1
-    if has_ring and has_long_blocks:
+    if has_ring and may_span_group and nbytes * ranks_per_node >= size * RING_BYTES_PER_NODE:
         return "ring"
     return "direct" if may_fan_in or has_long_blocks else CHOICES[collective].large_group
 
