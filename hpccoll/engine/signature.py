@@ -14,7 +14,7 @@ _WITH_OBJECTS = ("broadcast_object", "gather_object", "all_gather_object")
 # Some calls open with an exchange of lengths, which is numbered as a call of its own.
 _OPENINGS = tuple(f"{call} (counts)" for call in ("all_gather", "gather", "scatter", "all_to_all"))
 _EXACT = ("exact_sum", "exact_dot")
-CALLS = (*_WITH_ARRAYS, *_WITHOUT_ARRAYS, *_WITH_OBJECTS, *_OPENINGS, REFUSED, *_EXACT)
+CALLS = (*_WITH_ARRAYS, *_WITHOUT_ARRAYS, *_WITH_OBJECTS, *_OPENINGS, REFUSED, *_EXACT, "halo")
 _USER_OP = "reduction(f)"
 _OPS = (None, *OPS, _USER_OP)
 _ALGORITHMS = (

@@ -18,7 +18,7 @@ from hpccoll.engine.strided import StridedCopies
 from hpccoll.engine.trays import TURNS, Trays, TrayService
 from hpccoll.group.call import Call
 
-SIGNATURE = signature.encode("plan")
+SIGNATURE = signature.encode("halo")
 ALIGNMENT = 16  # of each piece in a message, which suits every dtype
 
 Pairs = list[tuple[Buffer, Buffer]]  # each is a target and its source
