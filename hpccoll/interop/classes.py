@@ -1,6 +1,8 @@
 """Gives each class of communicator an accelerated subclass, which derives more of its kind."""
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -37,8 +39,16 @@ def accelerated(comm: Comm) -> Comm:
     subclass = _subclass_of(original)
     # The constructor of a program's own subclass may take anything, so mpi4py's is called.
     alias = _mpi4py_base(subclass).__new__(subclass, comm)
-    vars(alias).update(getattr(comm, "__dict__", {}))
+    _copy_attributes(comm, alias)
     return cast(Comm, alias)
+
+
+def _copy_attributes(comm: MPI.Comm, alias: MPI.Comm) -> None:
+    vars(alias).update(getattr(comm, "__dict__", {}))
+    for kind in type(comm).__mro__:
+        for slot in filter(inspect.ismemberdescriptor, vars(kind).values()):
+            with contextlib.suppress(AttributeError):  # it may be empty
+                slot.__set__(alias, slot.__get__(comm))
 
 
 def _mpi4py_base(kind: Any) -> Any:

@@ -1,5 +1,6 @@
 """Reads a buffer argument by mpi4py's rules. What breaks them raises, and mpi4py then says why."""
 
+import contextlib
 import operator
 from typing import Any, NamedTuple, cast
 
@@ -7,8 +8,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from hpccoll.arrays.dtypes import named
-
+BYTE_CODE = "B"
 DLPACK_CPU = 1
 NATIVE_ORDER = "@<" if np.little_endian else "@>!"
 
@@ -103,20 +103,45 @@ def _fields(spec: Any) -> tuple[Any, Any, Any, Any]:
 def _element_of(owner: Any, needs_code: bool) -> tuple[str, bool]:
     """Return the type code of `owner`'s elements, and whether they are on a device."""
     if isinstance(owner, np.ndarray):  # some dtypes have no code
-        return owner.data.format.lstrip(NATIVE_ORDER) if needs_code else "", False
+        return memoryview(cast(Any, owner)).format.lstrip(NATIVE_ORDER) if needs_code else "", False
     try:
         return memoryview(owner).format.lstrip(NATIVE_ORDER), False
     except (BufferError, TypeError, ValueError):
         pass
-    if interface := getattr(owner, "__cuda_array_interface__", None):
-        return np.dtype(interface["typestr"]).char if needs_code else "", True
-    device_type, _ = owner.__dlpack_device__()
-    on_device = device_type != DLPACK_CPU
-    if not needs_code:
-        return "", on_device
-    if on_device:  # NumPy cannot import it, but libraries name their dtypes as NumPy does
-        return named(str(owner.dtype).rpartition(".")[-1]).char, True
-    return np.from_dlpack(owner).dtype.char, False
+    if interface := _cuda_interface_of(owner):
+        return _code_of(interface["typestr"]) if needs_code else "", True
+    on_device = owner.__dlpack_device__()[0] != DLPACK_CPU
+    return _dlpack_code(owner, on_device) if needs_code else "", on_device
+
+
+def _cuda_interface_of(owner: Any) -> Any:
+    """torch raises for a dtype that only DLPack can describe."""
+    try:
+        return owner.__cuda_array_interface__
+    except Exception:
+        return None
+
+
+def _dlpack_code(owner: Any, on_device: bool) -> str:
+    if not on_device:
+        with contextlib.suppress(BufferError, RuntimeError):
+            return np.from_dlpack(owner).dtype.char
+    # NumPy cannot import it, but libraries name their dtypes as NumPy does.
+    name = str(getattr(owner, "dtype", "")).rpartition(".")[-1]
+    if name == "complex32":
+        raise TypeError("MPI has no datatype for pairs of halves")
+    return _code_of(name)
+
+
+def _code_of(dtype_name: str) -> str:
+    """mpi4py sends a foreign array as bytes unless its numbers are of NumPy's own kinds."""
+    try:
+        dtype = np.dtype(dtype_name)
+    except TypeError:
+        return BYTE_CODE
+    if not dtype.isnative:
+        raise BufferError("the byte order is not native")
+    return dtype.char if issubclass(dtype.type, np.number | np.bool) else BYTE_CODE
 
 
 def _is_dense(datatype: MPI.Datatype) -> bool:

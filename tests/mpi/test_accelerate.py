@@ -13,6 +13,7 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 
 import hpccoll
+from hpccoll.interop import messages
 from support.accelerated import calls_made, has_group, warm, warm_up
 
 PLAIN = MPI.COMM_WORLD
@@ -337,3 +338,40 @@ def test_classes_and_pickles():
     assert not hpccoll.accelerate(MPI.COMM_NULL)
     with pytest.raises(TypeError, match="mpi4py communicator"):
         hpccoll.accelerate(None)
+
+
+def test_slots_are_kept():
+    class Labelled(MPI.Intracomm):
+        __slots__ = ("label", "unset")
+
+    comm = Labelled(PLAIN)
+    comm.label = "ocean"
+    assert hpccoll.accelerate(comm).label == "ocean"
+
+
+def masked(x):
+    return np.ma.array(x.view(np.float64))
+
+
+def as_bfloat16(x):
+    torch = pytest.importorskip("torch")
+    return torch.from_numpy(x).view(torch.bfloat16)
+
+
+def as_device_records(x):
+    interface = {"data": (x.ctypes.data, False), "shape": (2,), "typestr": "|V8", "version": 3}
+    return types.SimpleNamespace(__cuda_array_interface__=interface)
+
+
+@several_ranks
+@pytest.mark.parametrize(
+    "form", [masked, as_device_records, pytest.param(as_bfloat16, marks=pytest.mark.slow)]
+)
+def test_an_unusual_array_on_one_rank_does_not_part_it_from_the_others(fast, form):
+    expected = np.arange(16, dtype=np.uint8)
+    unusual = form(expected)
+    # Alone, so that a rank which left for MPI fails here, and does not hang below.
+    assert messages.read(unusual, must_write=False).block_bytes == expected.nbytes
+    x = np.zeros_like(expected)
+    fast.Bcast(x if RANK else unusual)
+    assert RANK == 0 or (x == expected).all()
