@@ -44,8 +44,8 @@ class ExactTotal:
     def run(self, x: Any, y: Any) -> float:
         accumulator, endpoint = self._accumulator, self._endpoint
         words = accumulator.tally
-        x_view = x if type(x) is np.ndarray else numpy_view(x)
-        y_view = x_view if y is x else y if type(y) is np.ndarray else numpy_view(y)
+        x_view = x if type(x) is np.ndarray else _view(x)
+        y_view = x_view if y is x else y if type(y) is np.ndarray else _view(y)
         # An unfinished call may yet write these arrays, so then this one queues behind it.
         is_lean = x_view is not None and y_view is not None and endpoint.queues.is_idle()
         if is_lean and (terms := self._known.get(_layout(x_view, y_view))):
@@ -96,11 +96,17 @@ class ExactTotal:
         yield from ()
 
 
+def _view(array: Any) -> Any:
+    return None if isinstance(array, np.ma.MaskedArray) else numpy_view(array)
+
+
 def _layout(x: Any, y: Any) -> Hashable:
     return x.shape, x.strides, x.dtype, y.shape, y.strides, y.dtype
 
 
 def _describe(array: Any, name: str) -> Buffer:
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{name} has a mask, which would be ignored: pass {name}.filled(0)")
     try:
         boxed = scalars.as_array(array)
     except ValueError:

@@ -94,3 +94,11 @@ def test_a_closed_group_refuses_both_a_repeat_and_a_first_call(new_group):
         group.exact_sum(1.0)
     with pytest.raises(usual.type, match="closed"):
         group.exact_dot(1.0, 1.0)
+
+
+def test_masked_arrays_are_refused(world):
+    x = np.ones(2)
+    for _ in range(2):  # so that the layout is a known one
+        assert world.exact_sum(x) == 2 * world.size
+    with pytest.raises(TypeError, match="has a mask"):
+        world.exact_sum(np.ma.array(x, mask=[False, True]))
