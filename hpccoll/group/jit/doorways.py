@@ -24,11 +24,13 @@ NAMES: tuple[Any, ...] = (
     None,
     "all_reduce",
     "broadcast",
+    "a call whose out has the wrong size",
     Order.REPRODUCIBLE,
     *OPS,
     "an unknown name",
     *(np.dtype(name) for name in REDUCIBLE.names if name != "bfloat16"),
 )
+WRONG_SIZE = NAMES.index("a call whose out has the wrong size")
 UNKNOWN_OP = NAMES.index("an unknown name")
 _IDENTITIES = (ctypes.c_int64 * len(NAMES))(*map(id, NAMES))
 
@@ -81,6 +83,9 @@ class GroupDoor(_Door):
         if visit.collective == PREPARED:
             self._repeat_with(dispatcher.learn(recipes.barrier).launcher())
             return
+        if visit.collective == WRONG_SIZE:
+            with self._membership.endpoint.refusing_on_error():
+                raise ValueError("out must have as many elements as x")
         collective, dtype = NAMES[visit.collective], NAMES[visit.dtype]
         target = _array_at(visit.target, visit.elements, dtype)
         target.flags.writeable = bool(visit.is_writable)

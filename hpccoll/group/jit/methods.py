@@ -12,7 +12,7 @@ from numba.np.numpy_support import as_dtype
 from hpccoll.arrays.dtypes import OPS
 from hpccoll.engine.doorway_layout import PREPARED
 from hpccoll.engine.entry_layout import NO_ROOT
-from hpccoll.group.jit.doorways import UNKNOWN_OP, index_of
+from hpccoll.group.jit.doorways import UNKNOWN_OP, WRONG_SIZE, index_of
 from hpccoll.group.jit.handles import (
     GROUP,
     RANK_OFFSET,
@@ -185,8 +185,8 @@ def _define_call(doorway: Any, names: Any, root: Any, x: Any, out: Any) -> Imple
         return x
 
     def into_out(doorway: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
-        if out.size != x.size:
-            raise ValueError("out must have as many elements as x")
+        if out.size != x.size:  # the general path refuses it, so that it takes its number
+            visit(doorway, (WRONG_SIZE, NONE, NONE, NONE, NO_ROOT, 0, 0, 0, 0), None)
         dense, dense_out = np.ascontiguousarray(x), np.ascontiguousarray(out)
         source, target = np.int64(dense.ctypes.data), np.int64(dense_out.ctypes.data)
         fields = (*names, dtype, root, source, target, x.size, is_writable)
