@@ -19,7 +19,7 @@ from hpccoll.group.membership import Membership
 from hpccoll.group.planner import meeting
 from hpccoll.group.request import Request
 from hpccoll.interop.calls import BufferCall, is_refused_alias
-from hpccoll.interop.elements import ELEMENTS, Element, Op
+from hpccoll.interop.elements import Element, Op, list_elements
 from hpccoll.interop.messages import Message
 
 DECLINED = Status.DECLINED.value
@@ -31,12 +31,16 @@ COLLECTIVE_OF = {
     Method.Allgather: "all_gather",
     Method.Alltoall: "all_to_all",
 }
-ELEMENT_TABLE = (takeover_layout.Element * len(ELEMENTS))(
-    *(
+# MPICH cannot receive a long `PACKED` message as padded records, and `Unpack` may count in ints.
+UNPACKED_BYTES = range(8 * 1024, 2**31)
+
+
+def _element_table() -> Any:
+    rows = [
         takeover_layout.Element(id(datatype), id(dtype) if is_inferred else 0, dtype.itemsize)
-        for datatype, dtype, _, is_inferred in ELEMENTS
-    )
-)
+        for datatype, dtype, _, is_inferred in list_elements()
+    ]
+    return (takeover_layout.Element * len(rows))(*rows)
 
 
 class _Sized(NamedTuple):
@@ -53,6 +57,7 @@ class Buffers:
         self._group = group
         self._regions = Region(), Region()
         self._scratch = np.empty(SCRATCH_BYTES, np.uint8)
+        self._elements = _element_table()
         self._takeover = Takeover(
             entry=ctypes.addressof(endpoint.shortcuts.entry),
             rank=self.rank,
@@ -60,8 +65,8 @@ class Buffers:
             in_place=id(MPI.IN_PLACE),
             list=id(list),
             tuple=id(tuple),
-            elements=ctypes.addressof(ELEMENT_TABLE),
-            element_count=len(ELEMENT_TABLE),
+            elements=ctypes.addressof(self._elements),
+            element_count=len(self._elements),
             sent=ctypes.addressof(self._regions[0]),
             received=ctypes.addressof(self._regions[1]),
             scratch=self._scratch.ctypes.data,
@@ -104,7 +109,10 @@ class Buffers:
             status = self.enter(*arguments)
         self.finish(status)
         if received is not None and not _is_usable(received, alignment):
-            self._copy([target, MPI.PACKED], received.spec())
+            if received.nbytes in UNPACKED_BYTES and not received.on_device:
+                _unpack(target, received)
+            else:
+                self._copy([target, MPI.PACKED], received.spec())
         self._in_use = None
 
     def finish(self, status: int) -> None:
@@ -168,3 +176,16 @@ class Buffers:
 
 def _is_usable(message: Message, alignment: int) -> bool:
     return message.is_dense and message.address % alignment == 0
+
+
+def _unpack(packed: NDArray[np.uint8], message: Message) -> None:
+    """mpi4py infers the count from a buffer's length, so the message is posed as one byte."""
+    anchor = np.empty(1, np.uint8)
+    offset = message.address - anchor.ctypes.data
+    placed = message.datatype.Create_hindexed([message.entries * message.blocks], [offset])
+    whole = placed.Create_resized(0, anchor.nbytes).Commit()
+    try:
+        whole.Unpack(packed, 0, anchor, MPI.COMM_SELF)
+    finally:
+        whole.Free()
+        placed.Free()

@@ -1,6 +1,7 @@
 """Gives each class of communicator an accelerated subclass, which derives more of its kind."""
 
 import contextlib
+import ctypes
 import functools
 import inspect
 from collections.abc import Callable
@@ -37,10 +38,20 @@ def accelerated(comm: Comm) -> Comm:
         return comm
     original: Any = type(comm)
     subclass = _subclass_of(original)
-    # The constructor of a program's own subclass may take anything, so mpi4py's is called.
-    alias = _mpi4py_base(subclass).__new__(subclass, comm)
+    alias = _alias_of(comm, subclass)
     _copy_attributes(comm, alias)
     return cast(Comm, alias)
+
+
+def _alias_of(comm: MPI.Comm, subclass: type) -> Any:
+    # The constructor of a program's own subclass may take anything, so mpi4py's is called.
+    construct = _mpi4py_base(subclass).__new__
+    if MPI.Is_initialized() and not MPI.Is_finalized():
+        return construct(subclass, comm)
+    # Given a handle, the constructor would ask MPI what kind it is, which would end the job.
+    alias = construct(subclass)
+    ctypes.memmove(MPI._addressof(alias), MPI._addressof(comm), MPI._sizeof(MPI.Comm))
+    return alias
 
 
 def _copy_attributes(comm: MPI.Comm, alias: MPI.Comm) -> None:

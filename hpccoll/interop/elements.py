@@ -1,5 +1,6 @@
 """The datatypes and ops that are reduced here: only pairs that the MPI standard allows."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -32,8 +33,9 @@ def _element(datatype: MPI.Datatype, is_inferred: bool, code: str) -> Element:
     return Element(datatype, dtype, OPS_OF_KIND.get(dtype.kind, ALL_OPS), is_inferred)
 
 
-def _list_elements() -> list[Element]:
-    """The lean entry searches them in this order."""
+@cache
+def list_elements() -> list[Element]:
+    """The lean entry searches them in this order. MPI must have been started."""
     inferred = {
         "d": MPI.DOUBLE,
         "l": MPI.LONG,
@@ -67,14 +69,17 @@ def _list_elements() -> list[Element]:
     return [e for e in elements if e.datatype and e.datatype.size == e.dtype.itemsize]
 
 
-ELEMENTS = _list_elements()
-_ELEMENT_OF_HANDLE = {element.datatype.handle: element for element in reversed(ELEMENTS)}
+@cache
+def _elements_by_handle() -> dict[int, Element]:
+    return {element.datatype.handle: element for element in reversed(list_elements())}
+
+
 _OPS = [Op(getattr(MPI, name.upper()), name) for name in ALL_OPS]
 _OP_OF_HANDLE = {entry.op.handle: entry for entry in _OPS}
 
 
 def find_element(datatype: MPI.Datatype) -> Element | None:
-    return _ELEMENT_OF_HANDLE.get(datatype.handle)
+    return _elements_by_handle().get(datatype.handle)
 
 
 def find_op(op: object) -> Op | None:

@@ -100,7 +100,7 @@ def test_a_bad_command_line_is_explained(words, cause):
 @pytest.mark.parametrize(
     "start",
     [
-        pytest.param("", marks=pytest.mark.xfail(strict=True, reason="hpccoll imports it")),
+        "",
         pytest.param(
             "from mpi4py import MPI",
             marks=pytest.mark.xfail(strict=True, reason="accelerate() imports it"),
@@ -135,7 +135,6 @@ def test_any_first_import_gets_the_accelerated_world(write, first_import):
     assert job == (0, "", "")
 
 
-@pytest.mark.xfail(strict=True, reason="accelerate() asks for the sizes of datatypes before Init")
 def test_the_program_starts_and_finalizes_mpi_in_its_own_way(write):
     program = """
         import mpi4py

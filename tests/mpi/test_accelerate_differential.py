@@ -285,11 +285,6 @@ def test_every_predefined_datatype_is_moved(plain, fast):
     assert_none_anywhere(differences_in(calls, plain, fast))
 
 
-@pytest.mark.xfail(
-    SIZE > 1 and MPI.get_vendor()[0] == "MPICH",
-    strict=True,
-    reason="MPICH refuses to receive a long MPI.PACKED message as a struct",
-)
 def test_a_long_broadcast_of_padded_records(plain, fast):
     dtype = np.dtype("i1,f8,i4", align=True)
     record = dtlib.from_numpy_dtype(dtype).Commit()
@@ -316,6 +311,7 @@ class _Integral:
 
 # Each makes a message of an array of doubles. Which are legal is for mpi4py to say.
 RARE_SPELLINGS = {
+    "a masked array": np.ma.array,
     "unaligned": lambda x: Memory(x, misalignment=1).values,
     "unaligned, with a datatype": lambda x: [Memory(x, misalignment=1).values, MPI.DOUBLE],
     "swapped, with a datatype": lambda x: [x.view(x.dtype.newbyteorder()), MPI.DOUBLE],
@@ -351,18 +347,7 @@ RARE_SPELLINGS = {
 
 
 @pytest.mark.parametrize("method", ["Allreduce", "Bcast"])
-@pytest.mark.parametrize(
-    "spellings",
-    [
-        RARE_SPELLINGS,
-        pytest.param(
-            {"a masked array": np.ma.array},
-            marks=pytest.mark.xfail(SIZE > 1, strict=True, reason="its .data is no memoryview"),
-        ),
-    ],
-    ids=["most", "masked"],
-)
-def test_what_mpi4py_accepts_is_taken_over_however_rare(plain, fast, spellings, method):
+def test_what_mpi4py_accepts_is_taken_over_however_rare(plain, fast, method):
     """Were one passed on, a rank that alone used it would leave the others waiting."""
 
     def with_spelling(spell):
@@ -374,7 +359,7 @@ def test_what_mpi4py_accepts_is_taken_over_however_rare(plain, fast, spellings, 
 
         return call
 
-    calls = {name: with_spelling(spell) for name, spell in spellings.items()}
+    calls = {name: with_spelling(spell) for name, spell in RARE_SPELLINGS.items()}
     assert_none_anywhere(differences_in(calls, plain, fast))
 
 
