@@ -1,6 +1,7 @@
 """Shares the budget among collectives and sizes, shows progress, and writes the file."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from hpccoll.group.tuning_file import UNSIZED_COLLECTIVE, Rule, Tuning
 # A timing stands for the sizes within this factor of its own.
 REACH = 2
 STEP = REACH * REACH
+CROWDED_LOAD = 1.5  # for each core
 
 
 class Case(NamedTuple):
@@ -49,6 +51,8 @@ def run(world: ProcessGroup, options: argparse.Namespace) -> int:
             raise ConfigError("one rank has nothing to tune; start it with mpiexec or srun")
         _on_first_rank(world, lambda: _check_output(options.output))
         say(f"Tuning for {setting}, for up to {options.budget:g} s after compiling")
+        if world.all_reduce(_is_crowded(world), "lor"):
+            say("Warning: a node has more to run than it has cores, so timings may mislead")
         tuning = Tuning(setting, _find_rules(world, options, say))
         _on_first_rank(world, lambda: tuning_file.save(options.output, tuning))
     except (ConfigError, WrongResultError) as error:  # which all ranks raise
@@ -59,6 +63,12 @@ def run(world: ProcessGroup, options: argparse.Namespace) -> int:
     count = sum(map(len, tuning.rules.values()))
     say(f"Wrote {count} rule(s). To use them, set HPCCOLL_TUNING_FILE={options.output}")
     return 0
+
+
+def _is_crowded(world: ProcessGroup) -> bool:
+    last_minutes_load, *_ = os.getloadavg()
+    is_busy = last_minutes_load > CROWDED_LOAD * (os.cpu_count() or 1)
+    return is_busy or world._membership.topology.local.oversubscribed
 
 
 def _find_rules(
