@@ -65,10 +65,8 @@ def fastest_all_reduce(nbytes: int, size: int, shared_memory: bool) -> str:
 def fastest_reduce(nbytes: int, size: int, shared_memory: bool) -> str:
     if not is_small_group(size, shared_memory):
         return "tree"
-    if nbytes < LATENCY_BOUND_BYTES:
-        return "direct"
-    # Between two nodes, sharing out the work would put half as much again on the wire.
-    return "scatter_gather" if shared_memory or size > 2 else "direct"
+    # Between two ranks, sharing out the work would send half as much again, and cannot stream.
+    return "direct" if nbytes < LATENCY_BOUND_BYTES or size == 2 else "scatter_gather"
 
 
 def fastest(collective: str, nbytes: int, size: int, shared_memory: bool) -> str:

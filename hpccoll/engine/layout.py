@@ -160,8 +160,12 @@ class Edge(ctypes.Structure):
     outbox: int
     inbox: int
     sent: int
-    released: int  # the outbox's count when last read; reading it costs a cache miss
+    released: int  # how many of those the peer is known to have finished with
+    last_read: int  # the outbox's own count of that, which costs a cache miss to read
     miss_nanoseconds: int  # a running mean of what that miss costs
+    long_messages: int
+    call: int  # the number of the latest call that has sent here
+    sent_before_call: int
     received: int
     loan: int  # where the result of a copied loan will be, or 0 if it goes to the output
 

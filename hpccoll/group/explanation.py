@@ -18,15 +18,13 @@ from hpccoll.group.order import fix_order
 from hpccoll.group.planner import meeting
 from hpccoll.group.recipes import NAMES
 from hpccoll.group.request import Request, check_algorithm, check_request
-from hpccoll.schedules import cost
+from hpccoll.schedules.pricing import Link, Machine, price
+from hpccoll.schedules.survey import survey
 
-# Round figures for a current server and a 100 Gbit/s network, not measurements of this machine.
-SHARED_MEMORY = cost.Link(latency=0.5e-6, bandwidth=10e9)
-MPI_ON_ONE_NODE = cost.Link(latency=1e-6, bandwidth=6e9)
-NETWORK = cost.Link(latency=2e-6, bandwidth=10e9)
-GPU_DIRECT = cost.Link(latency=100e-6, bandwidth=20e9)
-GPU_STAGED = cost.Link(latency=100e-6, bandwidth=5e9)
-REDUCE_BANDWIDTH = 15e9
+# Round figures, like the default machine's, and not measurements of this one.
+OVER_MPI = Machine(local=Link(latency=1e-6, bandwidth=6e9))
+GPU_DIRECT = Link(latency=100e-6, bandwidth=20e9)
+GPU_STAGED = Link(latency=100e-6, bandwidth=5e9)
 GPU_REDUCE_BANDWIDTH = 500e9
 
 
@@ -90,14 +88,12 @@ def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanati
     else:
         elements, lanes, *_ = choose_protocol(task, links, choice.adjustments)
     segment_bytes = elements * task.dtype.itemsize
-    link = SHARED_MEMORY if links.shared_memory else MPI_ON_ONE_NODE
-    link = NETWORK if group.topology.num_nodes > 1 else link
+    machine = Machine() if links.shared_memory else OVER_MPI
     if on_device:
         link = GPU_DIRECT if links.cuda_aware else GPU_STAGED
-    reduce_bandwidth = GPU_REDUCE_BANDWIDTH if on_device else REDUCE_BANDWIDTH
-    seconds = cost.predict(
-        task.algorithm, task.position, nbytes, link, reduce_bandwidth, segment_bytes
-    )
+        machine = Machine(link, link, GPU_REDUCE_BANDWIDTH)
+    steps = survey(task.algorithm, group.topology.nodes, task.position.root, task.position.arity)
+    seconds = price(steps, nbytes, machine, segment_bytes, lanes) if size > 1 else 0.0
     tuned = [f"  tuned:     {choice.rule}, from {group.config.tuning_file}"] if choice.rule else []
     lines = (
         f"{name} of {nbytes} bytes: {task.algorithm.name}",

@@ -1,4 +1,4 @@
-"""What an algorithm costs, in closed form, so that pricing it needs no schedule."""
+"""What an algorithm costs, in closed form. The tests hold its schedules to this."""
 
 from typing import NamedTuple
 
@@ -21,12 +21,6 @@ class Complexity(NamedTuple):
 
     reduced: float = 0
     """The most that any rank receives into its reductions."""
-
-    stages: int = 1
-    """How many times over the first segment pays for `traffic`, as it is stored and forwarded.
-
-    It is 1 where the busiest rank is busy from start to finish, so there is no pipeline to fill.
-    """
 
 
 def others_share(size: int) -> float:

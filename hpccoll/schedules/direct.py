@@ -67,7 +67,7 @@ def centralized(position: Position) -> Iterator[Round]:
 
 
 def centralized_complexity(size: int, arity: int) -> Complexity:
-    return reduce_complexity(size, arity)._replace(rounds=2, stages=2)
+    return reduce_complexity(size, arity)._replace(rounds=2)
 
 
 def one_shot(position: Position) -> Iterator[Round]:

@@ -64,7 +64,6 @@ def all_reduce_complexity(size: int, arity: int) -> Complexity:
         rounds=2 * height,
         traffic=min(size, _MOST_LINKS) / TREE_COUNT,
         reduced=min(size - 1, _MOST_CHILDREN) / TREE_COUNT,
-        stages=height,
     )
 
 

@@ -90,8 +90,8 @@ class _Hierarchy:
             with_leaders = max((node_size - 1) / slices, 1)
             direct = Complexity(rounds=1, traffic=with_leaders, reduced=with_leaders)
             parts += [self._local_complexity(arity) or direct, direct]
-        rounds, traffic, reduced, stages = (sum(column) for column in zip(*parts, strict=True))
-        return Complexity(rounds, traffic, 0 if self.collective == "broadcast" else reduced, stages)
+        rounds, traffic, reduced = (sum(column) for column in zip(*parts, strict=True))
+        return Complexity(rounds, traffic, 0 if self.collective == "broadcast" else reduced)
 
     def _local_complexity(self, arity: int) -> Complexity | None:
         if self.local is None:

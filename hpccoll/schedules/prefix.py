@@ -57,7 +57,7 @@ def exclusive_chain(position: Position) -> Iterator[Round]:
 
 def exclusive_chain_complexity(size: int, arity: int) -> Complexity:
     messages = min(size - 1, 2)  # the shifted contribution, and the running total
-    return Complexity(rounds=size - 1, traffic=messages, reduced=messages, stages=max(size - 2, 1))
+    return Complexity(rounds=size - 1, traffic=messages, reduced=messages)
 
 
 def exclusive_doubling(position: Position) -> Iterator[Round]:

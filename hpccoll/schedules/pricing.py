@@ -5,12 +5,19 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hpccoll.schedules.cost import Link
 from hpccoll.schedules.steps import Cut
 from hpccoll.schedules.survey import Survey, Work
 
 # Every result needs every rank, so no lane starts its next segment until the last is through.
 _ROUND_TRIPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+
+
+class Link(NamedTuple):
+    """A rank's connection to the others, on which it can send and receive at once."""
+
+    latency: float  # seconds
+    bandwidth: float  # bytes per second, in each direction
+    gap: float = 0.0  # seconds that each message keeps a rank busy
 
 
 class Machine(NamedTuple):

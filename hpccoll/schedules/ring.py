@@ -68,7 +68,7 @@ def reduce(position: Position) -> Iterator[Round]:
 
 
 def reduce_complexity(size: int, arity: int) -> Complexity:
-    return Complexity(rounds=size - 1, traffic=1, reduced=1, stages=size - 1)
+    return Complexity(rounds=size - 1, traffic=1, reduced=1)
 
 
 def broadcast(position: Position) -> Iterator[Round]:

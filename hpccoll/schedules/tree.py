@@ -29,7 +29,6 @@ def all_reduce_complexity(size: int, arity: int) -> Complexity:
         rounds=2 * upwards.rounds,
         traffic=max(upwards.traffic, links_of_first_child),
         reduced=upwards.reduced,
-        stages=2 * upwards.stages,
     )
 
 
@@ -48,7 +47,7 @@ def reduce(position: Position) -> Iterator[Round]:
 def reduce_complexity(size: int, arity: int) -> Complexity:
     depth = _depth(size, arity)
     fan_in = len(_child_nodes(0, size, arity))
-    return Complexity(rounds=depth, traffic=fan_in, reduced=fan_in, stages=depth)
+    return Complexity(rounds=depth, traffic=fan_in, reduced=fan_in)
 
 
 def broadcast(position: Position) -> Iterator[Round]:

@@ -7,9 +7,8 @@ import pytest
 
 from hpccoll.cli import main
 from hpccoll.cli.explain.ranking import Ranking, equal_nodes
-from hpccoll.schedules.cost import Link
 from hpccoll.schedules.hierarchy import two_level
-from hpccoll.schedules.pricing import Machine, price
+from hpccoll.schedules.pricing import Link, Machine, price
 from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES, find
 from hpccoll.schedules.survey import survey
 

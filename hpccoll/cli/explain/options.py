@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from hpccoll.config.units import parse_count, parse_seconds, parse_size
-from hpccoll.schedules.cost import Link
-from hpccoll.schedules.pricing import Machine
+from hpccoll.schedules.pricing import Link, Machine
 from hpccoll.schedules.registry import COLLECTIVES
 
 MOST_RANKS = 2**20  # one rank's part in a ring has to fit in memory

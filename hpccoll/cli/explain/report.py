@@ -1,8 +1,7 @@
 """The text that `hpccoll explain` prints."""
 
 from hpccoll.cli.explain.ranking import Ranking
-from hpccoll.schedules.cost import Link
-from hpccoll.schedules.pricing import Machine
+from hpccoll.schedules.pricing import Link, Machine
 
 
 def report(collective: str, nodes: int, ranks_per_node: int, nbytes: int, machine: Machine) -> str:

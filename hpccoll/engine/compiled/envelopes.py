@@ -13,7 +13,7 @@ from hpccoll.engine.compiled.machine import (
     store,
     store_release,
 )
-from hpccoll.engine.compiled.shared_link import edge_at
+from hpccoll.engine.compiled.shared_link import edge_at, read_released
 from hpccoll.engine.layout import FIRST_USER_TAG, GREETING_PAYLOAD_BYTES, WORD_BYTES, Edge
 from hpccoll.engine.message_layout import (
     DETOUR_OFFSET,
@@ -63,7 +63,7 @@ def is_numbered(post: Post, transfer: Transfer) -> bool:
 @compiled
 def has_free_slot(edge: Edge) -> bool:
     if edge.sent - edge.released >= LETTERBOX_SLOTS:
-        edge.released = load_acquire(edge.outbox)
+        read_released(edge)
     return edge.sent - edge.released < LETTERBOX_SLOTS
 
 

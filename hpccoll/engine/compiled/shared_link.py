@@ -54,6 +54,7 @@ WINDOW_OFFSET_MASK = (1 << WINDOW_OFFSET_BITS) - 1
 # A line comes from a core that shares the last-level cache well within this.
 DISTANT_MISS_NANOSECONDS = 70
 MISS_SMOOTHING = 4
+MESSAGES_PER_SAMPLE = 3
 
 cell_at = accessor(Cell)
 claim_at = accessor(layout.Claim)
@@ -82,25 +83,39 @@ def resolve(engine: Engine, reference: int) -> int:
 
 
 @compiled
+def read_released(edge: Edge) -> None:
+    edge.last_read = edge.released = load_acquire(edge.outbox)
+
+
+@compiled
 def is_released(lane: Lane, edge: Edge, sequence: int) -> bool:
     """Return whether the peer has finished with this rank's messages up to `sequence`."""
     if edge.released < sequence:
-        edge.released = load_acquire(edge.outbox)
+        read_released(edge)
         lane.awaited = edge.rank
     return edge.released >= sequence
 
 
 @compiled
+def note_arrival(engine: Engine, edge: Edge) -> None:
+    """A peer that is in this call has finished with all earlier ones, which saves asking it."""
+    earlier = edge.sent_before_call if edge.call == engine.fingerprint.number else edge.sent
+    edge.released = max(edge.released, earlier)
+
+
+@compiled
 def is_distant(edge: Edge) -> bool:
-    """Time a read of the peer's count, which is due anyway. Cores move, so once is not enough."""
-    before = now()
-    released = load_acquire(edge.outbox)
-    after = now()
-    if released != edge.released:  # otherwise the line was still in this core's cache
-        edge.released = released
-        clock_cost = now() - after
-        sample = min(after - before - clock_cost, 2 * DISTANT_MISS_NANOSECONDS)
-        edge.miss_nanoseconds += (sample - edge.miss_nanoseconds) // MISS_SMOOTHING
+    """Now and then, time a read of the peer's count. Cores move, so once is not enough."""
+    edge.long_messages += 1
+    if edge.long_messages % MESSAGES_PER_SAMPLE == 0:
+        last_read = edge.last_read
+        before = now()
+        read_released(edge)
+        after = now()
+        if edge.last_read != last_read:  # otherwise the line was still in this core's cache
+            clock_cost = now() - after
+            sample = min(after - before - clock_cost, 2 * DISTANT_MISS_NANOSECONDS)
+            edge.miss_nanoseconds += (sample - edge.miss_nanoseconds) // MISS_SMOOTHING
     return edge.miss_nanoseconds > DISTANT_MISS_NANOSECONDS
 
 
@@ -159,6 +174,9 @@ def send(engine: Engine, lane: Lane, edge: Edge, instruction: Instruction) -> in
             return WAITING
         lane.holds_frame = True
 
+    if edge.call != engine.fingerprint.number:
+        edge.call = engine.fingerprint.number
+        edge.sent_before_call = edge.sent
     edge.sent += 1
     cell = cell_at(edge.outbox + cell_offset(edge.sent))
     source = lane.span.address
@@ -207,7 +225,10 @@ def await_message(engine: Engine, lane: Lane, edge: Edge) -> int:
     if load_acquire(address_of(cell)) <= edge.received:
         lane.awaited = edge.rank
         return WAITING
-    return check_fingerprint(engine, lane, cell.fingerprint, edge.rank)
+    status = check_fingerprint(engine, lane, cell.fingerprint, edge.rank)
+    if status == DONE:
+        note_arrival(engine, edge)
+    return status
 
 
 @compiled
