@@ -44,7 +44,17 @@ def read_together(comm: MPI.Intracomm, path: str) -> Tuning:
     shared: Tuning | ConfigError = comm.bcast(outcome)
     if isinstance(shared, ConfigError):
         raise shared
-    return shared
+    # If only some ranks followed the file, they would cut their messages unlike the others.
+    fitting = comm.allreduce(int(library_name() == shared.setting.mpi))
+    if fitting in (0, comm.size):
+        return shared
+    if comm.rank == 0 and library_name() == shared.setting.mpi:  # otherwise it warns of a misfit
+        warnings.warn(
+            f"tuning_file {path} is passed over: it was made for {shared.setting.mpi}, "
+            f"which only {fitting} of the {comm.size} ranks have loaded",
+            stacklevel=1,
+        )
+    return shared._replace(rules={})
 
 
 def setting_of(topology: Topology, links: Links) -> Setting:

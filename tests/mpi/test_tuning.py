@@ -85,6 +85,18 @@ def test_a_file_from_elsewhere_is_passed_over_with_one_warning(new_group, write,
     assert sum("is passed over" in str(each.message) for each in caught) == (RANK == 0)
 
 
+@pytest.mark.parametrize("odd_rank", [0, 1])
+def test_no_rank_follows_a_file_that_one_rank_does_not_fit(new_group, write, monkeypatch, odd_rank):
+    if odd_rank == RANK:
+        monkeypatch.setattr("hpccoll.group.tuning.library_name", lambda: "Other 1.0")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with new_group(tuning_file=write(NARROW)) as group:
+            chosen = group.explain("all_reduce", np.ones(1300, np.float32)).algorithm
+            assert "centralized" not in group.all_gather_object(chosen)
+    assert sum("is passed over" in str(each.message) for each in caught) == (RANK == 0)
+
+
 def test_a_group_split_off_follows_a_file_that_fits_it(new_group, write):
     with new_group(tuning_file=write(NARROW)) as group, group.split(0) as child:
         assert child.explain("all_reduce", np.ones(1300, np.float32)).algorithm == "centralized"

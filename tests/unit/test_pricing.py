@@ -97,6 +97,8 @@ assert not {"mpi4py.MPI", "numba"} & set(sys.modules)
         ("--nodes 1", "must be from 2"),
         ("--nodes 100000 --ranks-per-node 100", "not 10000000"),
         ("--bytes lots", "not a size"),
+        ("--network-bandwidth 100Gb/s", "in bytes per second"),
+        ("--local-bandwidth 100Gbps", "in bytes per second"),
         ("--network-bandwidth 0", "--network-bandwidth: must be from 1"),
         ("--local-latency nan", "not a time"),
     ],

@@ -1,6 +1,7 @@
 """The command line of `hpccoll explain`."""
 
 import argparse
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ from hpccoll.schedules.registry import COLLECTIVES
 
 MOST_RANKS = 2**20  # one rank's part in a ring has to fit in memory
 MOST_BYTES = 2**63
+# Sizes ignore letter case, so "100Gb/s" would be taken for eight times what it says.
+RATE_IN_BITS = re.compile(r"([KMGT]i?b(/s)?|(?i:bits?(/s)?|bps))$")
 
 Number = TypeVar("Number", int, float)
 
@@ -26,7 +29,7 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     count = _reader(parse_count, least=1, most=MOST_RANKS)
     seconds = _reader(parse_seconds, least=0, most=3600)
-    rate = _reader(lambda text: parse_size(text.removesuffix("/s")), least=1, most=MOST_BYTES)
+    rate = _reader(_parse_rate, least=1, most=MOST_BYTES)
     add("collective", choices=COLLECTIVES, metavar="COLLECTIVE", help=", ".join(COLLECTIVES))
     add("--nodes", metavar="N", type=count, default=1, help="(default: 1)")
     add("--ranks-per-node", metavar="N", type=count, default=1, help="(default: 1)")
@@ -55,6 +58,12 @@ def add_command(commands: Any) -> None:
         add_rate(f"--{level}-bandwidth", link.bandwidth, f"{place}, for each {owner}")
         add_time(f"--{level}-gap", link.gap, f"from one message to the next {place}")
     add_rate("--reduce-bandwidth", typical.reduce_bandwidth, "that a rank can reduce")
+
+
+def _parse_rate(text: str) -> int:
+    if RATE_IN_BITS.search(text):
+        raise ValueError(f"give {text!r} in bytes per second: 100 Gbit/s is 12.5GB/s")
+    return parse_size(text.removesuffix("/s"))
 
 
 def _reader(parse: Callable[[str], Number], least: int, most: int) -> Callable[[str], Number]:
