@@ -53,6 +53,8 @@ def _request(
     if name == "barrier":
         return meeting(name)._replace(algorithm=check_algorithm("all_reduce", algorithm)), 0, 0
 
+    if name == "scatter" and x is None:
+        raise TypeError("to explain a scatter, x must be an array like the root's, on any rank")
     arrays = list(x) if name == "all_reduce_many" else [scalars.as_array(x)]
     buffers = [describe(array, "x") for array in arrays or [np.empty(0)]]
     nbytes = sum(buffer.nbytes for buffer in buffers)

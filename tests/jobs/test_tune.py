@@ -2,12 +2,28 @@ import os
 import time
 
 import numpy as np
+import pytest
 
 import hpccoll
 from hpccoll.cli import main
 from support import jobs
 
 ONE_CASE = ["--collectives", "all_reduce", "-b", "64K", "-e", "64K"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--budget 0", "--budget must be a time above 0"),
+        ("-b 1M -e 1K", "more than -e"),
+        ("-o tuning.toml", "must name a .json file"),
+        ("--collectives barrier", "'barrier' is not one of"),
+    ],
+)
+def test_bad_flags_are_refused(arguments, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["tune", *arguments.split()])
+    assert cause in capsys.readouterr().err
 
 
 def tune_a_slow_default(path):

@@ -28,6 +28,11 @@ def test_it_names_what_runs(group, collective):
         assert_ran(group, explanation)
 
 
+def test_a_scatter_needs_an_array_like_the_roots(group):
+    with pytest.raises(TypeError, match="like the root's"):
+        group.explain("scatter", None)
+
+
 @pytest.mark.parametrize("lengths", [[1, 2], [BUCKET_BYTES // 16] * 8])
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_fused_calls(group, lengths, reproducible):

@@ -10,8 +10,7 @@ import hpccoll
 from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.config.environment import config_from_environment
 from hpccoll.config.names import find_name
-from hpccoll.config.units import parse_size
-from hpccoll.config.values import to_positive_seconds
+from hpccoll.config.units import parse_seconds, parse_size
 from hpccoll.schedules.hierarchy import TWO_LEVEL_COLLECTIVES
 
 TUNABLE = [name for name, benchmark in BENCHMARKS.items() if benchmark.schedules == name]
@@ -27,7 +26,7 @@ def add_command(commands: Any) -> None:
     )
     parser.set_defaults(command=partial(_run, parser))
     add = parser.add_argument
-    size, seconds = _argument(parse_size), _argument(to_positive_seconds)
+    size, seconds = _argument(parse_size), _argument(parse_seconds)
     add("-o", "--output", default="tuning.json", metavar="FILE", help="(default: tuning.json)")
     add("--budget", type=seconds, default="60s", help="time to spend (default: 60s)")
     add(
@@ -43,6 +42,8 @@ def add_command(commands: Any) -> None:
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    if options.budget == 0:
+        parser.error("--budget must be a time above 0, such as 60s or 5min")
     if options.minbytes > options.maxbytes:
         parser.error(f"-b is {options.minbytes} bytes, more than -e, {options.maxbytes}")
     if not options.output.lower().endswith(".json"):
