@@ -148,7 +148,8 @@ def main() -> None:
                 if failure:
                     failures.append(f"{name} on {mpi}: {failure}")
         print(f"## {name}\n\n{section(name, options)}\n", flush=True)
-    if "host" in options.only and (failure := draw_plot(options)):
+    has_every_mpi = set(options.mpis) == set(MPIS)
+    if "host" in options.only and has_every_mpi and (failure := draw_plot(options)):
         failures.append(f"the plot: {failure}")
     if failures:
         raise SystemExit("\n".join(["These failed:", *failures]))

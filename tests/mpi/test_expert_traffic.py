@@ -209,7 +209,7 @@ def test_bad_input_is_refused_before_anything_is_sent(world, monkeypatch):
     }
     with monkeypatch.context() as patch:
         for name in ("all_to_all", "all_gather"):
-            patch.delattr(type(world), name)
+            patch.setattr(world, name, None)
         for message, call in refusals.items():
             with pytest.raises((TypeError, ValueError), match=message):
                 call()

@@ -45,6 +45,8 @@ def test_messages_of_any_length(group, before, after, tag, monkeypatch):
 
 
 def test_short_sends_do_not_wait_for_their_receiver_and_keep_their_order(group, before, after):
+    if group.size == 1:
+        pytest.skip("MPICH does not buffer a message from a rank to itself")
     counts = [1, 100, 0, 400] * (LETTERBOX_SLOTS + PIPES)
     for _ in range(2):
         for seed, count in enumerate(counts):
