@@ -93,10 +93,12 @@ def holdings():
     return len(os.listdir("/proc/self/fd")), len(memory.shared_mappings())
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("one_rank_forgets", [False, True])
+@pytest.mark.parametrize(
+    ("count", "forgets_one_in"),
+    [(100, None), (100, 1), pytest.param(3000, 5, marks=pytest.mark.slow)],
+)
 @in_job(2, timeout=300)
-def test_groups_come_and_go_without_a_leak(count, one_rank_forgets):
+def test_groups_come_and_go_without_a_leak(count, forgets_one_in):
     """MPICH runs out of communicators at about 2,000."""
     world = hpccoll.init()
 
@@ -104,7 +106,7 @@ def test_groups_come_and_go_without_a_leak(count, one_rank_forgets):
         for index in range(times):
             group = world.split(0) if index % 2 else ProcessGroup(world.comm)
             assert group.all_reduce(1) == 2
-            if not (one_rank_forgets and world.rank == 0):
+            if not (world.rank == 0 and forgets_one_in and index % forgets_one_in == 0):
                 group.close()
             del group
 

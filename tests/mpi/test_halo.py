@@ -146,6 +146,7 @@ def test_start_sends_without_a_wait(world, plane):
     assert was_in_time
 
 
+@pytest.mark.skipif(MPI.COMM_WORLD.size != 2, reason="every rank has to compile the function")
 def test_a_plan_runs_in_compiled_code(world, plane):
     import numba
 

@@ -207,7 +207,8 @@ def _copy_back(array: Any, dense: Any) -> None:
 def _define_copy_back(array: Any, dense: Any) -> Implementation:
     def copy_back(array: Any, dense: Any) -> None:
         if array.ctypes.data != dense.ctypes.data:
-            array[...] = dense
+            for index in np.ndindex(array.shape):  # a slice assignment takes seconds to compile
+                array[index] = dense[index]
 
     def nothing(array: Any, dense: Any) -> None:
         pass
