@@ -20,6 +20,7 @@ from hpccoll.engine.layout import Fingerprint
 from hpccoll.engine.scratch import round_up
 from hpccoll.engine.trace_format import MAGIC, RECORD_BYTES, SUFFIX, VERSION, Kind, Record
 from hpccoll.engine.trace_layout import STOPPED, Pen, Sink
+from hpccoll.engine.world_ranks import world_ranks_of
 
 IDENTITY_BITS = 63
 _AppendFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)
@@ -53,7 +54,8 @@ class GroupTrace:
     def __init__(self, file: TraceFile, identity: int, comm: MPI.Intracomm) -> None:
         self._file = file
         self._identity = identity
-        text = json.dumps({"rank": comm.rank, "members": _world_ranks(comm)}).encode()
+        members = [None if rank == MPI.UNDEFINED else rank for rank in world_ranks_of(comm)]
+        text = json.dumps({"rank": comm.rank, "members": members}).encode()
         padded = text.ljust(round_up(len(text), RECORD_BYTES))
         file.append(self._record(Kind.GROUP, len(text)) + padded)
 
@@ -111,11 +113,3 @@ def _clock_name() -> str:
         except OSError:
             continue
     return digest.hexdigest()[:16]
-
-
-def _world_ranks(comm: MPI.Intracomm) -> list[int | None]:
-    group, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
-    ranks = group.Translate_ranks(None, world)
-    group.Free()
-    world.Free()
-    return [None if rank == MPI.UNDEFINED else rank for rank in ranks]

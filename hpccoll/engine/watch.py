@@ -124,8 +124,8 @@ class Watch:
 
     def _keep_deadlines(self, vigil: Vigil, stall: Stall) -> None:
         vigil.has_warned |= self._channel.warning_at > vigil.first_look
-        timeout = _limit(None if stall.label == EXITING else self._config.timeout)
-        warn_after = _limit(None if vigil.has_warned else self._config.warn_after)
+        timeout = limit_of(None if stall.label == EXITING else self._config.timeout)
+        warn_after = limit_of(None if vigil.has_warned else self._config.warn_after)
         if not self._has_called_roll(vigil, min(warn_after, timeout)):
             return
         assert vigil.roll_call_at is not None
@@ -173,5 +173,5 @@ def warn(message: str) -> None:
     sys.stderr.flush()
 
 
-def _limit(seconds: float | None) -> float:
+def limit_of(seconds: float | None) -> float:
     return math.inf if seconds is None else seconds

@@ -12,6 +12,7 @@ from hpccoll.engine.reports import CREATING, EXITING, Wait
 from hpccoll.engine.roster import locate_in_world, name_ranks
 from hpccoll.engine.side_channel import SideChannel
 from hpccoll.engine.vigil import FIRST_QUESTION_SECONDS, LOOK_EVERY_SECONDS
+from hpccoll.engine.world_ranks import world_ranks_of
 from hpccoll.errors import CollectiveTimeout, MismatchError
 
 # With no group yet, ranks cannot agree on who speaks. These do, and the powers of two.
@@ -43,8 +44,8 @@ class _Assembly:
     def __init__(self, comm: MPI.Intracomm, config: CollectiveConfig) -> None:
         self._rank = rank = comm.rank
         self._speaks = rank < FIRST_SPEAKERS or rank.bit_count() == 1
-        self._timeout = math.inf if config.timeout is None else config.timeout
-        self._warn_after = math.inf if config.warn_after is None else config.warn_after
+        self._timeout = watch.limit_of(config.timeout)
+        self._warn_after = watch.limit_of(config.warn_after)
         self._started = time.monotonic() - FIRST_QUESTION_SECONDS
         self._next_question = 0.0
         self._witness, self._witness_ranks = _find_witness(comm)
@@ -92,10 +93,7 @@ class _Assembly:
 
 def _find_witness(comm: MPI.Intracomm) -> tuple[SideChannel | None, list[int]]:
     """Return the channel of the oldest group that has all of `comm`'s ranks, and theirs in it."""
-    group, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
-    world_ranks = group.Translate_ranks(None, world)
-    group.Free()
-    world.Free()
+    world_ranks = world_ranks_of(comm)
     for channel in side_channel.open_channels():
         rank_of = {member.world_rank: rank for rank, member in enumerate(channel.roster.members)}
         if rank_of.keys() >= set(world_ranks):

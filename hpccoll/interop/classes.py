@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from mpi4py import MPI
 
+from hpccoll.engine.world_ranks import world_ranks_of
 from hpccoll.interop.communicator import Accelerated
 
 Comm = TypeVar("Comm", bound=MPI.Comm)
@@ -94,10 +95,7 @@ def _deriving(method: Callable[..., MPI.Comm]) -> Callable[..., MPI.Comm]:
 
 def _may_reach_plain_ranks(bridge: MPI.Intercomm) -> bool:
     """A side of one rank may have started from `COMM_SELF`, which is seldom accelerated."""
-    remote, world = bridge.Get_remote_group(), MPI.COMM_WORLD.Get_group()
-    is_other_job = MPI.UNDEFINED in remote.Translate_ranks(None, world)
-    remote.Free()
-    world.Free()
+    is_other_job = MPI.UNDEFINED in world_ranks_of(bridge)
     return is_other_job or 1 in (bridge.size, bridge.remote_size)
 
 
