@@ -8,9 +8,17 @@ from hpccoll.engine.layout import WORD_BYTES, struct
 ARRAY_F_CONTIGUOUS = 0x2
 OBJECT_HEADER_BYTES = 2 * WORD_BYTES  # a float's or a NumPy scalar's value follows it
 NUMBER_BYTES = 3 * WORD_BYTES  # a `Parcel` up to the end of the widest number
+PARCEL_HEADER_BYTES = 2 * WORD_BYTES  # a short pickle follows it
 PARCEL_BYTES = 80  # as much as travels inside a shared-memory cell
 SCRATCH_BYTES = 256 * 1024
 NOT_A_NUMBER = -1  # in place of a kind
+UNANNOUNCED = -1  # in place of a pickle's length
+SEMAPHORE_WORDS = 8  # more than any libc needs
+
+
+def is_leaf(rank: int, size: int) -> bool:
+    """Return whether `rank` receives nothing in mpi4py's binomial tree."""
+    return rank % 2 == 1 or rank == size - 1
 
 
 class Method(IntEnum):
@@ -116,7 +124,6 @@ class PickleHeader(ctypes.Structure):
 
 @struct
 class Numbers(ctypes.Structure):
-    entry: int
     rank: int
     size: int
     kinds: int
@@ -127,11 +134,42 @@ class Numbers(ctypes.Structure):
     standard_pickle: int
     own: int  # this rank's Parcel in an all-gather
     parcels: int  # every rank's, or the one that is broadcast
+    parcel_bytes: int  # of each in an all-gather
+    values: int  # a list that has, for each kind, the parcels' values as a sequence of that kind
 
 
 @struct
-class NumberArguments(ctypes.Structure):
+class Turns(ctypes.Structure):
+    """It is only touched under the GIL."""
+
+    owner: int
+    contenders: int  # the owner, and the threads that wait
+    semaphore: int  # posted to hand the turn over
+
+
+@struct
+class Objects(ctypes.Structure):
+    entry: int
+    numbers: Numbers
+    turns: Turns
+    reduces_by_tree: int  # otherwise mpi4py has been set to another order
+
+    allgather: int  # the `Method`
+    bcast: int
+    declined: int
+
+    dumps: int  # this and the rest are Python functions
+    custom_loads: int
+    prepare: int
+    finish: int
+    fold: int
+    send: int
+    receive: int
+
+
+@struct
+class ObjectArguments(ctypes.Structure):
     method: int
-    number: int
+    value: int
     op: int
     root: int

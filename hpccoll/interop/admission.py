@@ -1,21 +1,25 @@
 """Whether a communicator gets a group. Its ranks vote, so that all of them get one or none."""
 
+from __future__ import annotations
+
+import array
 import contextlib
 import dataclasses
+import importlib
 import os
 import threading
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import numpy as np
 from mpi4py import MPI
 
 from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
-from hpccoll.engine import machine_code, shutdown
+from hpccoll.engine import shutdown
 from hpccoll.engine.polling import poll
-from hpccoll.engine.shortcuts import array_header_is_as_expected
-from hpccoll.group.founding import Origin
-from hpccoll.group.membership import Membership
+
+if TYPE_CHECKING:
+    from hpccoll.group.membership import Membership
 
 # Use is counted in calls, and a long call counts once more for every so many bytes.
 BYTES_PER_CALL = 128 * 1024
@@ -76,9 +80,9 @@ def release(group: Membership, use: int) -> None:
 
 
 def _vote(comm: MPI.Intracomm, objection: str, use_needed: int = 0) -> tuple[str, int]:
-    votes = np.array([REASONS.index(objection), use_needed])
+    votes = array.array("q", [REASONS.index(objection), use_needed])
     comm.Allreduce(MPI.IN_PLACE, votes, MPI.MAX)
-    return REASONS[votes[0]], int(votes[1])
+    return REASONS[votes[0]], votes[1]
 
 
 def _found(comm: MPI.Intracomm) -> Membership | str:
@@ -95,6 +99,9 @@ def _found(comm: MPI.Intracomm) -> Membership | str:
             return NO_RESOURCES
         for spare in contexts[1:]:
             spare.Free()
+        from hpccoll.group.founding import Origin
+        from hpccoll.group.membership import Membership
+
         group = Membership(MPI.Intracomm(contexts[0]), config, Origin())
     if config.shared_memory and not group.endpoint.links.shared_memory:
         group.endpoint.close()
@@ -139,9 +146,14 @@ def _has_descriptors() -> bool:
 
 
 def _has_engine() -> bool:
-    with contextlib.suppress(MemoryError, OSError):
+    """Load NumPy and the rest before the vote, since that can fail, as it does late in the exit."""
+    with contextlib.suppress(ImportError, MemoryError, OSError):
+        importlib.import_module("hpccoll.interop.objects")
+        from hpccoll.engine import machine_code
+        from hpccoll.engine.shortcuts import array_header_is_as_expected
+
         machine_code.run_address()
         machine_code.address_of("takeover", "take_over")
-        machine_code.address_of("numbers", "exchange")
+        machine_code.address_of("objects", "exchange")
         return array_header_is_as_expected()
     return False

@@ -37,8 +37,8 @@ UNPACKED_BYTES = range(8 * 1024, 2**31)
 
 def _element_table() -> Any:
     rows = [
-        takeover_layout.Element(id(datatype), id(dtype) if is_inferred else 0, dtype.itemsize)
-        for datatype, dtype, _, is_inferred in list_elements()
+        takeover_layout.Element(id(datatype), id(np.dtype(code)) if is_inferred else 0, itemsize)
+        for datatype, code, itemsize, _, is_inferred in list_elements()
     ]
     return (takeover_layout.Element * len(rows))(*rows)
 
@@ -86,7 +86,7 @@ class Buffers:
     def run(self, call: BufferCall) -> None:
         method, sent, received, root, op, element = call
         self._in_use = call  # after an interrupt, peers may still reach its memory
-        alignment = element.dtype.itemsize if element else 1
+        alignment = element.itemsize if element else 1
         source: Any = None if sent is None else self._bytes_of(sent, alignment, is_read=True)
         target: Any = None
         if received is not None:
@@ -134,7 +134,7 @@ class Buffers:
         """File the program for a call, and for those like it. Local."""
         self.endpoint.check_usable()
         planner = self._group.planner
-        dtype = element.dtype if element else BYTE
+        dtype = np.dtype(element.code) if element else BYTE
         count = block_bytes // dtype.itemsize
         counts, units = range(count, count + 1), 1
         if method is Method.Barrier:
@@ -163,7 +163,8 @@ class Buffers:
 
     def _bytes_of(self, message: Message, alignment: int, is_read: bool) -> NDArray[np.uint8]:
         if _is_usable(message, alignment):
-            return message.view()
+            memory = MPI.buffer.fromaddress(message.address, message.nbytes)
+            return np.frombuffer(cast(memoryview, memory), np.uint8)
         packed = np.empty(message.nbytes, np.uint8)
         if is_read:
             self._copy(message.spec(), [packed, MPI.PACKED])

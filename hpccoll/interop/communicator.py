@@ -6,6 +6,7 @@ from typing import Any
 from mpi4py import MPI
 
 from hpccoll.engine.takeover_layout import Method
+from hpccoll.interop.pickling import NO_RESULT
 from hpccoll.interop.state import UNATTACHED, State, state_of
 
 ALLREDUCE, REDUCE, BCAST = Method.Allreduce, Method.Reduce, Method.Bcast
@@ -45,16 +46,14 @@ class Accelerated(MPI.Comm):
         Accelerated.Barrier(self)
 
     def allreduce(self, sendobj: Any, op: Any = MPI.SUM) -> Any:
-        status = self._hpccoll.exchange(ALLGATHER, sendobj, op, None)
-        if status < 0:
-            return self._hpccoll.values[~status][0]
-        return _state(self).allreduce(self, status, sendobj, op)
+        if (result := self._hpccoll.exchange(ALLGATHER, sendobj, op, None)) is not NO_RESULT:
+            return result
+        return _state(self).allreduce(self, sendobj, op)
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
-        status = self._hpccoll.exchange(BCAST, obj, None, root)
-        if status < 0:
-            return self._hpccoll.values[~status][0]
-        return _state(self).bcast(self, status, obj, root)
+        if (result := self._hpccoll.exchange(BCAST, obj, None, root)) is not NO_RESULT:
+            return result
+        return _state(self).bcast(self, obj, root)
 
 
 def _state(comm: Accelerated) -> State:

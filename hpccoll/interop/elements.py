@@ -1,19 +1,23 @@
 """The datatypes and ops that are reduced here: only pairs that the MPI standard allows."""
 
+import struct
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
 from mpi4py import MPI
-
-from hpccoll.arrays.dtypes import BYTE, DType
 
 ARITHMETIC = ("sum", "prod")
 ORDERING = ("min", "max")
 BITWISE = ("band", "bor", "bxor")
 LOGICAL = ("land", "lor")
 ALL_OPS = ARITHMETIC + ORDERING + BITWISE + LOGICAL
-OPS_OF_KIND = {"b": LOGICAL, "c": ARITHMETIC, "f": ARITHMETIC + ORDERING}
+COMPLEX_CODES = "DF"
+OPS_OF_CODE = {
+    "?": LOGICAL,
+    **dict.fromkeys(COMPLEX_CODES, ARITHMETIC),
+    **dict.fromkeys("df", ARITHMETIC + ORDERING),
+}
+CODE_OF_BITS = {8: "b", 16: "h", 32: "i", 64: "q"}
 
 
 class Op(NamedTuple):
@@ -23,14 +27,15 @@ class Op(NamedTuple):
 
 class Element(NamedTuple):
     datatype: MPI.Datatype
-    dtype: DType
+    code: str  # NumPy's, for the dtype
+    itemsize: int
     ops: tuple[str, ...]
-    is_inferred: bool  # mpi4py gives arrays of `dtype` this datatype
+    is_inferred: bool  # mpi4py gives arrays of that dtype this datatype
 
 
 def _element(datatype: MPI.Datatype, is_inferred: bool, code: str) -> Element:
-    dtype = np.dtype(code)
-    return Element(datatype, dtype, OPS_OF_KIND.get(dtype.kind, ALL_OPS), is_inferred)
+    itemsize = struct.calcsize(2 * code.lower() if code in COMPLEX_CODES else code)
+    return Element(datatype, code, itemsize, OPS_OF_CODE.get(code, ALL_OPS), is_inferred)
 
 
 @cache
@@ -54,9 +59,10 @@ def list_elements() -> list[Element]:
         "H": MPI.UNSIGNED_SHORT,
     }
     elements = [_element(datatype, True, code) for code, datatype in inferred.items()]
-    elements.append(Element(MPI.BYTE, BYTE, BITWISE, False))
-    for name in ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"):
-        elements.append(_element(getattr(MPI, f"{name.upper()}_T"), False, name))
+    elements.append(_element(MPI.BYTE, False, "B")._replace(ops=BITWISE))
+    for bits, code in CODE_OF_BITS.items():
+        elements.append(_element(getattr(MPI, f"INT{bits}_T"), False, code))
+        elements.append(_element(getattr(MPI, f"UINT{bits}_T"), False, code.upper()))
     # Python programs often give these for NumPy's types, on some ranks or on all.
     aliases = [
         (MPI.DOUBLE_COMPLEX, "D"),
@@ -66,7 +72,7 @@ def list_elements() -> list[Element]:
         (MPI.REAL4, "f"),
     ]
     elements += [_element(datatype, False, code) for datatype, code in aliases]
-    return [e for e in elements if e.datatype and e.datatype.size == e.dtype.itemsize]
+    return [e for e in elements if e.datatype and e.datatype.size == e.itemsize]
 
 
 @cache

@@ -2,15 +2,14 @@
 
 import contextlib
 import operator
-from typing import Any, NamedTuple, cast
+import sys
+from typing import Any, NamedTuple
 
-import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 BYTE_CODE = "B"
 DLPACK_CPU = 1
-NATIVE_ORDER = "@<" if np.little_endian else "@>!"
+NATIVE_ORDER = "@<" if sys.byteorder == "little" else "@>!"
 
 
 class Message(NamedTuple):
@@ -35,11 +34,6 @@ class Message(NamedTuple):
         """Describe all blocks to mpi4py."""
         memory = MPI.buffer.fromaddress(self.address, 0) if self.address else MPI.BOTTOM
         return [memory, self.entries * self.blocks, self.datatype]
-
-    def view(self) -> NDArray[np.uint8]:
-        """Return a dense message's bytes. They last as long as `owner`."""
-        memory = cast(memoryview, MPI.buffer.fromaddress(self.address, self.nbytes))
-        return np.frombuffer(memory, np.uint8)
 
 
 def is_in_place(sendbuf: object) -> bool:
@@ -102,8 +96,9 @@ def _fields(spec: Any) -> tuple[Any, Any, Any, Any]:
 
 def _element_of(owner: Any, needs_code: bool) -> tuple[str, bool]:
     """Return the type code of `owner`'s elements, and whether they are on a device."""
-    if isinstance(owner, np.ndarray):  # some dtypes have no code
-        return memoryview(cast(Any, owner)).format.lstrip(NATIVE_ORDER) if needs_code else "", False
+    ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
+    if isinstance(owner, ndarray):  # some dtypes have no code
+        return memoryview(owner).format.lstrip(NATIVE_ORDER) if needs_code else "", False
     try:
         return memoryview(owner).format.lstrip(NATIVE_ORDER), False
     except (BufferError, TypeError, ValueError):
@@ -123,6 +118,8 @@ def _cuda_interface_of(owner: Any) -> Any:
 
 
 def _dlpack_code(owner: Any, on_device: bool) -> str:
+    import numpy as np
+
     if not on_device:
         with contextlib.suppress(BufferError, RuntimeError):
             return np.from_dlpack(owner).dtype.char
@@ -135,6 +132,8 @@ def _dlpack_code(owner: Any, on_device: bool) -> str:
 
 def _code_of(dtype_name: str) -> str:
     """mpi4py sends a foreign array as bytes unless its numbers are of NumPy's own kinds."""
+    import numpy as np
+
     try:
         dtype = np.dtype(dtype_name)
     except TypeError:

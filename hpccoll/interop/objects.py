@@ -1,38 +1,43 @@
-"""The pickling `allreduce` and `bcast` on a group. Numbers travel as a kind and a value."""
+"""The pickling `allreduce` and `bcast` on a group: what their lean entry needs from Python."""
 
 import ctypes
+import functools
 import marshal
-import struct
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
-import mpi4py
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
+from hpccoll.arrays.dtypes import BYTE
+from hpccoll.engine import takeover_layout
+from hpccoll.engine.entry_layout import NO_ROOT
 from hpccoll.engine.layout import WORD_BYTES
 from hpccoll.engine.takeover_layout import (
-    NOT_A_NUMBER,
     NUMBER_BYTES,
     OBJECT_HEADER_BYTES,
     PARCEL_BYTES,
+    SEMAPHORE_WORDS,
+    UNANNOUNCED,
     Kind,
     Method,
     Numbers,
     PickleHeader,
+    Turns,
+    is_leaf,
 )
-from hpccoll.interop.buffers import DECLINED, Buffers
+from hpccoll.group.messaging import Messaging
+from hpccoll.interop.buffers import Buffers
+from hpccoll.interop.pickling import NO_RESULT, PICKLE, REDUCES_BY_TREE
 
-ALLGATHER, BCAST = Method.Allgather, Method.Bcast
 # In the orders of `PythonKind` and `Fold`.
 PYTHON_TYPES = (float, int, bool, type(None))
 OP_NAMES = ("SUM", "MIN", "MAX", "PROD", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR")
 NUMPY_TYPES = tuple(np.dtype(code).type for code in "dlfi?DFehbLIHB")
-
-INLINE_BYTES = PARCEL_BYTES - 2 * WORD_BYTES
-PICKLED = struct.Struct(f"qq{INLINE_BYTES}s")  # NOT_A_NUMBER, the length, and the start
-NOT_REDUCED = object()
+# Among more ranks, gathering room for pickles would slow the reduction of numbers.
+MOST_RANKS_WITH_WIDE_PARCELS = 16
+TAG = NO_TRAITS = 0
 
 _STANDARD_PICKLE = MPI.Pickle()
 _OPS = (ctypes.c_int64 * len(OP_NAMES))(*(id(getattr(MPI, name)) for name in OP_NAMES))
@@ -42,7 +47,7 @@ _KINDS = (Kind * (len(PYTHON_TYPES) + len(NUMPY_TYPES)))(
 )
 
 
-@cache
+@functools.cache
 def _objects_are_as_expected() -> bool:
     """Check what compiled code assumes. Another build of Python, NumPy or mpi4py may differ."""
     for number in (1.5, *(kind(3) for kind in NUMPY_TYPES)):
@@ -56,92 +61,111 @@ def _objects_are_as_expected() -> bool:
 
 
 class Objects:
-    def __init__(self, buffers: Buffers) -> None:
-        self._buffers = buffers
-        self._enter = buffers.enter
-        self._rank, size = buffers.rank, buffers.size
-        self._own = np.zeros(NUMBER_BYTES, np.uint8)
-        self._parcels = np.zeros(max(size * NUMBER_BYTES, PARCEL_BYTES), np.uint8)
-        self._parcel = self._parcels[:PARCEL_BYTES]
-        self._parcel_memory = self._parcel.data
+    """Owns all that `exchange` points at. See `compiled/objects.py` for its arguments."""
+
+    def __init__(self, buffers: Buffers, messaging: Messaging) -> None:
+        self._parcels = _Parcels(buffers.rank, buffers.size)
+        self._semaphore = (ctypes.c_int64 * SEMAPHORE_WORDS)()
+        ctypes.CDLL(None).sem_init(self._semaphore, False, 0)
+        branches = _Branches(messaging, buffers.rank, buffers.size)
+        self._held = {
+            "allgather": Method.Allgather,
+            "bcast": Method.Bcast,
+            "declined": NO_RESULT,
+            "dumps": PICKLE.dumps,
+            "custom_loads": _custom_loads,
+            "prepare": functools.partial(_prepare, buffers),
+            "finish": buffers.finish,
+            "fold": self._parcels.fold,
+            "send": branches.send,
+            "receive": branches.receive,
+        }
+        shortcuts = buffers.endpoint.shortcuts
+        self._objects = takeover_layout.Objects(
+            entry=ctypes.addressof(shortcuts.entry),
+            numbers=self._parcels.numbers,
+            turns=Turns(semaphore=ctypes.addressof(self._semaphore)),
+            reduces_by_tree=REDUCES_BY_TREE,
+            **{name: id(held) for name, held in self._held.items()},
+        )
+        self.exchange = shortcuts.builtin("objects", "exchange", self._objects)
+
+
+class _Parcels:
+    """A number travels as a kind and a value."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        parcel_bytes = PARCEL_BYTES if size <= MOST_RANKS_WITH_WIDE_PARCELS else NUMBER_BYTES
+        self._own = np.zeros(parcel_bytes, BYTE)
+        self._all = np.zeros(max(size * parcel_bytes, PARCEL_BYTES), BYTE)
 
         def column(dtype: Any, offset: int = WORD_BYTES) -> Any:
-            return np.ndarray(size, dtype, self._parcels, offset, NUMBER_BYTES)
+            return np.ndarray(size, dtype, self._all, offset, parcel_bytes)
 
         self._kinds = column(np.int64, offset=0).data
-        # For each kind, the parcels' values, as objects of that kind.
-        self.values: list[Sequence[Any]] = [column(kind).data for kind in (float, int, bool)]
-        self.values += [[None] * size, *map(column, NUMPY_TYPES)]
-        # Without `fast_reduce`, mpi4py reduces in another order.
-        has_our_order = bool(mpi4py.rc.fast_reduce)
-        self._numbers = Numbers(
-            entry=ctypes.addressof(buffers.endpoint.shortcuts.entry),
-            rank=self._rank,
+        self._values: list[Sequence[Any]] = [column(kind).data for kind in (float, int, bool)]
+        self._values += [[None] * size, *map(column, NUMPY_TYPES)]
+        self.numbers = Numbers(
+            rank=rank,
             size=size,
             kinds=ctypes.addressof(_KINDS),
             kind_count=len(_KINDS) if _objects_are_as_expected() else 0,
             ops=ctypes.addressof(_OPS),
-            op_count=len(_OPS) if has_our_order else 0,
-            pickle=id(MPI.pickle),
+            op_count=len(_OPS),
+            pickle=id(PICKLE),
             standard_pickle=id(_STANDARD_PICKLE),
             own=self._own.ctypes.data,
-            parcels=self._parcels.ctypes.data,
+            parcels=self._all.ctypes.data,
+            parcel_bytes=parcel_bytes,
+            values=id(self._values),
         )
-        self.exchange = buffers.endpoint.shortcuts.builtin("numbers", "exchange", self._numbers)
 
-    def allreduce(self, status: int, number: Any, op: Any) -> Any:
-        """Go on from the lean entry. If any rank has no number, all return `NOT_REDUCED`."""
-        if status == DECLINED:
-            self._buffers.prepare(ALLGATHER, NUMBER_BYTES)
-            status = self.exchange(ALLGATHER, number, op, None)
-        if status < 0:
-            return self.values[~status][0]
-        if status:
-            self._buffers.finish(status)
-        kinds = self._kinds.tolist()
-        if NOT_A_NUMBER in kinds:
-            return NOT_REDUCED
-        values = self.values
-        return _fold([values[kind][rank] for rank, kind in enumerate(kinds)], op)
-
-    def bcast(self, status: int, obj: Any, root: int) -> Any:
-        """Go on from the lean entry. As in mpi4py, the root too gets a copy."""
-        if status == DECLINED:
-            if root == self._rank:
-                return self._send(obj)
-            self._broadcast(self._parcel, root)
-        elif status:
-            self._buffers.finish(status)
-        kind, length, content = PICKLED.unpack_from(self._parcel_memory)
-        if kind != NOT_A_NUMBER:
-            return self.values[kind][0]
-        if length <= INLINE_BYTES:
-            return MPI.pickle.loads(content[:length])
-        received = np.empty(length, np.uint8)
-        self._broadcast(received, root)
-        return MPI.pickle.loads(received.data)
-
-    def _send(self, obj: Any) -> Any:
-        content = MPI.pickle.dumps(obj)
-        PICKLED.pack_into(self._parcel_memory, 0, NOT_A_NUMBER, len(content), content)
-        self._broadcast(self._parcel, self._rank)
-        if len(content) > INLINE_BYTES:
-            self._broadcast(np.frombuffer(content, np.uint8), self._rank)
-        return MPI.pickle.loads(content)
-
-    def _broadcast(self, array: Any, root: int) -> None:
-        if status := self._enter(BCAST, array, None, None, root):
-            if status == DECLINED:
-                self._buffers.prepare(BCAST, len(array), root)
-                status = self._enter(BCAST, array, None, None, root)
-            self._buffers.finish(status)
+    def fold(self, op: Any) -> Any:
+        """Reduce all ranks' numbers up mpi4py's binomial tree."""
+        values = [self._values[kind][rank] for rank, kind in enumerate(self._kinds.tolist())]
+        distance, size = 1, len(values)
+        while distance < size:
+            for rank in range(0, size - distance, 2 * distance):
+                values[rank] = op(values[rank], values[rank + distance])
+            distance *= 2
+        return values[0]
 
 
-def _fold(values: list[Any], op: Any) -> Any:
-    """Reduce up mpi4py's binomial tree."""
-    distance, size = 1, len(values)
-    while distance < size:
-        for rank in range(0, size - distance, 2 * distance):
-            values[rank] = op(values[rank], values[rank + distance])
-        distance *= 2
-    return values[0]
+class _Branches:
+    """Carries up the tree the pickles that no parcel holds."""
+
+    def __init__(self, messaging: Messaging, rank: int, size: int) -> None:
+        self._messaging = messaging
+        self._parent = rank & (rank - 1)
+        self._is_leaf = is_leaf(rank, size)
+        self._length = np.zeros(1, np.int64)
+
+    def send(self, content: bytes) -> None:
+        if not self._is_leaf:
+            self._length[0] = len(content)
+            self._transfer(self._length, self._parent, None, None)
+        self._transfer(np.frombuffer(content, BYTE), self._parent, None, None)
+
+    def receive(self, child: int, length: int) -> NDArray[np.uint8]:
+        if length == UNANNOUNCED:
+            self._transfer(None, None, self._length, child)
+            length = self._length.item()
+        content: NDArray[np.uint8] = np.empty(length, BYTE)
+        self._transfer(None, None, content, child)
+        return content
+
+    def _transfer(self, x: Any, dest: int | None, out: Any, source: int | None) -> None:
+        if status := self._messaging.exchange(x, dest, out, source, TAG, NO_TRAITS):
+            self._messaging.complete(status, x, dest, out, source, TAG, "out")
+
+
+def _prepare(buffers: Buffers, nbytes: int, root: int) -> None:
+    if root == NO_ROOT:
+        buffers.prepare(Method.Allgather, nbytes)
+    else:
+        buffers.prepare(Method.Bcast, nbytes, root)
+
+
+def _custom_loads(content: Any) -> Any:
+    """mpi4py gives a program's own `loads` an `MPI.buffer`, and never an empty one."""
+    return PICKLE.loads(MPI.buffer(content)) if len(content) else None

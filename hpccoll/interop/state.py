@@ -1,23 +1,33 @@
-"""What stands behind an accelerated handle. It is cached there, as an MPI attribute."""
+"""What stands behind an accelerated handle. It is cached there, as an MPI attribute.
+
+Until a communicator is set up, NumPy is not imported: a program may yet set OMP_NUM_THREADS.
+"""
+
+from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
 
-from hpccoll.engine.shortcuts import decline
+from hpccoll.engine.layout import Status
 from hpccoll.engine.takeover_layout import Method
-from hpccoll.group.membership import Membership
 from hpccoll.interop import admission, calls, tally
-from hpccoll.interop.buffers import DECLINED, Buffers
-from hpccoll.interop.objects import NOT_REDUCED, Objects
+from hpccoll.interop.pickling import NO_RESULT, REDUCES_BY_TREE, can_pickle
+
+if TYPE_CHECKING:
+    from hpccoll.group.membership import Membership
+    from hpccoll.interop.buffers import Buffers
+    from hpccoll.interop.objects import Objects
+
+DECLINED = Status.DECLINED.value
 
 WARMING_UP = "not yet used enough to repay the set-up"
 ONE_RANK = "the communicator has one rank"
 INTERCOMMUNICATOR = "an intercommunicator"
 NOT_OPEN = "the communicator is null or freed, or MPI is not running"
-NOT_NUMBERS = "not plain numbers with a predefined op"
+OTHER_ORDER = "mpi4py.rc.fast_reduce is off"
 
 IN_MPI: dict[Method, Callable[[MPI.Comm, Any, Any, Any, Any], None]] = {
     Method.Allreduce: lambda comm, x, out, op, _: MPI.Comm.Allreduce(comm, x, out, op),
@@ -29,8 +39,16 @@ IN_MPI: dict[Method, Callable[[MPI.Comm, Any, Any, Any, Any], None]] = {
 }
 
 
+def _decline(*_arguments: object) -> int:
+    return DECLINED
+
+
+def _decline_objects(*_arguments: object) -> object:
+    return NO_RESULT
+
+
 class State:
-    """`enter` and `exchange` are the lean entries. The methods go on from their `status`.
+    """`enter` and `exchange` are the lean entries. The methods go on from where those leave off.
 
     Attributes:
         reason: Why all calls go to MPI just now, or "" if there is a group.
@@ -38,9 +56,10 @@ class State:
 
     def __init__(self, reason: str, rank: int = 0, size: int = 0) -> None:
         self.reason = reason
-        self.enter: Callable[..., int] = decline
-        self.exchange: Callable[..., int] = decline
-        self.values: Sequence[Sequence[Any]] = ()
+        self.enter: Callable[..., int] = _decline
+        self.exchange: Callable[..., Any] = _decline_objects
+        # mpi4py lets threads share a pickling call. Every rank must count them in the order made.
+        self._allreduce_turn, self._bcast_turn = threading.RLock(), threading.RLock()
         self._rank, self._size = rank, size
         self._use, self._use_needed = 0, admission.FIRST_USE
         self._has_device_buffers = False
@@ -70,38 +89,39 @@ class State:
             self._note_use(comm, call.block_bytes)
         return None
 
-    def allreduce(self, comm: MPI.Comm, status: int, sendobj: Any, op: Any) -> Any:
-        reason = self._reason_now() if status == DECLINED else ""
-        if not reason:
-            result = self._objects.allreduce(status, sendobj, op)
-            if result is not NOT_REDUCED:
-                tally.count("allreduce")
-                return result
-        tally.count("allreduce", reason or NOT_NUMBERS)
-        result = MPI.Comm.allreduce(comm, sendobj, op)
-        if reason is WARMING_UP:
-            self._note_use(comm)
-        return result
+    def allreduce(self, comm: MPI.Comm, sendobj: Any, op: Any) -> Any:
+        if self.reason is WARMING_UP:
+            with self._allreduce_turn:
+                if self.reason is WARMING_UP:
+                    tally.count("allreduce", WARMING_UP)
+                    result = MPI.Comm.allreduce(comm, sendobj, op)
+                    self._note_use(comm)
+                    return result
+        reason = self._reason_now() or ("" if REDUCES_BY_TREE else OTHER_ORDER)
+        tally.count("allreduce", reason)
+        if reason:
+            return MPI.Comm.allreduce(comm, sendobj, op)
+        return self._exchange(Method.Allgather, sendobj, op, None)
 
-    def bcast(self, comm: MPI.Comm, status: int, obj: Any, root: Any) -> Any:
-        reason = self._reason_now() if status == DECLINED else ""
-        if not reason:
+    def bcast(self, comm: MPI.Comm, obj: Any, root: Any) -> Any:
+        reason = self._reason_now()
+        if not reason or reason is WARMING_UP:
             try:
                 root = calls.check_root(root, self._size)
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, OverflowError):
                 reason = calls.INVALID
-        if tally.is_enabled:
-            tally.count("bcast", reason)
-        if not reason:
-            return self._objects.bcast(status, obj, root)
-        result = MPI.Comm.bcast(comm, obj, root)
         if reason is WARMING_UP:
-            self._note_use(comm)
-        return result
+            with self._bcast_turn:
+                if (reason := self._reason_now()) is WARMING_UP:
+                    return self._bcast_and_count(comm, obj, root)
+        tally.count("bcast", reason)
+        if reason:
+            return MPI.Comm.bcast(comm, obj, root)
+        return self._exchange(Method.Bcast, obj, None, root)
 
     def release(self) -> None:
         group, self._group = self._group, None
-        self.reason, self.enter, self.exchange, self.values = NOT_OPEN, decline, decline, ()
+        self.reason, self.enter, self.exchange = NOT_OPEN, _decline, _decline_objects
         if group is not None:
             del self._buffers, self._objects
             admission.release(group, self._use)
@@ -112,45 +132,66 @@ class State:
             return NOT_OPEN
         return self.reason
 
+    def _exchange(self, method: Method, obj: Any, op: Any, root: int | None) -> Any:
+        result: Any = self._objects.exchange(method, obj, op, root)
+        if result is NO_RESULT:
+            self._buffers.finish(DECLINED)
+        return result
+
+    def _bcast_and_count(self, comm: MPI.Comm, obj: Any, root: int) -> Any:
+        tally.count("bcast", WARMING_UP)
+        try:
+            result = MPI.Comm.bcast(comm, obj, root)
+        except Exception:
+            if root != self._rank or can_pickle(obj):  # it has travelled, but cannot be unpickled
+                self._note_use(comm)
+            raise
+        self._note_use(comm)
+        return result
+
     def _note_use(self, comm: MPI.Comm, nbytes: int = 0) -> None:
-        """Count a call that has succeeded, and so is one that all ranks have made."""
+        """Count a call that all ranks have made."""
         self._use += 1 + nbytes // admission.BYTES_PER_CALL
-        if self._use < self._use_needed:
+        if self._use < self._use_needed or self.reason is not WARMING_UP:
             return
-        self.reason = admission.NO_RESOURCES  # if the set-up raises, it is not tried again
-        outcome = admission.apply(MPI.Intracomm(comm), self._use, self._has_device_buffers)
-        if isinstance(outcome, int):
-            self.reason, self._use_needed = WARMING_UP, outcome
-        elif isinstance(outcome, str):
-            self.reason = outcome
-        else:
-            self._take_over(outcome)
+        reason = admission.NO_RESOURCES  # if the set-up raises, it is not tried again
+        try:
+            outcome = admission.apply(MPI.Intracomm(comm), self._use, self._has_device_buffers)
+            if isinstance(outcome, int):
+                reason, self._use_needed = WARMING_UP, outcome
+            elif isinstance(outcome, str):
+                reason = outcome
+            else:
+                self._take_over(outcome)
+                reason = ""
+        finally:
+            self.reason = reason  # only now, since other threads go by it
 
     def _take_over(self, group: Membership) -> None:
+        from hpccoll.interop.buffers import Buffers
+        from hpccoll.interop.objects import Objects
+
         self._buffers = Buffers(group)
-        self._objects = Objects(self._buffers)
-        self._group, self.reason, self.values = group, "", self._objects.values
-        self.enter, self.exchange = self._buffers.enter, self._objects.exchange
-        if tally.is_enabled:
-            self._count_lean_calls(self.enter, self.exchange)
+        self._objects = Objects(self._buffers, group.messaging)
+        self._group = group
+        if tally.is_enabled:  # pickling calls are counted on the way that declined ones take
+            self.enter = _counting(self._buffers.enter)
+        else:
+            self.enter, self.exchange = self._buffers.enter, self._objects.exchange
 
-    def _count_lean_calls(self, enter: Callable[..., int], exchange: Callable[..., int]) -> None:
-        def counting_enter(method: Method, *arguments: object) -> int:
-            if (status := enter(method, *arguments)) != DECLINED:
-                tally.count(method.name)
-            return status
 
-        def counting_exchange(method: Method, *arguments: object) -> int:
-            if (status := exchange(method, *arguments)) < 0:
-                tally.count("bcast" if method is Method.Bcast else "allreduce")
-            return status
+def _counting(enter: Callable[..., int]) -> Callable[..., int]:
+    def counting_enter(method: Method, *arguments: object) -> int:
+        if (status := enter(method, *arguments)) != DECLINED:
+            tally.count(method.name)
+        return status
 
-        self.enter, self.exchange = counting_enter, counting_exchange
+    return counting_enter
 
 
 UNATTACHED = State(NOT_OPEN)
 _keyval = MPI.KEYVAL_INVALID
-_keyval_lock = threading.Lock()
+_attaching = threading.RLock()
 
 
 def state_of(comm: MPI.Comm) -> State:
@@ -158,12 +199,17 @@ def state_of(comm: MPI.Comm) -> State:
     global _keyval
     if not comm or not MPI.Is_initialized() or MPI.Is_finalized():
         return UNATTACHED
-    with _keyval_lock:
+    with _attaching:
         if _keyval == MPI.KEYVAL_INVALID:
             _keyval = MPI.Comm.Create_keyval(delete_fn=lambda _comm, _key, state: state.release())
-    state: State | None = comm.Get_attr(_keyval)  # type: ignore[assignment]
-    if state is None:
-        reason = INTERCOMMUNICATOR if comm.is_inter else ONE_RANK if comm.size == 1 else WARMING_UP
-        state = State(reason, comm.rank, comm.size)
-        comm.Set_attr(_keyval, state)
+        state: State | None = comm.Get_attr(_keyval)  # type: ignore[assignment]
+        if state is None:
+            state = State(_first_reason(comm), comm.rank, comm.size)
+            comm.Set_attr(_keyval, state)
     return state
+
+
+def _first_reason(comm: MPI.Comm) -> str:
+    if comm.is_inter:
+        return INTERCOMMUNICATOR
+    return ONE_RANK if comm.size == 1 else WARMING_UP

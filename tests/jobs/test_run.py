@@ -97,19 +97,50 @@ def test_a_bad_command_line_is_explained(words, cause):
     assert cause in job.stderr
 
 
-@pytest.mark.parametrize(
-    "start",
-    [
-        "",
-        pytest.param(
-            "from mpi4py import MPI",
-            marks=pytest.mark.xfail(strict=True, reason="accelerate() imports it"),
-        ),
-    ],
-)
-def test_the_program_is_the_first_to_import_numpy(write, start):
-    program = write(f"{start}\nimport sys; print('numpy' in sys.modules)")
-    assert python(*RUN, program).stdout == "False\n"
+def test_the_program_is_the_first_to_import_numpy(write):
+    program = """
+        import array, sys
+        from mpi4py import MPI
+        comm, x = MPI.COMM_WORLD.Dup(), array.array("d", [1])
+        comm.Barrier()
+        comm.Allreduce(MPI.IN_PLACE, x)
+        comm.Bcast([x, MPI.DOUBLE])
+        assert comm.allreduce(x[0]) == 2 * comm.bcast(2)
+        assert "numpy" not in sys.modules
+        assert all(comm.allreduce(step) == 2 * step for step in range(200))
+    """
+    job = launch.mpiexec(2, *RUN, "--report", write(program))
+    assert job.status == 0, job
+    assert re.search(r"allreduce: \d+ taken over", job.stderr), job
+
+
+@pytest.mark.slow
+def test_a_rank_that_cannot_import_numpy_keeps_all_with_mpi(write):
+    program = """
+        import sys
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 1:
+            sys.modules["numpy"] = None
+        assert all(MPI.COMM_WORLD.allreduce(step) == 2 * step for step in range(200))
+    """
+    job = launch.mpiexec(2, *RUN, "--report", write(program))
+    assert job.status == 0, job
+    assert "resources ran out" in job.stderr, job
+
+
+@pytest.mark.slow
+def test_another_order_of_reduction_is_left_to_mpi4py(write):
+    program = """
+        import mpi4py
+        mpi4py.rc.fast_reduce = False
+        from mpi4py import MPI
+        comm = MPI.COMM_WORLD
+        for _ in range(200):  # now every rank applies its own op
+            assert comm.allreduce(1, lambda *_: comm.rank) == comm.rank
+    """
+    job = launch.mpiexec(2, *RUN, "--report", write(program))
+    assert job.status == 0, job
+    assert "fast_reduce is off" in job.stderr, job
 
 
 @pytest.mark.parametrize(

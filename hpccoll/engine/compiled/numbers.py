@@ -1,22 +1,10 @@
-"""The lean entry for mpi4py's pickling `allreduce` and `bcast`, which sends numbers unpickled."""
+"""Numbers in parcels, so that the pickling `allreduce` and `bcast` need not pickle them."""
 
 from hpccoll.engine import takeover_layout
-from hpccoll.engine.compiled.common import DONE
-from hpccoll.engine.compiled.entry import (
-    DECLINED,
-    array_at,
-    entry_at,
-    find_shortcut,
-    is_free,
-    long_as_address,
-    long_as_long,
-    new_long,
-    root_of,
-    run,
-    shortcut_at,
-)
+from hpccoll.engine.compiled.entry import array_at, list_item, long_as_long
 from hpccoll.engine.compiled.machine import (
     accessor,
+    c_function,
     compiled,
     copy,
     load,
@@ -26,17 +14,12 @@ from hpccoll.engine.compiled.machine import (
 from hpccoll.engine.layout import WORD_BYTES
 from hpccoll.engine.takeover_layout import (
     NOT_A_NUMBER,
-    NUMBER_BYTES,
     OBJECT_HEADER_BYTES,
-    PARCEL_BYTES,
     Fold,
-    Method,
-    NumberArguments,
     Numbers,
     PythonKind,
 )
 
-BCAST = Method.Bcast.value
 FLOAT = PythonKind.FLOAT.value
 INT = PythonKind.INT.value
 BOOL = PythonKind.BOOL.value
@@ -46,32 +29,50 @@ MAX = Fold.MAX.value
 UNKNOWN_OP = -1
 LARGEST_WORD = 2**63 - 1
 
-arguments_at = accessor(NumberArguments)
 kind_at = accessor(takeover_layout.Kind)
-numbers_at = accessor(Numbers)
 parcel_at = accessor(takeover_layout.Parcel)
 pickle_at = accessor(takeover_layout.PickleHeader)
 real_at = accessor(takeover_layout.Real)
+sequence_item = c_function("PySequence_GetItem")
 
 
 @compiled
-def wrap(numbers: Numbers, number: int, address: int) -> int:
-    """Write `number`'s value into the parcel at `address`, and return its kind."""
+def parcel_of(numbers: Numbers, rank: int) -> int:
+    return numbers.parcels + rank * numbers.parcel_bytes
+
+
+@compiled
+def has_standard_pickle(numbers: Numbers) -> bool:
+    if numbers.kind_count == 0:  # objects are not laid out as expected
+        return False
     pickle, standard = pickle_at(numbers.pickle), pickle_at(numbers.standard_pickle)
-    if pickle.dumps != standard.dumps or pickle.loads != standard.loads:
-        return NOT_A_NUMBER
+    return pickle.dumps == standard.dumps and pickle.loads == standard.loads
+
+
+@compiled
+def wrap(numbers: Numbers, number: int, address: int) -> bool:
+    """Write `number` into the parcel at `address`, if it is one that can travel so."""
+    if not has_standard_pickle(numbers):
+        return False
     for index in range(numbers.kind_count):
         kind = kind_at(numbers.kinds, index)
         if kind.type != array_at(number).type:
             continue
+        parcel_at(address).kind = index
         if index in (INT, BOOL):
             overflow = two_stack_words()
             store(overflow, 0, 0)
             parcel_at(address).value = long_as_long(number, overflow)
-            return index if load(overflow, 0) == 0 else NOT_A_NUMBER
+            return load(overflow, 0) == 0
         copy(address + WORD_BYTES, number + OBJECT_HEADER_BYTES, kind.nbytes)
-        return index
-    return NOT_A_NUMBER
+        return True
+    return False
+
+
+@compiled
+def unwrap(numbers: Numbers, rank: int) -> int:
+    """Return a new object for the number in `rank`'s parcel."""
+    return sequence_item(list_item(numbers.values, parcel_at(parcel_of(numbers, rank)).kind), rank)
 
 
 @compiled
@@ -83,12 +84,21 @@ def find_op(numbers: Numbers, op: int) -> int:
 
 
 @compiled
-def can_fold(numbers: Numbers, kind: int, op: int) -> bool:
-    if op > MAX or kind not in (FLOAT, INT):
+def are_all_numbers(numbers: Numbers) -> bool:
+    rank = 0
+    while rank < numbers.size and parcel_at(parcel_of(numbers, rank)).kind != NOT_A_NUMBER:
+        rank += 1
+    return rank == numbers.size
+
+
+@compiled
+def can_fold(numbers: Numbers, op: int) -> bool:
+    kind = parcel_at(numbers.own).kind
+    if kind not in (FLOAT, INT) or op > MAX:
         return False
     safe = LARGEST_WORD // numbers.size
     for rank in range(numbers.size):
-        parcel = parcel_at(numbers.parcels + rank * NUMBER_BYTES)
+        parcel = parcel_at(parcel_of(numbers, rank))
         if parcel.kind != kind or (kind == INT and not -safe <= parcel.value <= safe):
             return False
     return True
@@ -104,58 +114,16 @@ def combine(op: int, left: float, right: float) -> float:
 
 
 @compiled
-def fold(numbers: Numbers, kind: int, op: int) -> None:
+def fold(numbers: Numbers, op: int) -> None:
     """Reduce the parcels into the first, up mpi4py's binomial tree."""
     distance = 1
     while distance < numbers.size:
         for rank in range(0, numbers.size - distance, 2 * distance):
-            left = numbers.parcels + rank * NUMBER_BYTES
-            right = left + distance * NUMBER_BYTES
-            if kind == FLOAT:
+            left = parcel_of(numbers, rank)
+            right = parcel_of(numbers, rank + distance)
+            if parcel_at(left).kind == FLOAT:
                 real_at(left).value = combine(op, real_at(left).value, real_at(right).value)
             else:
                 total = combine(op, parcel_at(left).value, parcel_at(right).value)
                 parcel_at(left).value = int(total)
         distance *= 2
-
-
-@compiled
-def try_exchange(numbers: Numbers, given: NumberArguments) -> int:
-    entry = entry_at(numbers.entry)
-    if not is_free(entry):
-        return DECLINED
-    is_bcast = long_as_address(given.method) == BCAST
-    nbytes = PARCEL_BYTES if is_bcast else NUMBER_BYTES
-    root = root_of(entry, given.root)
-    found = find_shortcut(entry, given.method, entry.none, root, entry.none, entry.none, nbytes)
-    if found == 0:
-        return DECLINED
-    source = numbers.parcels if is_bcast else numbers.own
-    op = UNKNOWN_OP if is_bcast else find_op(numbers, given.op)
-    kind = NOT_A_NUMBER
-    if root == numbers.rank or op != UNKNOWN_OP:
-        kind = wrap(numbers, given.number, source)
-    if root == numbers.rank and kind == NOT_A_NUMBER:
-        return DECLINED
-    parcel_at(source).kind = kind
-
-    shortcut = shortcut_at(found)
-    units = nbytes * shortcut.units_per_element
-    status = run(entry, shortcut.program, source, numbers.parcels, units)
-    if status != DONE:
-        return status
-    if is_bcast:
-        kind = parcel_at(source).kind
-        return DONE if kind == NOT_A_NUMBER else ~kind
-    if not can_fold(numbers, kind, op):
-        return DONE
-    fold(numbers, kind, op)
-    return ~kind
-
-
-def exchange(bound_to: int, arguments: int, _count: int) -> int:
-    """exchange(method, number, op, root) broadcasts or all-gathers parcels.
-
-    It returns `~kind`, which is negative, if the first parcel holds the result, or else a `Status`.
-    """
-    return new_long(try_exchange(numbers_at(long_as_address(bound_to)), arguments_at(arguments)))
