@@ -46,15 +46,21 @@ def compare_buffers(
     values = rng.integers(1000, size=count * (SIZE if sends_blocks else 1)).astype(float)
     x, out = values.copy(), np.empty(count * (SIZE if receives_blocks else 1))
     contenders = [case(comm, x, out) for comm in comms]
+
+    def rewrite() -> None:
+        """Or a call would pay to take `out` back from the core that the one before left it with."""
+        np.copyto(x, values)
+        out[...] = MPI.COMM_WORLD.rank
+
     results = []
     for contender in contenders:
-        out[...] = MPI.COMM_WORLD.rank
+        rewrite()
         contender(0)
         results.append(out.copy())
     if not np.array_equal(*results):
         raise SystemExit(f"{name} of {nbytes} bytes gave another result than MPI's")
     calls = calls_per_sample(nbytes)
-    return duel(contenders, calls=calls, samples=samples, prepare=lambda: np.copyto(x, values))
+    return duel(contenders, calls=calls, samples=samples, prepare=rewrite)
 
 
 def main() -> None:
