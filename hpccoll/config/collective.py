@@ -11,8 +11,8 @@ from hpccoll.config.auto import fastest_all_reduce, tree_or_ring
 from hpccoll.config.document import FORMAT_VERSION, VERSION_KEY, naming_source, settings_in
 from hpccoll.config.fields import FIELD_NAMES, convert_field
 from hpccoll.config.files import read_document, write_document
+from hpccoll.config.integers import check_at_least
 from hpccoll.config.strategies import AllReduceStrategy, BroadcastStrategy, ReduceStrategy, Strategy
-from hpccoll.config.values import to_builtin
 from hpccoll.errors import ConfigError
 
 
@@ -102,8 +102,8 @@ class CollectiveConfig:
         self, buffer_size: SupportsIndex, world_size: SupportsIndex
     ) -> AllReduceStrategy:
         """Return what a one-node group of `world_size` ranks runs on `buffer_size` bytes."""
-        size = _integer_argument("buffer_size", buffer_size, least=0)
-        ranks = _integer_argument("world_size", world_size, least=1)
+        size = check_at_least("buffer_size", buffer_size, least=0)
+        ranks = check_at_least("world_size", world_size, least=1)
         self.validate()
         if self.local_all_reduce is not AllReduceStrategy.AUTO:
             return self.local_all_reduce
@@ -139,12 +139,3 @@ class CollectiveConfig:
         """Return the validated configuration in a .json or .toml file."""
         with naming_source(path):
             return cls.from_dict(read_document(path))
-
-
-def _integer_argument(name: str, given: object, least: int) -> int:
-    value = to_builtin(given)
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an integer; got {given!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}; got {value}")
-    return value

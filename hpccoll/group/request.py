@@ -1,11 +1,11 @@
 """Checks a call's arguments, and reduces them to what the ranks must agree on."""
 
-import operator
 from typing import Any, NamedTuple
 
 from hpccoll.arrays import dtypes
 from hpccoll.arrays.buffer import Buffer, Template
 from hpccoll.arrays.dtypes import DType
+from hpccoll.config.integers import as_integer
 from hpccoll.group.order import Order
 from hpccoll.group.selection import AUTO
 from hpccoll.schedules import registry
@@ -53,12 +53,7 @@ def _check_user_op(op: UserOp, collective: str, dtype: DType) -> None:
 
 
 def check_integer(name: str, value: Any, allowed: range) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    try:
-        number = operator.index(value)
-    except TypeError as error:
-        raise TypeError(f"{name} must be an integer: {error}") from None
+    number = as_integer(name, value)
     if number not in allowed:
         raise ValueError(f"{name} must be from {allowed[0]} to {allowed[-1]}, not {number}")
     return number

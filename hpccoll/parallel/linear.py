@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 import sys
 from typing import Any, ClassVar, Self
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from hpccoll.arrays import libraries
 from hpccoll.arrays.dtypes import FLOATS
+from hpccoll.config.integers import check_at_least
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.parallel.exchanges import NO_EXCHANGE, Exchange, Partition
 from hpccoll.parallel.groups import group_or_default, tensor_group
@@ -45,13 +45,13 @@ class _ParallelLinear:
         seed: int | None,
     ) -> None:
         super().__init__()
-        self.in_features = _check_integer("in_features", in_features, least=1)
-        self.out_features = _check_integer("out_features", out_features, least=1)
+        self.in_features = check_at_least("in_features", in_features, least=1)
+        self.out_features = check_at_least("out_features", out_features, least=1)
         self._check_dtype(dtype)
         if not isinstance(bias, bool | np.bool_):
             raise TypeError("bias must be True or False; from_full() takes an array")
         group = group_or_default(group, tensor_group)
-        seed = draw_seed(group, dtype) if seed is None else _check_integer("seed", seed, least=0)
+        seed = draw_seed(group, dtype) if seed is None else check_at_least("seed", seed, least=0)
 
         shape = (self.out_features, self.in_features)
         self._partition = Partition(group, shape[self._divided_axis])
@@ -256,14 +256,6 @@ def _product(x: Any, matrix: Any) -> Any:
     # NumPy would multiply once for each leading index, and would widen bfloat16.
     rows = libraries.cast(_as_rows(x) @ matrix, x.dtype)
     return rows.reshape(*x.shape[:-1], matrix.shape[-1])
-
-
-def _check_integer(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return operator.index(value)
 
 
 def _check_full(weight: Any, bias: Any) -> None:
