@@ -22,13 +22,16 @@ from hpccoll.engine.queues import COLLECTIVES, Queues, Ticket, broken_by
 from hpccoll.engine.reports import Purpose
 from hpccoll.engine.shortcuts import Shortcuts
 from hpccoll.engine.side_channel import SideChannel, is_relayed
+from hpccoll.engine.trace import start_trace
 from hpccoll.engine.watch import Watch, warn
 from hpccoll.engine.work import Work
 from hpccoll.errors import GroupBrokenError
 
 
 class Endpoint:
-    def __init__(self, comm: MPI.Intracomm, config: CollectiveConfig, node: Node) -> None:
+    def __init__(
+        self, comm: MPI.Intracomm, config: CollectiveConfig, node: Node, trace_identity: int
+    ) -> None:
         """Set up on `comm`, which it then owns. Collective."""
         self.comm = comm
         self.is_closed = False
@@ -37,7 +40,7 @@ class Endpoint:
         self._broken_by: BaseException | None = None
 
         boxes, self.links = connect(comm, node, config)
-        self.host = HostEngine(comm, node, boxes)
+        self.host = HostEngine(comm, node, boxes, start_trace(comm, trace_identity))
         self.shortcuts = Shortcuts(self.host.address, self._in_flight)
         self.post_office = PostOffice(self.host, self.links, self.shortcuts)
         self.side_channel = SideChannel(comm, self.host.recent_calls)
@@ -145,6 +148,7 @@ class Endpoint:
         self.queues.wait_for_all()
         if farewell := self._begin_farewell(is_abandoned=False):
             self.run(only(farewell))
+            self.host.end_elsewhere()  # only now, so that a trace covers the wait
             self._end_farewell(farewell)
         if self._broken_by is not None and not self.queues.has_reported_failure:
             raise self.queues.to_report(self._broken_by)
@@ -161,6 +165,7 @@ class Endpoint:
         if not self.queues.is_idle():
             self.queues.when_idle = lambda: self.abandon(exception, speaks_for_exit)
         elif farewell := self._begin_farewell(is_abandoned=True):
+            self.host.end_elsewhere()
             if has_raised:  # this rank may not be there to be asked for its calls
                 self.side_channel.tell(Purpose.ANSWER, self.side_channel.roster.peers)
             self._end_farewell(farewell, has_raised, speaks_for_exit)
@@ -181,7 +186,7 @@ class Endpoint:
         self.side_channel.retire()
         is_healthy = self._broken_by is None and not MPI.Is_finalized()
         if is_healthy:
-            self.host.record(signature.encode("close"))
+            self.host.begin_elsewhere(signature.encode("close"), nbytes=0, detail=0, traced_bytes=0)
             self.shortcuts.clear()
             self.host.release_scratch()
         self.host.state.state = State.RETIRED

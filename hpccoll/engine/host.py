@@ -1,6 +1,5 @@
 """Owns the memory that the compiled engine works on, and starts and resumes its calls."""
 
-import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,8 +25,8 @@ from hpccoll.engine.layout import (
 from hpccoll.engine.mailboxes import Mailboxes, has_message
 from hpccoll.engine.node import Node
 from hpccoll.engine.scratch import round_up
-from hpccoll.engine.signature import CallRecord, encode
-from hpccoll.engine.trace import start_trace
+from hpccoll.engine.signature import CallRecord
+from hpccoll.engine.trace import GroupTrace
 from hpccoll.engine.trace_format import Kind
 from hpccoll.engine.windows import WindowTable
 
@@ -35,7 +34,6 @@ from hpccoll.engine.windows import WindowTable
 SPINS = 400
 # A round has at most two messages for a peer, and over MPI a greeting before them.
 MESSAGES_PER_PEER = 3
-CLOSE = encode("close")
 
 _RunFunction = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
 
@@ -45,7 +43,9 @@ def copy_record(fingerprint: Fingerprint) -> CallRecord:
 
 
 class HostEngine:
-    def __init__(self, comm: MPI.Intracomm, node: Node, mailboxes: Mailboxes | None) -> None:
+    def __init__(
+        self, comm: MPI.Intracomm, node: Node, mailboxes: Mailboxes | None, trace: GroupTrace | None
+    ) -> None:
         self.mailboxes = mailboxes
         self.rank = comm.rank
         self.size = comm.size
@@ -59,8 +59,7 @@ class HostEngine:
         self._windows = WindowTable(node, shared)
         self._history = (Fingerprint * HISTORY_LENGTH)()
         self._lanes = (Lane * LANES)(*(self._new_lane(index) for index in range(LANES)))
-        self.trace = start_trace(comm)
-        self._is_waiting_in_close = False
+        self.trace = trace
         self.state = Engine(
             size=comm.size,
             spins=0 if node.oversubscribed else SPINS,
@@ -90,8 +89,7 @@ class HostEngine:
     def record(self, signature: int, nbytes: int = 0, detail: int = 0) -> None:
         """Number and fingerprint a call that sends nothing."""
         self.begin_elsewhere(signature, nbytes, detail, traced_bytes=nbytes)
-        if not (signature == CLOSE and self._is_waiting_in_close):
-            self.end_elsewhere()
+        self.end_elsewhere()
 
     def begin_elsewhere(self, signature: int, nbytes: int, detail: int, traced_bytes: int) -> None:
         """Number and fingerprint a call that this engine does not carry."""
@@ -109,18 +107,6 @@ class HostEngine:
     def end_elsewhere(self) -> None:
         if self.trace is not None:
             self.trace.call(Kind.CALL_END, self.state.fingerprint, 0)
-
-    @contextlib.contextmanager
-    def closing(self) -> Iterator[None]:
-        """Surround a `close()` that waits for the peers, so that its trace covers the wait."""
-        was_closed = self.state.fingerprint.signature == CLOSE
-        self._is_waiting_in_close = True
-        try:
-            yield
-        finally:
-            self._is_waiting_in_close = False
-        if self.state.fingerprint.signature == CLOSE and not was_closed:
-            self.end_elsewhere()
 
     def recent_calls(self) -> list[CallRecord]:
         return sorted(copy_record(entry) for entry in self._history if entry.number > 0)

@@ -70,13 +70,16 @@ class GroupTrace:
         return bytes(Record(kind, time.monotonic_ns(), self._identity, nbytes, **fields))
 
 
-def start_trace(comm: MPI.Intracomm) -> GroupTrace | None:
-    """Return None if this rank does not trace. Collective even then, since other ranks may."""
-    identity = ctypes.c_int64(secrets.randbits(IDENTITY_BITS))
-    comm.Bcast([identity, MPI.BYTE])
+def draw_identity() -> int:
+    """Return a number to tell a group by, in the files of all its ranks."""
+    return secrets.randbits(IDENTITY_BITS)
+
+
+def start_trace(comm: MPI.Intracomm, identity: int) -> GroupTrace | None:
+    """Return None if this rank does not trace, though others may."""
     directory = trace_directory()
     file = _open(directory) if directory else None
-    return None if file is None else GroupTrace(file, identity.value, comm)
+    return None if file is None else GroupTrace(file, identity, comm)
 
 
 @cache

@@ -8,7 +8,7 @@ from mpi4py import MPI
 import hpccoll
 from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
-from hpccoll.engine import scheduler, shutdown
+from hpccoll.engine import scheduler, shutdown, trace
 from hpccoll.errors import ConfigError, LaunchError
 from hpccoll.group import assembly, topology, tuning
 from hpccoll.group.topology import Topology
@@ -24,10 +24,17 @@ class Origin(NamedTuple):
     tuning: Tuning | None = None  # as the parent read it
 
 
-def found(
-    user_comm: object, config: object, origin: Origin
-) -> tuple[MPI.Intracomm, CollectiveConfig, Topology, Tuning | None]:
-    """Return a duplicate of `user_comm`, and what all its ranks agree on."""
+class Foundation(NamedTuple):
+    """A duplicate of the user's communicator, and what all its ranks agree on."""
+
+    comm: MPI.Intracomm
+    config: CollectiveConfig
+    topology: Topology
+    tuning: Tuning | None
+    trace_identity: int
+
+
+def found(user_comm: object, config: object, origin: Origin) -> Foundation:
     checked_comm = _check_comm(user_comm)
     shutdown.advance_unfinished()
     # A bad config is reported after the ranks have met, so that all of them raise it.
@@ -36,10 +43,13 @@ def found(
     comm = assembly.duplicate(checked_comm, patience)
     try:
         member = topology.introduce(comm, origin.parent, origin.parent_rank)
-        introductions = comm.allgather((hpccoll.__version__, proposal, member))
-        versions, proposals, members = zip(*introductions, strict=True)
-        if len(set(versions)) > 1:
-            raise LaunchError(f"the ranks run different hpccoll versions: {sorted(set(versions))}")
+        introductions = comm.allgather(
+            (hpccoll.__version__, proposal, member, trace.draw_identity())
+        )
+        versions = {version for version, *_ in introductions}  # on which the rest depends
+        if len(versions) > 1:
+            raise LaunchError(f"the ranks run different hpccoll versions: {sorted(versions)}")
+        _, proposals, members, identities = zip(*introductions, strict=True)
         agreed = _agree(proposals, comm.rank)
         arranged = topology.arrange(members, comm.rank, agreed, origin.parent)
         measured = origin.tuning
@@ -48,7 +58,7 @@ def found(
     except Exception:
         comm.Free()
         raise
-    return comm, agreed, arranged, measured
+    return Foundation(comm, agreed, arranged, measured, identities[0])
 
 
 def _check_comm(comm: object) -> MPI.Intracomm:

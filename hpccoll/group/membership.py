@@ -35,8 +35,8 @@ LENGTHS = range(2**62)
 
 class Membership:
     def __init__(self, user_comm: MPI.Intracomm, config: object, origin: Origin) -> None:
-        comm, self.config, self.topology, self._tuning = found(user_comm, config, origin)
-        self.endpoint = Endpoint(comm, self.config, self.topology.local)
+        comm, self.config, self.topology, self._tuning, identity = found(user_comm, config, origin)
+        self.endpoint = Endpoint(comm, self.config, self.topology.local, identity)
         self.planner = Planner(self.endpoint, self.config, self.topology.nodes)
         self.setting = tuning.setting_of(self.topology, self.endpoint.links)
         if self._tuning is not None and self._tuning.setting == self.setting:
@@ -132,8 +132,7 @@ class Membership:
         return MPI.Intracomm(comm), config, origin
 
     def close(self, user_comm: MPI.Intracomm) -> None:
-        with self.endpoint.host.closing():
-            self.endpoint.close()
+        self.endpoint.close()
         windows.release_dropped()
         if self._free_user_comm is not None and self._free_user_comm.detach():
             user_comm.free()
