@@ -1,38 +1,39 @@
-"""The status that this process is leaving with, which Python does not tell exit handlers."""
+"""The status that this process is leaving with, which Python does not tell exit handlers.
+
+The interpreter reads an uncaught SystemExit's `code` just before it runs them, and that read is
+watched here. A trace function would slow the program, a wrapper of `sys.exit` misses earlier
+look-ups and `raise SystemExit`, and C's `on_exit` runs only after the wait for the other ranks.
+"""
 
 import ctypes
+import gc
 import sys
-import threading
 from functools import cache
-from typing import Any, NoReturn
+
+from hpccoll.engine import lazy_exit
 
 FAILURE = 1
 
 _requested = 0
 
 
-class _Exit(SystemExit):
-    """The interpreter reads `code` from outside any frame, and only if nothing has caught this."""
-
-    def __getattribute__(self, name: str) -> Any:
-        global _requested
-        value = super().__getattribute__(name)
-        if name == "code" and sys._getframe().f_back is None:
-            _requested = value if isinstance(value, int) else int(value is not None)
-        return value
-
-
 @cache
 def observe() -> None:
-    """Wrap `sys.exit`. A bare `raise SystemExit`, or an earlier look-up of it, stays unseen."""
-    python_exit = sys.exit
+    """Put a property in front of `SystemExit.code`. Its values stay where they were."""
+    [attributes] = gc.get_referents(vars(SystemExit))  # the dict behind the read-only view
+    slot = attributes["code"]
 
-    def exit_observed(status: Any = None, /) -> NoReturn:
-        if status in (None, 0) or threading.current_thread() is not threading.main_thread():
-            python_exit(status)
-        raise _Exit(status)
+    def read_code(error: SystemExit) -> object:
+        global _requested
+        code = slot.__get__(error)
+        if sys._getframe().f_back is None:  # no code of the program is left to catch it
+            _requested = code if isinstance(code, int) else int(code is not None)
+        return code
 
-    sys.exit = exit_observed
+    attributes["code"] = property(read_code, slot.__set__, slot.__delete__, slot.__doc__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    if lazy_exit.IS_LAZY:
+        lazy_exit.make_eager()
 
 
 def requested() -> int:
