@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import hpccoll
+from hpccoll.cli.closed_pipe import ending_quietly
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,8 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _subcommands_to_load(sys.argv[1:] if argv is None else argv):
         importlib.import_module(f"{__name__}.{name}.options").add_command(commands)
-    arguments = parser.parse_args(argv)
-    status: int = arguments.command(arguments)
+    with ending_quietly():
+        arguments = parser.parse_args(argv)
+        status: int = arguments.command(arguments)
     return status
 
 

@@ -34,6 +34,8 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 
     try:
         run(options.directory, options.output or options.directory / DEFAULT_OUTPUT, options.run)
+    except BrokenPipeError:
+        raise  # no fault of the traces
     except (OSError, TraceError) as error:
         parser.exit(1, f"{parser.prog}: error: {error}\n")
     return 0

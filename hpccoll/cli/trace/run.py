@@ -15,26 +15,39 @@ from hpccoll.engine.trace_format import SUFFIX
 def run(directory: Path, output: Path, run_number: int | None) -> None:
     if output.resolve().suffix == SUFFIX:
         raise TraceError(f"the timeline cannot go to {output}: {SUFFIX} files are the traces")
-    chosen = _choose(find_runs(_read_all(directory)), run_number)
+    runs = find_runs(_read_all(directory))
+    number = len(runs) if run_number is None else run_number
+    if not 1 <= number <= len(runs):
+        raise TraceError(f"--run must be from 1 to {len(runs)}, not {number}")
+    chosen = runs[number - 1]
     collectives = match_collectives(chosen)
     guessed_hosts = clocks.align(chosen, collectives)
-    _warn_of_gaps(chosen, guessed_hosts)
 
-    print(_describe(chosen))
-    for section in (
-        summary.time_by_collective(chosen),
-        summary.waits_by_rank(chosen, collectives),
-        summary.unfinished_calls(chosen, collectives),
-    ):
-        if lines := list(section):
-            print("", *lines, sep="\n")
     try:
-        write_timeline(chosen, output)
+        _list_runs(runs, number)
+        _warn_of_gaps(chosen, guessed_hosts)
+        print(_describe(chosen))
+        for section in (
+            summary.time_by_collective(chosen),
+            summary.waits_by_rank(chosen, collectives),
+            summary.unfinished_calls(chosen, collectives),
+        ):
+            if lines := list(section):
+                print("", *lines, sep="\n")
+    except BrokenPipeError:  # `head` has seen enough, but the timeline is still wanted
+        _write(chosen, output)
+        raise
+    _write(chosen, output)
+    print(f"\nWrote {output}, which https://ui.perfetto.dev opens.")
+
+
+def _write(run: Run, output: Path) -> None:
+    try:
+        write_timeline(run, output)
     except OSError as error:
         raise TraceError(
             f"cannot write the timeline to {output}: {error.strerror}; give another place with -o"
         ) from None
-    print(f"\nWrote {output}, which https://ui.perfetto.dev opens.")
 
 
 def _read_all(directory: Path) -> list[Process]:
@@ -51,16 +64,12 @@ def _read_all(directory: Path) -> list[Process]:
     return processes
 
 
-def _choose(runs: list[Run], number: int | None) -> Run:
-    number = len(runs) if number is None else number
-    if not 1 <= number <= len(runs):
-        raise TraceError(f"--run must be from 1 to {len(runs)}, not {number}")
+def _list_runs(runs: list[Run], number: int) -> None:
     if len(runs) > 1:
         print(f"The directory holds {len(runs)} runs. This is run {number}; --run picks another.")
         for index, each in enumerate(runs, 1):
             print(f"  {index}: {_describe(each)}")
         print()
-    return runs[number - 1]
 
 
 def _describe(run: Run) -> str:
