@@ -16,7 +16,7 @@ from hpccoll.engine.host_call import Failed, HostCall
 from hpccoll.engine.layout import State, Status
 from hpccoll.engine.links import connect
 from hpccoll.engine.node import Node
-from hpccoll.engine.operation import Job, only
+from hpccoll.engine.operation import Job, Operation, only
 from hpccoll.engine.post_office import PostOffice
 from hpccoll.engine.queues import COLLECTIVES, Queues, Ticket, broken_by
 from hpccoll.engine.reports import Purpose
@@ -26,6 +26,14 @@ from hpccoll.engine.trace import start_trace
 from hpccoll.engine.watch import Watch, warn
 from hpccoll.engine.work import Work
 from hpccoll.errors import GroupBrokenError
+
+
+class _Raising(Operation):
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def advance(self, patience: float) -> bool:
+        raise self._error
 
 
 class Endpoint:
@@ -127,11 +135,12 @@ class Endpoint:
         return self.start((self._rest_of_call(status, result), COLLECTIVES))
 
     def _rest_of_call(self, status: int, result: Any) -> Job:
-        yield (
-            HostCall(self.host, None, 0, 0, 0)
-            if status == Status.WAITING
-            else Failed(self.host, status)
-        )
+        if status == Status.WAITING:
+            yield HostCall(self.host, None, 0, 0, 0)
+        elif status == Status.OP_RAISED:
+            yield _Raising(self.host.op_failure())
+        else:
+            yield Failed(self.host, status)
         self._in_flight.clear()
         return result
 

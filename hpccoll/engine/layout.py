@@ -52,6 +52,7 @@ class Status(IntEnum):
     MISMATCH = 3
     MPI_FAILED = 4
     SINGLE_COPY_FAILED = 5
+    OP_RAISED = 6  # the function of a user's op
 
 
 class State(IntEnum):

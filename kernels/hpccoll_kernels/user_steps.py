@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, types
+from numba import njit, types
 from numba.core.cpu import CPUContext
 
 from hpccoll_kernels.elements import BOOL, Element
@@ -24,19 +24,20 @@ def scalar_type(element: Element) -> Any:
 
 
 @cache
-def _compilable(op: UserOp, is_for_cpu: bool) -> Callable[[Any, Any], Any]:
+def _compilable(op: UserOp, is_for_cpu: bool, is_integral: bool) -> Callable[[Any, Any], Any]:
     function = op.function
     if inspect.isfunction(function):
         if not is_for_cpu:
             return function
-        # Nobody could catch an exception, so a division by zero gives what it does on a GPU.
-        function = extending.register_jitable(error_model="numpy")(function)
+        # A division by zero gives an infinity or a NaN, as on a GPU. Integers have neither.
+        function = njit(function, error_model="python" if is_integral else "numpy")
     return lambda a, b: function(a, b)
 
 
 def combine(context: Any, builder: Any, op: UserOp, element: Element, left: Any, right: Any) -> Any:
     kind = scalar_type(element)
-    function = _compilable(op, isinstance(context, CPUContext))
+    is_integral = element.accumulator.kind != "f"
+    function = _compilable(op, isinstance(context, CPUContext), is_integral)
 
     def read(pack: Any, first_lane: int) -> Any:
         lanes = range(first_lane, first_lane + element.components)

@@ -44,6 +44,7 @@ MPI_AWAIT_SENDS = layout.Opcode.MPI_AWAIT_SENDS.value
 MPI_AWAIT_RECEIVES = layout.Opcode.MPI_AWAIT_RECEIVES.value
 OPERAND = layout.Opcode.OPERAND.value
 REDUCE = layout.Opcode.REDUCE.value
+OP_RAISED = layout.Status.OP_RAISED.value
 LOAN = layout.Flag.LOAN.value
 IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
@@ -121,7 +122,7 @@ def streams(engine: Engine, instruction: Instruction) -> bool:
 
 
 @compiled
-def reduce(engine: Engine, lane: Lane, instruction: Instruction) -> None:
+def reduce(engine: Engine, lane: Lane, instruction: Instruction) -> int:
     operands = lane.operands
     targets = lane.targets
     span = lane.span
@@ -130,13 +131,18 @@ def reduce(engine: Engine, lane: Lane, instruction: Instruction) -> None:
         push(targets, span.address)
         count = span.nbytes // instruction.itemsize
         divisor = engine.size
-        call(kernel, operands.items, operands.count, targets.items, targets.count, count, divisor)
+        has_finished = call(
+            kernel, operands.items, operands.count, targets.items, targets.count, count, divisor
+        )
+        if not has_finished:
+            return OP_RAISED  # with no loan handed back, so that no peer takes the targets
     else:
         copy_payload(
             span.address, load(operands.items, 0), span.nbytes, streams(engine, instruction)
         )
     operands.count = 0
     targets.count = 0
+    return DONE
 
 
 @compiled
@@ -176,8 +182,7 @@ def execute(engine: Engine, lane: Lane, instruction: Instruction) -> int:
         push(lane.operands, lane.span.address)
         return DONE
     if opcode == REDUCE:
-        reduce(engine, lane, instruction)
-        return DONE
+        return reduce(engine, lane, instruction)
     return shared_link.end_round(lane)
 
 

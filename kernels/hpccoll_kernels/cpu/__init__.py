@@ -20,13 +20,16 @@ _user_kernels: list[Any] = []  # machine code lives only as long as these
 def reduction_kernel(op: str, source: np.dtype[Any], target: np.dtype[Any]) -> int:
     """Return the address of this C function, or raise `TypeError` if `op` does not suit the types.
 
-        void kernel(const int64_t *sources, int64_t source_count,
-                    const int64_t *targets, int64_t target_count,
-                    int64_t count, int64_t divisor);
+        int64_t kernel(const int64_t *sources, int64_t source_count,
+                       const int64_t *targets, int64_t target_count,
+                       int64_t count, int64_t divisor);
 
     `sources` and `targets` each list the addresses of one or more arrays of `count` elements. The
     kernel folds the sources from the left and writes the result to every target. A target may be
     one of the sources, but must not partly overlap one. Only "mean" uses `divisor`.
+
+    It returns 1. If a user's function raises, it prints the exception, leaves the targets half
+    written, and returns 0.
     """
     reduction = Reduction.of(op, source, target)
 

@@ -16,7 +16,8 @@ WIDE_PACK_BYTES = 256
 NARROW_PACK_BYTES = 32
 
 ADDRESS_LIST = types.CPointer(types.int64)
-SIGNATURE = types.void(
+FINISHED = 1  # on an exception, a cfunc prints it and returns 0
+SIGNATURE = types.int64(
     ADDRESS_LIST, types.int64, ADDRESS_LIST, types.int64, types.int64, types.int64
 )
 
@@ -29,11 +30,12 @@ def build(reduction: Reduction) -> Any:
 
     def kernel(
         sources: Any, source_count: int, targets: Any, target_count: int, count: int, divisor: int
-    ) -> None:
+    ) -> int:
         keep_loops_rolled()  # those over sources and targets are too short to repay unrolling
         done = wide_sweep(0, count, sources, source_count, targets, target_count, divisor)
         done = narrow_sweep(done, count, sources, source_count, targets, target_count, divisor)
         scalar_sweep(done, count, sources, source_count, targets, target_count, divisor)
+        return FINISHED
 
     return numba.cfunc(SIGNATURE)(kernel)
 
