@@ -6,6 +6,7 @@ HPCCOLL_TEST_MPIEXEC replaces the launcher, and may hold flags: "srun --mpi=pmix
 import contextlib
 import functools
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -33,6 +34,9 @@ WHEN_OVERSUBSCRIBED = {
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
     "OMPI_MCA_mpi_yield_when_idle": "1",
 }
+# Open MPI's launcher and its child both make the child's process group. On a busy machine the
+# launcher may come second, and says so, although nothing is wrong.
+LOST_RACE = re.compile(r"^\[\S+\] plm:ssh: Warning: setpgid\(.*\n", re.MULTILINE)
 
 
 class JobError(Exception):
@@ -85,7 +89,7 @@ def run(command, *, env=None, timeout=DEFAULT_SECONDS, capture=True, meanwhile=N
         except BaseException:
             _end(process)
             raise
-    return Job(process.returncode, stdout, stderr)
+    return Job(process.returncode, stdout, stderr and LOST_RACE.sub("", stderr))
 
 
 @functools.cache
