@@ -18,10 +18,7 @@ def split_evenly(rows: int, size: int) -> list[int]:
 
 def check_counts(name: str, counts: Any, size: int) -> list[int]:
     try:
-        entries = counts.tolist() if hasattr(counts, "tolist") else counts
-        if isinstance(entries, str | bytes | dict | set):
-            raise TypeError
-        checked = [operator.index(count) for count in entries]
+        checked = list(map(operator.index, counts if type(counts) is list else _entries_of(counts)))
     except TypeError:
         raise TypeError(f"{name} must be a sequence of integers, not {counts!r}") from None
     if len(checked) != size:
@@ -30,6 +27,13 @@ def check_counts(name: str, counts: Any, size: int) -> list[int]:
         rank = checked.index(min(checked))
         raise ValueError(f"{name} must not be negative, but {name}[{rank}] is {checked[rank]}")
     return checked
+
+
+def _entries_of(counts: Any) -> Any:
+    entries = counts.tolist() if hasattr(counts, "tolist") else counts
+    if isinstance(entries, str | bytes | dict | set):
+        raise TypeError
+    return entries
 
 
 def divide_rows(name: str, counts: Any, rows: int, size: int) -> list[int]:
