@@ -13,7 +13,6 @@ from hpccoll.experts import (
     ExpertParallelismConfig,
     ExpertParameters,
     Router,
-    RoutingDecision,
 )
 from support import launch
 from support.jobs import assert_finished, in_job
@@ -72,15 +71,6 @@ def test_a_call_that_is_async_on_one_rank_only_is_a_mismatch():
 
     with pytest.raises((hpccoll.MismatchError, hpccoll.GroupBrokenError)):
         execute()
-
-
-@in_job(2, check=assert_finished)
-def test_ranks_whose_hidden_sizes_differ_are_told_so():
-    world = hpccoll.init()
-    manager = DistributedExpertManager(ExpertParallelismConfig(2), world)
-    routing = RoutingDecision(np.array([[0, 1]]), np.ones((1, 2)))
-    with pytest.raises(hpccoll.MismatchError, match=f"float64 of hidden size {4 + world.rank}"):
-        manager.dispatch(np.ones((1, 4 + world.rank)), routing)
 
 
 @pytest.mark.slow

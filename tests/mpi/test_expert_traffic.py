@@ -227,6 +227,25 @@ def test_ranks_whose_outputs_differ_are_named(world):
         dispatcher.combine(outputs, handle)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("count", [0, 2])
+@pytest.mark.parametrize(("width", "dtype"), [(5, "float32"), (4, "float64"), (8, "float16")])
+def test_ranks_whose_tokens_differ_are_named(world, width, dtype, count, overlap):
+    if world.size == 1:
+        pytest.skip("needs two ranks")
+    dispatcher, last = Dispatcher(world, [(0,)], None), world.size - 1
+    usual, routing = (
+        np.ones((count, 4), np.float32),
+        (np.zeros((count, 1), int), np.ones((count, 1))),
+    )
+    tokens = np.ones((count, width), dtype) if world.rank == last else usual
+    dispatch = dispatcher.dispatch_steps if overlap else dispatcher.dispatch
+    message = f"0's are float32 of hidden size 4; rank {last}'s are {dtype} of hidden size {width}$"
+    with pytest.raises(MismatchError, match=message):
+        drive([dispatch(tokens, *routing)])
+    assert_array_equal(dispatcher.combine(*dispatcher.dispatch(usual, *routing)), usual)
+
+
 def test_capacity_rounds_up(world):
     dispatcher = Dispatcher(world, [(0,)] * 3, 1.0)
     _, handle = dispatcher.dispatch(np.ones((7, 1)), np.zeros((7, 1), int), np.ones((7, 1)))

@@ -16,27 +16,49 @@ def torch_view(array):
     return pytest.importorskip("torch").from_numpy(array[1:])
 
 
-@pytest.mark.parametrize("view", [lambda array: array[1:].T, memoryview, torch_view])
+VIEWS = [
+    lambda array: array[1:].T,
+    lambda array: array.view(np.recarray)[1:].view(np.ndarray)[1:],
+    lambda array: np.frombuffer(array[1:].data, np.uint8)[1:],
+    lambda array: np.from_dlpack(array)[1:],
+    memoryview,
+    torch_view,
+]
+
+
+@pytest.mark.parametrize("view", VIEWS)
 def test_a_block_is_reused_only_once_no_view_is_left(view):
     blocks = pool.Pool()
-    array, address = blocks.empty(ROWS, WIDTH, FLOAT)
+    array, address = blocks.empty(ROWS, WIDTH, FLOAT)[:2]
     assert array.ctypes.data == address
     assert address % pool.ALIGNMENT == 0
     survivor = view(array)
     del array
-    other, other_address = blocks.empty(ROWS, WIDTH, FLOAT)
+    other, other_address = blocks.empty(ROWS, WIDTH, FLOAT)[:2]
     assert other_address != address
     del survivor
-    assert blocks.empty(ROWS + 1, WIDTH, FLOAT)[1] == address
+    assert blocks.empty(ROWS + 1, WIDTH, FLOAT).address == address
     assert other.flags.writeable
 
 
 def test_copies_do_not_return_the_block():
     blocks = pool.Pool()
-    array, address = blocks.empty(ROWS, WIDTH, FLOAT)
+    array, address = blocks.empty(ROWS, WIDTH, FLOAT)[:2]
     copy.deepcopy(array)
     pickle.loads(pickle.dumps(array))
-    assert blocks.empty(ROWS, WIDTH, FLOAT)[1] != address
+    assert blocks.empty(ROWS, WIDTH, FLOAT).address != address
+
+
+def test_results_that_are_kept_do_not_push_out_a_block_in_steady_use():
+    blocks = pool.Pool()
+    storage = blocks.empty(ROWS, WIDTH, FLOAT).array.base
+    results = []
+    for _ in range(2 * pool.MOST_KEPT_BLOCKS):
+        message = blocks.empty(ROWS, WIDTH, FLOAT)
+        assert message.array.base is storage
+        results.append(blocks.empty(ROWS, WIDTH, FLOAT))
+        del message
+    assert len({rows.address for rows in results}) == len(results)
 
 
 @pytest.mark.parametrize("nbytes", [4 << 20, 100 << 20, 300 << 20])

@@ -3,24 +3,24 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hpccoll.arrays.dtypes import FLOATS, DType
+import numpy as np
+
+from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.libraries import library_of
 from hpccoll.experts.traffic.handle import Route
-from hpccoll.experts.traffic.memory import Memory, Rows, dtype_of
-
-
-def check_matrix(array: Any, name: str, axes: str) -> None:
-    if array.ndim != 2:
-        raise ValueError(f"{name} must have the shape ({axes}), not {tuple(array.shape)}")
+from hpccoll.experts.traffic.memory import Memory, Rows, is_float, numpy_dtype
 
 
 def check_routing(token_count: int, expert_indices: Any, weights: Any) -> None:
-    library_of(expert_indices, "expert_indices")
-    library_of(weights, "weights")
-    check_matrix(expert_indices, "expert_indices", "tokens, choices")
-    if dtype_of(expert_indices).kind not in "iu":
+    if not (type(expert_indices) is type(weights) is np.ndarray):
+        library_of(expert_indices, "expert_indices")
+        library_of(weights, "weights")
+    if expert_indices.ndim != 2:
+        raise _not_a_matrix(expert_indices, "expert_indices", "tokens, choices")
+    if numpy_dtype(expert_indices.dtype).kind not in "iu":
         raise TypeError(f"expert_indices must hold integers, not {expert_indices.dtype}")
-    _check_floats(weights, "weights")
+    if not is_float(weights.dtype):
+        raise _not_floats(weights, "weights")
     if len(expert_indices) != token_count:
         raise ValueError(
             f"expert_indices has {len(expert_indices)} rows, but there are {token_count} tokens"
@@ -37,18 +37,19 @@ def checked_rows(memory: Memory, array: Any, name: str) -> Rows:
         kind = f"{type(array).__module__}.{type(array).__name__}"
         where = f" on {array.device}" if hasattr(array, "device") else ""
         raise TypeError(f"{name} must be {memory.name}, as the tokens are, not a {kind}{where}")
-    check_matrix(array, name, "rows, width")
-    _check_floats(array, name)
+    if array.ndim != 2:
+        raise _not_a_matrix(array, name, "rows, width")
+    if not is_float(array.dtype):
+        raise _not_floats(array, name)
     return memory.adopt(array)
 
 
 def checked_batches(route: Route, experts: Sequence[int], arrays: Any, name: str) -> list[Rows]:
     """Return a row for each row of every local expert's batch, all of one width and dtype."""
     _check_experts(experts, arrays, name)
-    starts = route.arrivals.batch_starts
     batches: list[Rows] = []
-    for index, expert in enumerate(experts):
-        array, count = arrays[expert], starts[index + 1] - starts[index]
+    for expert, count in zip(experts, route.arrivals.batch_sizes, strict=True):
+        array = arrays[expert]
         if batches and (rows := route.memory.adopt_if_like(array, count, batches[0])):
             batches.append(rows)
             continue
@@ -69,13 +70,16 @@ def check_like(rows: Rows, name: str, width: int, dtype: DType, other: str) -> N
         raise TypeError(f"the dtype of {name} is {rows.dtype}, but that of {other} is {dtype}")
 
 
-def _check_floats(array: Any, name: str) -> None:
-    if dtype_of(array) not in FLOATS:
-        raise TypeError(f"{name} must hold real floating-point numbers, not {array.dtype}")
+def _not_a_matrix(array: Any, name: str, axes: str) -> ValueError:
+    return ValueError(f"{name} must have the shape ({axes}), not {tuple(array.shape)}")
+
+
+def _not_floats(array: Any, name: str) -> TypeError:
+    return TypeError(f"{name} must hold real floating-point numbers, not {array.dtype}")
 
 
 def _check_experts(experts: Sequence[int], arrays: Any, name: str) -> None:
-    if not isinstance(arrays, Mapping):
+    if not isinstance(arrays, (dict, Mapping)):
         raise TypeError(f"{name} must map expert ids to arrays, not be a {type(arrays).__name__}")
     local = set(experts)
     if arrays.keys() == local:

@@ -16,7 +16,15 @@ from numpy.typing import NDArray
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.libraries import copy_of, detached, device_of, is_tensor
-from hpccoll.experts.traffic.memory import Memory, Rows, dtype_of, torch_dtype
+from hpccoll.experts.traffic.memory import (
+    Addresses,
+    Memory,
+    Rows,
+    Weights,
+    accumulator_of,
+    numpy_dtype,
+    torch_dtype,
+)
 
 
 class DeviceMemory(Memory):
@@ -35,6 +43,9 @@ class DeviceMemory(Memory):
     @abstractmethod
     def _from_host(self, values: NDArray[Any]) -> Any: ...
 
+    @abstractmethod
+    def _to_host(self, array: Any) -> NDArray[Any]: ...
+
     def adopt(self, array: Any) -> Rows:
         array = detached(array)
         buffer = describe(array, "an array of rows")
@@ -44,7 +55,27 @@ class DeviceMemory(Memory):
         count, width = buffer.shape
         return Rows(array, buffer.address, count, width, buffer.dtype)
 
-    def run(self, kernel: str, *arguments: Any) -> None:
+    def gather(self, target: Rows, sources: Addresses) -> None:
+        if target.count and target.width:
+            self._run("gather", target.address, sources, target.count, target.row_bytes)
+
+    def weighted_sum(
+        self, target: Rows, starts: Addresses, sources: Addresses, weights: Weights, dtype: DType
+    ) -> None:
+        _, address, count, width, target_dtype = target
+        if count and width:
+            terms = starts, sources, 0 if weights is None else weights
+            self._run("weighted_sum", address, target_dtype, *terms, dtype, count, width)
+
+    def dots(self, left: Addresses, right: Addresses, width: int, dtype: DType) -> NDArray[Any]:
+        if not (len(left) and width):
+            return np.zeros(len(left), accumulator_of(dtype))
+        products = self.empty(len(left), 1, accumulator_of(dtype))
+        self._run("dots", products.address, left, right, dtype, len(left), width)
+        return self._to_host(products.array).reshape(-1)
+
+    def _run(self, kernel: str, *arguments: Any) -> None:
+        """NumPy arrays among the arguments are uploaded, and passed by their addresses."""
         launch = getattr(importlib.import_module("hpccoll_kernels.rows.cuda"), kernel)
         with self._selected():
             tables, plain = [], []
@@ -69,10 +100,10 @@ class CupyMemory(DeviceMemory):
 
     def upload(self, values: NDArray[np.float64], like: Any) -> Any:
         with self._selected():
-            return self._from_host(values.astype(dtype_of(like)))
+            return self._from_host(values.astype(numpy_dtype(like.dtype)))
 
-    def download(self, rows: Rows) -> NDArray[Any]:
-        return np.asarray(rows.array.get())
+    def _to_host(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array.get())
 
     def _selected(self) -> Any:
         return self._library.cuda.Device(self._index)
@@ -100,8 +131,8 @@ class DeviceTensorMemory(DeviceMemory):
     def upload(self, values: NDArray[np.float64], like: Any) -> Any:
         return self._from_host(values).to(like.dtype)
 
-    def download(self, rows: Rows) -> NDArray[Any]:
-        return np.asarray(rows.array.numpy(force=True))
+    def _to_host(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array.numpy(force=True))
 
     def _selected(self) -> Any:
         return self._library.cuda.device(self._index)

@@ -9,26 +9,28 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hpccoll.arrays.dtypes import FLOATS, DType, named
+from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.libraries import device_of, is_tensor, library_of
-from hpccoll.errors import MismatchError
 from hpccoll.experts.capacity import capacity_of
 from hpccoll.experts.traffic import checks
 from hpccoll.experts.traffic.device import CupyMemory, DeviceTensorMemory
+from hpccoll.experts.traffic.forms import NO_ROWS, common_form, form_of, width_and_dtype
 from hpccoll.experts.traffic.handle import Handle, Route
 from hpccoll.experts.traffic.host import HostTensorMemory, NumpyMemory
 from hpccoll.experts.traffic.memory import Memory, Rows, on_host
 from hpccoll.experts.traffic.movement import Mover, Steps, finish
 from hpccoll_kernels.routing import Departures, plan_arrivals, plan_departures
-from hpccoll_kernels.routing.records import CHOICE, CHOICES, WANTS_GRADIENT
+from hpccoll_kernels.routing.records import CHOICE
 
 if TYPE_CHECKING:
     from hpccoll import ProcessGroup
 
 Batches = dict[int, Any]
 
-NO_OUTPUTS = -1  # in place of their width and dtype, from a rank that holds no experts
+TOKENS_ALIKE = "dispatch needs every rank's tokens to be alike"
+OUTPUTS_ALIKE = "combine needs every rank's outputs to be alike"
 
 
 class Dispatcher:
@@ -99,12 +101,12 @@ class Dispatcher:
         indices = on_host(expert_indices, np.int64)
         token_count, k = indices.shape
         capacity = capacity_of(self._capacity_factor, token_count, k, len(self._servers))
-        departures = plan_departures(
-            indices, on_host(weights, np.float64), self._servers, capacity, self._rank, self._size
-        )
         can_record = _can_record(memory)
-        if can_record and tokens.requires_grad:
-            departures.manifest[:, WANTS_GRADIENT] = True
+        notes = form_of(rows.width, rows.dtype), can_record and tokens.requires_grad
+        plain_weights = on_host(weights, np.float64)
+        departures = plan_departures(
+            indices, plain_weights, self._servers, capacity, self._rank, self._size, notes
+        )
         if can_record and is_tensor(weights):
             weights = weights.clone()  # the values now sent are those that get the gradient
         return self._send(mover, memory, tokens, rows, weights, departures, can_record)
@@ -119,24 +121,21 @@ class Dispatcher:
         departures: Departures,
         can_record: bool,
     ) -> Steps[tuple[Batches, Handle]]:
-        manifest = yield from mover.swap_manifests(departures.manifest)
-        counts = manifest[:, CHOICES].tolist()
+        manifest: NDArray[np.int64] = np.empty(departures.manifest.shape, np.int64)
+        yield from mover.all_to_all(departures.manifest, None, manifest, None)
+        _, counts, forms, wants_gradient = manifest.T.tolist()
+        common_form(forms, TOKENS_ALIKE, "hidden size")
+
         choices = np.empty(sum(counts), CHOICE)
         yield from mover.all_to_all(departures.choices, departures.choice_counts, choices, counts)
         arrivals = plan_arrivals(
             departures, manifest, choices, self._batch_of_expert, len(self._experts), self._rank
         )
         route = Route(self, memory, rows.count, rows.width, rows.dtype, departures, arrivals)
-        try:
-            batches = yield from mover.to_batches(route, rows)
-        except MismatchError as error:
-            raise MismatchError(
-                "dispatch needs the same hidden size and dtype on every rank, and rank "
-                f"{self._rank}'s tokens are {rows.dtype} of hidden size {rows.width}: {error}"
-            ) from None
+        batches = yield from mover.to_batches(route, rows)
 
         link = None
-        if can_record and manifest[:, WANTS_GRADIENT].any():
+        if can_record and any(wants_gradient):
             from hpccoll.experts.traffic.autograd import record_dispatch
 
             link, batches = record_dispatch(tokens, batches, partial(self._undo_dispatch, route))
@@ -145,12 +144,13 @@ class Dispatcher:
     def _combine(self, mover: Mover, outputs: Mapping[int, Any], handle: Handle) -> Steps[Any]:
         route = self._route_of(handle)
         batches = checks.checked_batches(route, self._experts, outputs, "outputs")
-        arrays = [outputs[expert] for expert in self._experts]
-        can_record = _can_record(route.memory)
-        inputs = (handle._link, handle._weights, *arrays)
-        wants_gradient = can_record and any(is_tensor(x) and x.requires_grad for x in inputs)
+        can_record, wants_gradient = _can_record(route.memory), False
+        if can_record:
+            arrays = [outputs[expert] for expert in self._experts]
+            inputs = (handle._link, handle._weights, *arrays)
+            wants_gradient = any(is_tensor(x) and x.requires_grad for x in inputs)
 
-        width, dtype, is_recorded = yield from _agree(mover, batches, wants_gradient)
+        width, dtype, is_recorded = yield from self._agree(mover, batches, wants_gradient)
         rows = yield from mover.homeward(route, batches, width, dtype, weighted=True)
         y = route.memory.export(rows.array)
         if can_record and is_recorded:
@@ -159,6 +159,21 @@ class Dispatcher:
             backward = partial(self._undo_combine, handle)
             return record_combine(y, arrays, handle._weights, handle._link, backward)
         return y
+
+    def _agree(
+        self, mover: Mover, batches: Sequence[Rows], wants_gradient: bool
+    ) -> Steps[tuple[int, DType, bool]]:
+        """Return the outputs' width and dtype, and whether any rank wants a gradient.
+
+        A rank that holds no experts can learn none of them in another way.
+        """
+        form = form_of(batches[0].width, batches[0].dtype) if batches else NO_ROWS
+        report = np.array([[form, wants_gradient]], np.int64)
+        reports = np.empty((self._size, report.size), np.int64)
+        yield from mover.all_gather(report, reports)
+        forms, wishes = reports.T.tolist()
+        width, dtype = width_and_dtype(common_form(forms, OUTPUTS_ALIKE, "width"))
+        return width, dtype, any(wishes)
 
     def _dispatch_backward(self, grad_batches: Mapping[int, Any], route: Route) -> Any:
         batches = checks.checked_batches(route, self._experts, grad_batches, "grad_batches")
@@ -199,29 +214,3 @@ class Dispatcher:
 
 def _can_record(memory: Memory) -> bool:
     return memory.is_torch and bool(sys.modules["torch"].is_grad_enabled())
-
-
-def _agree(
-    mover: Mover, batches: Sequence[Rows], wants_gradient: bool
-) -> Steps[tuple[int, DType, bool]]:
-    """Return the outputs' width and dtype, and whether any rank wants a gradient.
-
-    A rank that holds no experts can learn none of them in another way.
-    """
-    width = code = NO_OUTPUTS
-    if batches:
-        width, code = batches[0].width, FLOATS.names.index(batches[0].dtype.type.__name__)
-    gathered = yield from mover.all_gather(np.array([[width, code, wants_gradient]], np.int64))
-    reports = gathered.tolist()
-    first_rank_with: dict[tuple[int, str], int] = {}
-    for rank, (width, code, _) in enumerate(reports):
-        if width != NO_OUTPUTS:
-            first_rank_with.setdefault((width, FLOATS.names[code]), rank)
-    if len(first_rank_with) > 1:
-        found = "; ".join(
-            f"rank {rank}'s are {name} of width {width}"
-            for (width, name), rank in first_rank_with.items()
-        )
-        raise MismatchError(f"combine needs every rank's outputs to be alike, but {found}")
-    ((width, name),) = first_rank_with
-    return width, named(name), any(wants for _, _, wants in reports)

@@ -9,22 +9,28 @@ from numpy.typing import NDArray
 from hpccoll.arrays import tensors
 from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.libraries import is_tensor
-from hpccoll.experts.traffic.memory import Memory, Rows, dtype_of
+from hpccoll.experts.traffic.memory import (
+    Addresses,
+    Memory,
+    Rows,
+    Weights,
+    accumulator_of,
+    numpy_dtype,
+)
 from hpccoll.experts.traffic.pool import Pool
 from hpccoll_kernels.routing import address_of
 from hpccoll_kernels.rows import cpu
 
-_pool = Pool()  # one for the process, so that a model's layers share it
-
 
 class NumpyMemory(Memory):
     name = "a NumPy array"
+    empty = staticmethod(Pool().empty)  # one for the process, so that a model's layers share it
 
     def holds(self, array: Any) -> bool:
         return isinstance(array, np.ndarray)
 
     def adopt(self, array: Any) -> Rows:
-        dtype = dtype_of(array)
+        dtype = numpy_dtype(array.dtype)
         plain = np.ascontiguousarray(array, dtype)
         if not plain.flags.aligned:
             plain = plain.copy()
@@ -32,29 +38,38 @@ class NumpyMemory(Memory):
         return Rows(plain, address_of(plain), count, width, dtype)
 
     def adopt_if_like(self, array: Any, count: int, other: Rows) -> Rows | None:
-        _, _, _, width, dtype = other
-        shape = (count, width)
-        is_like = type(array) is np.ndarray and array.shape == shape and array.dtype == dtype
-        if is_like and array.flags.carray and not self.is_torch:
+        width, dtype = other.width, other.dtype
+        is_like = type(array) is np.ndarray and array.shape == (count, width)
+        if is_like and array.dtype == dtype and array.flags.carray and not self.is_torch:
             return Rows(array, address_of(array), count, width, dtype)
         return None
-
-    def empty(self, count: int, width: int, dtype: DType) -> Rows:
-        array, address = _pool.empty(count, width, dtype)
-        return Rows(array, address, count, width, dtype)
 
     def export(self, array: Any) -> Any:
         return array
 
     def upload(self, values: NDArray[np.float64], like: Any) -> Any:
-        return self.export(values.astype(dtype_of(like)))
+        return self.export(values.astype(numpy_dtype(like.dtype)))
 
-    def download(self, rows: Rows) -> NDArray[Any]:
-        return np.asarray(rows.array)
+    def gather(self, target: Rows, sources: Addresses) -> None:
+        _, address, count, width, dtype = target
+        if count:
+            cpu.gather(address, address_of(sources), count, width * dtype.itemsize)
 
-    def run(self, kernel: str, *arguments: Any) -> None:
-        plain = [address_of(each) if type(each) is np.ndarray else each for each in arguments]
-        getattr(cpu, kernel)(*plain)
+    def weighted_sum(
+        self, target: Rows, starts: Addresses, sources: Addresses, weights: Weights, dtype: DType
+    ) -> None:
+        _, address, count, width, target_dtype = target
+        if count:
+            table = 0 if weights is None else address_of(weights)
+            terms = address_of(starts), address_of(sources), table
+            cpu.weighted_sum(address, target_dtype, *terms, dtype, count, width)
+
+    def dots(self, left: Addresses, right: Addresses, width: int, dtype: DType) -> NDArray[Any]:
+        products = np.zeros(len(left), accumulator_of(dtype))
+        if len(left) and width:
+            tables = address_of(left), address_of(right)
+            cpu.dots(address_of(products), *tables, dtype, len(left), width)
+        return products
 
 
 class HostTensorMemory(NumpyMemory):

@@ -2,15 +2,17 @@
 
 import sys
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays.dtypes import FLOAT32, HALVES, DType, named
+from hpccoll.arrays.dtypes import FLOAT32, FLOATS, HALVES, DType, named
 from hpccoll.arrays.libraries import is_tensor
 
 Addresses = NDArray[np.int64]
+Weights = NDArray[np.floating[Any]] | None  # in the dtype of the sum, or None for all ones
 
 
 class Rows(NamedTuple):
@@ -27,27 +29,35 @@ class Rows(NamedTuple):
         return self.width * self.dtype.itemsize
 
 
-def dtype_of(array: Any) -> DType:
-    dtype = array.dtype
+@lru_cache
+def numpy_dtype(dtype: Any) -> DType:
+    """Return any library's dtype as NumPy's, in this machine's byte order."""
     if isinstance(dtype, np.dtype):
         return dtype if dtype.isnative else dtype.newbyteorder("=")
     return named(str(dtype).removeprefix("torch."))
+
+
+@lru_cache
+def is_float(dtype: Any) -> bool:
+    return numpy_dtype(dtype) in FLOATS
 
 
 def torch_dtype(dtype: DType) -> Any:
     return getattr(sys.modules["torch"], dtype.name)
 
 
+@lru_cache
 def accumulator_of(dtype: DType) -> DType:
     return FLOAT32 if dtype in HALVES else dtype
 
 
 def on_host(array: Any, dtype: type[np.generic]) -> NDArray[Any]:
     """Return a routing's values as a plain NumPy array."""
-    if is_tensor(array):
-        array = array.detach().to("cpu", torch_dtype(np.dtype(dtype))).numpy(force=True)
-    elif not isinstance(array, np.ndarray):
-        array = array.get()
+    if not isinstance(array, np.ndarray):
+        if is_tensor(array):
+            array = array.detach().to("cpu", torch_dtype(np.dtype(dtype))).numpy(force=True)
+        else:
+            array = array.get()
     plain = np.ascontiguousarray(array, dtype)
     return plain if plain.flags.aligned else plain.copy()
 
@@ -81,33 +91,14 @@ class Memory(ABC):
         """Return `values` as a user's array with the dtype of `like`."""
 
     @abstractmethod
-    def download(self, rows: Rows) -> NDArray[Any]: ...
+    def gather(self, target: Rows, sources: Addresses) -> None:
+        """This and the next two run their namesakes in `hpccoll_kernels.rows`."""
 
     @abstractmethod
-    def run(self, kernel: str, *arguments: Any) -> None:
-        """Run a kernel of `hpccoll_kernels.rows`. NumPy arrays are passed by their addresses."""
-
-    def gather(self, target: Rows, sources: Addresses) -> None:
-        if target.count and target.width:
-            self.run("gather", target.address, sources, target.count, target.row_bytes)
-
     def weighted_sum(
-        self,
-        target: Rows,
-        starts: NDArray[np.int64],
-        sources: Addresses,
-        weights: NDArray[np.float64] | None,
-        dtype: DType,
-    ) -> None:
-        if target.count and target.width:
-            table = 0 if weights is None else weights.astype(accumulator_of(dtype))
-            arguments = (starts, sources, table, dtype, target.count, target.width)
-            self.run("weighted_sum", target.address, target.dtype, *arguments)
+        self, target: Rows, starts: Addresses, sources: Addresses, weights: Weights, dtype: DType
+    ) -> None: ...
 
+    @abstractmethod
     def dots(self, left: Addresses, right: Addresses, width: int, dtype: DType) -> NDArray[Any]:
-        """Return the dot product of each pair of rows, on the host."""
-        if not (len(left) and width):
-            return np.zeros(len(left), accumulator_of(dtype))
-        products = self.empty(len(left), 1, accumulator_of(dtype))
-        self.run("dots", products.address, left, right, dtype, len(left), width)
-        return self.download(products).reshape(-1)
+        """Return the products on the host."""

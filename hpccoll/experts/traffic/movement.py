@@ -9,7 +9,7 @@ These are generators. If `overlap` is set they yield each `Work`, and otherwise 
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 Steps: TypeAlias = Generator["Work", None, Result]
 
-NOWHERE = 0  # the address of an array that no term names
-
 
 def finish(steps: Steps[Result]) -> Result:
     try:
@@ -45,34 +43,26 @@ class Mover:
         self._group = group
         self._overlap = overlap
 
-    def swap_manifests(self, manifest: NDArray[np.int64]) -> Steps[NDArray[np.int64]]:
-        result = self._group.all_to_all(manifest, async_op=self._overlap)
-        if self._overlap:
-            yield result
-            result = result.wait()
-        return np.asarray(result)
-
-    def all_to_all(self, x: Any, sent: list[int], out: Any, received: list[int]) -> Steps[None]:
+    def all_to_all(
+        self, x: Any, sent: list[int] | None, out: Any, received: list[int] | None
+    ) -> Iterable[Work]:
         work = self._group.all_to_all(
             x, send_counts=sent, recv_counts=received, out=out, async_op=self._overlap
         )
-        if self._overlap:
-            yield work
-            work.wait()
+        return _awaiting(work) if self._overlap else ()
 
-    def all_gather(self, x: NDArray[Any]) -> Steps[NDArray[Any]]:
-        result = self._group.all_gather(x, async_op=self._overlap)
-        if self._overlap:
-            yield result
-            result = result.wait()
-        return np.asarray(result)
+    def all_gather(self, x: Any, out: Any) -> Iterable[Work]:
+        work = self._group.all_gather(x, out=out, async_op=self._overlap)
+        return _awaiting(work) if self._overlap else ()
 
     def outward(self, route: Route, tokens: Rows) -> Steps[tuple[Addresses, Rows]]:
         """Return the address of every batch row's token, and the arrivals that hold some."""
         memory, departures, arrivals = route.memory, route.departures, route.arrivals
-        leaving = memory.empty(len(departures.sent_tokens), tokens.width, tokens.dtype)
-        arriving = memory.empty(sum(arrivals.row_counts), tokens.width, tokens.dtype)
-        arrays, row_bytes = (arriving.address, tokens.address), tokens.row_bytes
+        width, dtype = tokens.width, tokens.dtype
+        leaving = memory.empty(len(departures.sent_tokens), width, dtype)
+        arriving = memory.empty(sum(arrivals.row_counts), width, dtype)
+        arrays = np.array((arriving.address, tokens.address), np.int64)
+        row_bytes = width * dtype.itemsize
         memory.gather(leaving, addresses_of(departures.sent_tokens, arrays, row_bytes))
         yield from self.all_to_all(
             leaving.array, departures.row_counts, arriving.array, arrivals.row_counts
@@ -85,15 +75,16 @@ class Mover:
         """Return, for each token, the sum of its rows in all ranks' batches."""
         memory, departures, arrivals = route.memory, route.departures, route.arrivals
         wide = accumulator_of(dtype)
-        local = [rows.address for rows in batches]
-
-        def add_up(target: Rows, sums: Sums, wire: int = NOWHERE) -> None:
-            sources = addresses_of(sums.terms, (wire, *local), width * dtype.itemsize)
-            weights = sums.terms["weight"] if weighted else None
-            memory.weighted_sum(target, sums.starts, sources, weights, dtype)
-
         leaving = memory.empty(sum(arrivals.row_counts), width, wide)
         arriving = memory.empty(len(departures.sent_tokens), width, wide)
+        arrays = np.array([rows.address for rows in (arriving, *batches)], np.int64)
+
+        def add_up(target: Rows, sums: Sums) -> None:
+            starts, terms = sums
+            sources = addresses_of(terms, arrays, width * dtype.itemsize)
+            weights = terms["weight"].astype(wide) if weighted else None
+            memory.weighted_sum(target, starts, sources, weights, dtype)
+
         add_up(leaving, arrivals.partial_sums)
         yield from self.all_to_all(
             leaving.array, arrivals.row_counts, arriving.array, departures.row_counts
@@ -102,7 +93,7 @@ class Mover:
 
         result = memory.empty(route.token_count, width, dtype)
         if wide == dtype or not arriving.count:
-            add_up(result, departures.token_sums, arriving.address)
+            add_up(result, departures.token_sums)
         else:
             # A kernel reads one dtype, so the local rows become one more float32 partial sum.
             own = memory.empty(route.token_count, width, wide)
@@ -110,7 +101,7 @@ class Mover:
             add_up(own, local_sums)
             tokens = np.arange(route.token_count + 1)
             sources = np.insert(
-                addresses_of(wire_sums.terms, [arriving.address], arriving.row_bytes),
+                addresses_of(wire_sums.terms, arrays, arriving.row_bytes),
                 wire_sums.starts[:-1],
                 tokens[:-1] * own.row_bytes + own.address,
             )
@@ -133,7 +124,8 @@ class Mover:
         sources, _keep_alive = yield from self.outward(route, grad_y)
         grad_outputs = memory.empty(len(sources), width, dtype)
         one_each = np.arange(len(sources) + 1)
-        memory.weighted_sum(grad_outputs, one_each, sources, arrivals.origins["weight"], dtype)
+        weights = arrivals.origins["weight"].astype(accumulator_of(dtype))
+        memory.weighted_sum(grad_outputs, one_each, sources, weights, dtype)
 
         output_rows = np.empty(len(sources), np.int64)
         for rows, (start, stop) in zip(outputs, pairwise(arrivals.batch_starts), strict=True):
@@ -149,9 +141,14 @@ class Mover:
         return _split(route, grad_outputs), grad_weights
 
 
+def _awaiting(work: Work) -> Steps[None]:
+    yield work
+    work.wait()
+
+
 def _split(route: Route, batches: Rows) -> list[Any]:
-    bounds = pairwise(route.arrivals.batch_starts)
-    return [route.memory.export(batches.array[start:stop]) for start, stop in bounds]
+    export, array = route.memory.export, batches.array
+    return [export(array[start:stop]) for start, stop in pairwise(route.arrivals.batch_starts)]
 
 
 def _separate(sums: Sums) -> tuple[Sums, Sums]:

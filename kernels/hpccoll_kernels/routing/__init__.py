@@ -4,7 +4,7 @@ Both planners take time and memory in step with the choices, and keep them in to
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +16,9 @@ from hpccoll_kernels import native
 from hpccoll_kernels.routing.records import (
     ALL_VALID,
     CHOICE,
-    CHOICES,
     CURSOR,
     DATA_OFFSET,
     DROPPED,
-    MANIFEST_COLUMNS,
-    ROWS,
     TERM,
 )
 
@@ -37,6 +34,9 @@ __all__ = [
 
 Integers = NDArray[np.int64]
 Records = NDArray[np.void]
+
+# Each planner takes so many numbers, and then so many arrays.
+ARGUMENT_COUNTS = {"departures": (6, 11), "arrivals": (5, 10), "addresses": (2, 3)}
 
 _integer_at = ctypes.c_int64.from_address
 
@@ -62,7 +62,8 @@ class Departures(NamedTuple):
 class Arrivals(NamedTuple):
     row_counts: list[int]  # from each rank
     choice_counts: list[int]
-    batch_starts: list[int]  # of each local expert's rows among them all, and lastly their end
+    batch_sizes: list[int]  # the rows of each local expert
+    batch_starts: list[int]  # of those rows among them all, and lastly their end
     origins: Records  # the token in each of those rows
     places: Integers  # which of those rows each choice received has become
     partial_sums: Sums  # what goes back for each row received
@@ -72,10 +73,11 @@ def address_of(array: NDArray[Any]) -> int:
     return _integer_at(id(array) + DATA_OFFSET).value
 
 
-def addresses_of(terms: Records, arrays: Sequence[int], row_bytes: int) -> Integers:
+def addresses_of(terms: Records, arrays: Integers, row_bytes: int) -> Integers:
     """Return where each term's row is, given the addresses of the arrays that terms name."""
-    addresses = np.empty(len(terms), np.int64)
-    _run("addresses", (len(terms), row_bytes), (terms, np.array(arrays, np.int64), addresses))
+    count = len(terms)
+    addresses = np.empty(count, np.int64)
+    _planner("addresses")(count, row_bytes, terms, arrays, addresses)
     return addresses
 
 
@@ -86,43 +88,43 @@ def plan_departures(
     capacity: int,
     rank: int,
     size: int,
+    notes: tuple[int, int],
 ) -> Departures:
     """Plan what `rank` sends, given that expert e is served by the rank `servers[e]`.
 
-    `indices` and `weights` are C-contiguous, with a row for each token.
+    `indices` and `weights` are C-contiguous, with a row for each token. The manifest takes the
+    `notes` to every rank.
     """
     token_count, choices_per_token = indices.shape
-    demand = np.zeros(len(servers), np.int64)
-    manifest = np.zeros((size, MANIFEST_COLUMNS), np.int64)
+    choice_count, expert_count = indices.size, len(servers)
+    demand = np.zeros(expert_count, np.int64)
+    manifest = np.array([(0, 0, *notes)] * size, np.int64)
     cursors = np.empty(size, CURSOR)
-    sent_tokens = np.empty(indices.size, TERM)
-    choices = np.empty(indices.size, CHOICE)
-    positions = np.empty(indices.size, np.int64)
+    sent_tokens = np.empty(choice_count, TERM)
+    choices = np.empty(choice_count, CHOICE)
+    positions = np.empty(choice_count, np.int64)
     starts = np.empty(token_count + 1, np.int64)
-    terms = np.empty(indices.size, TERM)
-    inputs = indices, weights, servers
-    bad_position = _run(
-        "departures",
-        (token_count, choices_per_token, len(servers), capacity, rank, size),
-        (*inputs, demand, manifest, cursors, sent_tokens, choices, positions, starts, terms),
-    )
+    terms = np.empty(choice_count, TERM)
+    numbers = token_count, choices_per_token, expert_count, capacity, rank, size
+    results = demand, manifest, cursors, sent_tokens, choices, positions, starts, terms
+    bad_position = _planner("departures")(*numbers, indices, weights, servers, *results)
     if bad_position != ALL_VALID:
         token, choice = divmod(bad_position, choices_per_token)
         raise ValueError(
             f"expert_indices[{token}, {choice}] is {indices[token, choice]}, but expert ids run "
-            f"from 0 to {len(servers) - 1}, with {DROPPED} for a dropped choice"
+            f"from 0 to {expert_count - 1}, with {DROPPED} for a dropped choice"
         )
-    columns = manifest.T.tolist()
-    kept = sum(columns[CHOICES])
+    row_counts, choice_counts, _, _ = manifest.T.tolist()
+    row_count, kept = sum(row_counts), sum(choice_counts)
     return Departures(
         demand,
         manifest,
-        columns[ROWS],
-        columns[CHOICES],
-        sent_tokens[: sum(columns[ROWS])],
+        row_counts,
+        choice_counts,
+        sent_tokens[:row_count],
         choices[:kept],
         positions[:kept],
-        Sums(starts, terms[: starts[-1]]),
+        Sums(starts, terms[: row_count + choice_counts[rank]]),
     )
 
 
@@ -135,36 +137,30 @@ def plan_arrivals(
     rank: int,
 ) -> Arrivals:
     """Plan the batches of `rank`'s experts, from the manifest and choices that were sent to it."""
-    columns = manifest.T.tolist()
-    token_terms = departures.token_sums.terms
+    row_counts, choice_counts, _, _ = manifest.T.tolist()
+    choice_count, token_terms = len(choices), departures.token_sums.terms
     batch_starts = np.zeros(batch_count + 1, np.int64)
     filled = np.zeros(batch_count, np.int64)
-    origins = np.empty(len(choices), TERM)
-    places = np.empty(len(choices), np.int64)
-    starts = np.empty(sum(columns[ROWS]) + 1, np.int64)
-    terms = np.empty(len(choices), TERM)
-    inputs = manifest, choices, batch_of_expert
-    term_count = _run(
-        "arrivals",
-        (len(choices), batch_count, len(token_terms), rank, len(manifest)),
-        (*inputs, batch_starts, filled, origins, places, starts, terms, token_terms),
-    )
+    origins = np.empty(choice_count, TERM)
+    places = np.empty(choice_count, np.int64)
+    starts = np.empty(sum(row_counts) + 1, np.int64)
+    terms = np.empty(choice_count, TERM)
+    numbers = choice_count, batch_count, len(token_terms), rank, len(manifest)
+    results = batch_starts, filled, origins, places, starts, terms, token_terms
+    term_count = _planner("arrivals")(*numbers, manifest, choices, batch_of_expert, *results)
+    batches = filled.tolist(), batch_starts.tolist()
     partial_sums = Sums(starts, terms[:term_count])
-    return Arrivals(
-        columns[ROWS], columns[CHOICES], batch_starts.tolist(), origins, places, partial_sums
-    )
-
-
-def _run(name: str, numbers: tuple[int, ...], arrays: tuple[NDArray[Any], ...]) -> int:
-    return _planner(name, len(numbers) + len(arrays))(*numbers, *map(id, arrays))
+    return Arrivals(row_counts, choice_counts, *batches, origins, places, partial_sums)
 
 
 @cache
-def _planner(name: str, argument_count: int) -> Callable[..., int]:
+def _planner(name: str) -> Callable[..., int]:
     def build() -> Any:
         from hpccoll_kernels.routing import planners  # imports Numba
 
         return planners.build(name)
 
     address = native.load(f"plan_{name}", [Path(__file__).parent], build)
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * argument_count)(address)
+    numbers, arrays = ARGUMENT_COUNTS[name]
+    parameters = [ctypes.c_int64] * numbers + [ctypes.py_object] * arrays
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *parameters)(address)

@@ -15,9 +15,10 @@ TERM = np.dtype([("array", np.int64), ("row", np.int64), ("weight", np.float64)]
 WIRE = 0  # the array of rows that came from other ranks
 FIRST_LOCAL = 1  # then come this rank's own: its tokens, or one array for each of its experts
 
-# The columns of a manifest, which has a row for each rank.
-MANIFEST_COLUMNS = 3
-ROWS, CHOICES, WANTS_GRADIENT = range(MANIFEST_COLUMNS)
+# The columns of a manifest, which has a row for each rank. The last two are the sender's notes,
+# which the planners do not read.
+MANIFEST_COLUMNS = 4
+ROWS, CHOICES = 0, 1
 
 # Where the next row and choice for a rank go, where its rows began, and the last token it got.
 CURSOR = np.dtype([(name, np.int64) for name in ("row", "choice", "first_row", "last_token")])
