@@ -4,18 +4,26 @@ import contextlib
 import ctypes
 import gc
 import struct
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from hpccoll.engine.extent import Extent
-from hpccoll.engine.layout import GREETING_BYTES, Cutting, Flag, Instruction, Opcode, Place, Program
+from hpccoll.engine.layout import (
+    FRAME_BYTES,
+    GREETING_BYTES,
+    Cutting,
+    Flag,
+    Instruction,
+    Opcode,
+    Place,
+    Program,
+)
 from hpccoll.engine.placement import Fold, PlacedRound, Placement, Span, Task, Transfer, place
 from hpccoll.engine.protocol import Protocol
 from hpccoll.engine.scratch import ScratchLayout
 from hpccoll_kernels.cpu import reduction_kernel
 
 _INSTRUCTION = struct.Struct(f"{len(Instruction._fields_)}q")
-_AWAIT_RECEIVES = bytes(Instruction(opcode=Opcode.MPI_AWAIT_RECEIVES, peer=-1))
-_AWAIT_SENDS = bytes(Instruction(opcode=Opcode.MPI_AWAIT_SENDS, peer=-1))
 
 
 @contextlib.contextmanager
@@ -78,20 +86,47 @@ class _Assembler:
         self.table = bytearray()
         self.scratch = ScratchLayout(protocol.segment_elements, placement)
         self._edges = edges
-        self._greeted: set[tuple[Opcode, int]] = set()
+        self._is_ragged = task.cutting is Cutting.RAGGED
+        piece_bytes = protocol.segment_elements * task.partial_dtype.itemsize
+        self._has_pieces = task.cutting >= Cutting.PIECES
+        self._pieces_per_frame = FRAME_BYTES // piece_bytes
+        self._greeted: dict[Opcode, set[int]] = defaultdict(set)
         self._lent, self._borrowed = _find_loans(task, placement, edges)
 
     def add_round(self, placed: PlacedRound) -> None:
+        if self._is_ragged and self._overflows_frame(placed):
+            for turn in self._in_turns(placed):
+                self._add_round(turn)
+        else:
+            self._add_round(placed)
+
+    def _overflows_frame(self, placed: PlacedRound) -> bool:
+        pieces = {send.span.chunks for send in placed.sends if send.peer in self._edges}
+        return len(pieces) > self._pieces_per_frame
+
+    def _in_turns(self, placed: PlacedRound) -> Iterator[PlacedRound]:
+        """Cut an all-to-all's round in one over MPI, and one for each distance inside the node.
+
+        The round lists its sends by distance, and its receives too. So the turns are a pairwise
+        exchange, which cannot deadlock even with a peer that keeps its round whole.
+        """
+        receives = list(placed.incoming())
+        far_sends = [send for send in placed.sends if send.peer not in self._edges]
+        far_receives = [receive for receive in receives if receive.peer not in self._edges]
+        yield placed._replace(sends=far_sends, arrivals=[*placed.folds, *far_receives])
+        for send, receive in zip(placed.sends, receives, strict=True):
+            yield placed._replace(
+                sends=[send] if send.peer in self._edges else [],
+                arrivals=[receive] if receive.peer in self._edges else [],
+            )
+
+    def _add_round(self, placed: PlacedRound) -> None:
         self.scratch.start_round()
-        if self._only_moves_over_mpi(placed):
-            self._add_mpi_exchange(placed)
-            return
         mpi_sends = [send for send in placed.sends if send.peer not in self._edges]
-        for send in mpi_sends:
-            self._add_mpi(Opcode.MPI_SEND, send)
+        self._add_mpi(Opcode.MPI_SEND, mpi_sends)
         sends_shared = self._add_shared_sends(placed)
         landings = self._add_mpi_receives(placed)
-        if any(placed.overwrites(send.span) for send in mpi_sends):
+        if placed.folds and any(placed.overwrites(send.span) for send in mpi_sends):
             self._add(Opcode.MPI_AWAIT_SENDS)
             mpi_sends = []
         for arrival in placed.arrivals:
@@ -106,24 +141,6 @@ class _Assembler:
         if sends_shared:
             self._add(Opcode.END_ROUND)
 
-    def _only_moves_over_mpi(self, placed: PlacedRound) -> bool:
-        for step in (*placed.sends, *placed.arrivals):
-            if isinstance(step, Fold) or step.peer in self._edges:
-                return False
-        return True
-
-    def _add_mpi_exchange(self, placed: PlacedRound) -> None:
-        """A short cut for the round that a large group's all-to-all has once for each rank."""
-        for send in placed.sends:
-            self._add_mpi(Opcode.MPI_SEND, send)
-        for arrival in placed.arrivals:
-            assert isinstance(arrival, Transfer)
-            self._add_mpi(Opcode.MPI_RECEIVE, arrival)
-        if placed.arrivals:
-            self.table += _AWAIT_RECEIVES
-        if placed.sends:
-            self.table += _AWAIT_SENDS
-
     def _add_shared_sends(self, placed: PlacedRound) -> bool:
         pieces: dict[range, int] = {}
         for send in placed.sends:
@@ -136,26 +153,34 @@ class _Assembler:
                 flags |= Flag.REPEAT
             piece = pieces.setdefault(send.span.chunks, len(pieces))
             self._add(Opcode.SHARED_SEND, send.span, send.peer, flags=flags, piece=piece)
+        assert not self._has_pieces or len(pieces) <= self._pieces_per_frame
         return bool(pieces)
 
     def _add_mpi_receives(self, placed: PlacedRound) -> dict[Transfer, int]:
         """Post the round's receives, wait for them, and return where each operand lands."""
         messages = [message for message in placed.incoming() if message.peer not in self._edges]
-        landings = {message: self._add_mpi(Opcode.MPI_RECEIVE, message) for message in messages}
+        landings = self._add_mpi(Opcode.MPI_RECEIVE, messages)
         if messages:
             self._add(Opcode.MPI_AWAIT_RECEIVES)
         return landings
 
-    def _add_mpi(self, opcode: Opcode, message: Transfer) -> int:
-        flags = Flag.NONE if (opcode, message.peer) in self._greeted else Flag.GREETS
-        self._greeted.add((opcode, message.peer))
-        offset = 0
-        if message.span.place is Place.LANDING:
-            offset = self.scratch.reserve_span(message.span)
-        elif opcode is Opcode.MPI_SEND and flags:
-            offset = self.scratch.reserve(GREETING_BYTES)
-        self._add(opcode, message.span, message.peer, flags=flags, scratch_offset=offset)
-        return offset
+    def _add_mpi(self, opcode: Opcode, messages: list[Transfer]) -> dict[Transfer, int]:
+        """Post sends or receives, and return where those that are operands land."""
+        # An all-to-all comes here twice for each rank, and looking up an enum's member is slow.
+        greeted, is_send = self._greeted[opcode], opcode is Opcode.MPI_SEND
+        landing, greets = Place.LANDING, Flag.GREETS.value
+        landings = {}
+        for message in messages:
+            peer, span = message
+            flags = 0 if peer in greeted else greets
+            greeted.add(peer)
+            offset = 0
+            if span.place is landing:
+                offset = landings[message] = self.scratch.reserve_span(span)
+            elif is_send and flags:
+                offset = self.scratch.reserve(GREETING_BYTES)
+            self._add(opcode, span, peer, flags, offset)
+        return landings
 
     def _add_fold(self, fold: Fold, landings: Mapping[Transfer, int]) -> None:
         for operand in fold.operands:

@@ -96,7 +96,10 @@ class PlacedRound(NamedTuple):
 
     def incoming(self) -> Iterator[Transfer]:
         for arrival in self.arrivals:
-            yield from arrival.messages if isinstance(arrival, Fold) else [arrival]
+            if isinstance(arrival, Fold):
+                yield from arrival.messages
+            else:
+                yield arrival
 
     def overwrites(self, sent: Span) -> bool:
         """Whether the round may change `sent`. In place, the output is the input."""
@@ -173,13 +176,13 @@ class _Placer:
 
     def _ragged_round(self, index: int, steps: Round) -> PlacedRound:
         """An all-to-all's blocks go straight from the input to the output."""
-        dtype = self._task.dtype
+        dtype, source, target = self._task.dtype, Place.INPUT, Place.OUTPUT
         placed = PlacedRound([], [], self._may_be_in_place)
         for step in steps:
             if isinstance(step, Send):
-                placed.sends.append(Transfer(step.peer, Span(Place.INPUT, step.chunks, dtype)))
+                placed.sends.append(Transfer(step.peer, Span(source, step.chunks, dtype)))
             elif isinstance(step, Receive):
-                placed.arrivals.append(Transfer(step.peer, Span(Place.OUTPUT, step.chunks, dtype)))
+                placed.arrivals.append(Transfer(step.peer, Span(target, step.chunks, dtype)))
             else:
                 placed.arrivals.append(self._fold(index, step))
         return placed
