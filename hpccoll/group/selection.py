@@ -1,26 +1,67 @@
 """Chooses the algorithm for a call, from facts that all ranks share."""
 
+from functools import cached_property
+from typing import NamedTuple
+
 from hpccoll.config import CollectiveConfig, auto
+from hpccoll.engine.layout import FRAME_BYTES
+from hpccoll.engine.protocol import FAN_IN_BYTES, SMALLEST_SEGMENT_BYTES
 from hpccoll.schedules import registry
 from hpccoll.schedules.hierarchy import TWO_LEVEL_COLLECTIVES, Nodes, two_level
+from hpccoll.schedules.hierarchy_ranges import ON_BLOCKS, in_ranges, laps_of
+from hpccoll.schedules.hierarchy_relays import by_relays
+from hpccoll.schedules.hierarchy_scan import SCANS, is_in_rank_order, two_level_scan
 from hpccoll.schedules.registry import Algorithm
 
 AUTO = "auto"
 # A long message crosses between nodes in slices, each through its own rank.
 SLICED_FROM_BYTES = 512 * 1024
 REDUCTION_SLICED_FROM_BYTES = 2 * 1024  # sooner, since slices share out its arithmetic
+ALL_GATHER_SLICED_FROM_BYTES = 16 * 1024
 SLICED_ON_DEVICE_FROM_BYTES = 64 * 1024
 MOST_SLICES = 8
 
 
-def describe_levels(local: Algorithm | None, across: Algorithm, slices: int) -> str:
-    inside = local.name if local else "direct"
-    return f"{inside} inside each node, {across.name} between nodes in {slices} slice(s)"
+class Levels(NamedTuple):
+    """The parts of a two-level algorithm."""
+
+    collective: str
+    local: Algorithm | None  # None goes straight to and from the leaders
+    across: Algorithm | None  # None relays blocks one by one
+    slices: int = 1
+
+    def __str__(self) -> str:
+        inside = self.local.name if self.local else "direct"
+        if self.across is None:
+            return f"{inside} inside each node, pairwise between nodes by {self.slices} relay(s)"
+        slices = "" if self.collective in SCANS else f" in {self.slices} slice(s)"
+        return f"{inside} inside each node, {self.across.name} between nodes{slices}"
+
+    def compose(self, nodes: Nodes) -> Algorithm:
+        collective, local, across, slices = self
+        if across is None:
+            return by_relays(collective, nodes, slices)
+        if collective in ON_BLOCKS:
+            return in_ranges(collective, nodes, across, slices)
+        if collective in SCANS:
+            assert local is not None
+            return two_level_scan(collective, nodes, local, across)
+        return two_level(collective, nodes, local, across, slices)
+
+
+def relay_count(collective: str, size: int, smallest_node: int) -> int:
+    if collective == "all_gather":
+        return smallest_node
+    # In a reduce-scatter, a rank's pieces for all the relays must fit in one frame.
+    piece_bytes = max(FAN_IN_BYTES // size, SMALLEST_SEGMENT_BYTES)
+    return min(max(FRAME_BYTES // piece_bytes, 1), smallest_node)
 
 
 def _sliced_from_bytes(collective: str, on_device: bool) -> int:
     if on_device:
         return SLICED_ON_DEVICE_FROM_BYTES
+    if collective == "all_gather":
+        return ALL_GATHER_SLICED_FROM_BYTES
     return REDUCTION_SLICED_FROM_BYTES if collective in registry.REDUCING else SLICED_FROM_BYTES
 
 
@@ -30,28 +71,73 @@ class Selector:
         self._nodes = nodes
         self._node_sizes = sorted(map(len, nodes))
         self._size = sum(self._node_sizes)
-        self._two_level: dict[tuple[object, ...], Algorithm] = {}
+        self._two_level: dict[Levels, Algorithm] = {}
         self.levels: dict[Algorithm, str] = {}
 
     def select(self, collective: str, nbytes: int, on_device: bool) -> Algorithm:
         if len(self._nodes) == 1:
             return self._level("local", collective, nbytes, self._size, on_device)
-        if collective not in TWO_LEVEL_COLLECTIVES or self._node_sizes[-1] == 1:
+        levels = self._levels(collective, nbytes, on_device)
+        if levels is None:
             return self._level("global", collective, nbytes, self._size, on_device)
+        if levels not in self._two_level:
+            algorithm = self._two_level[levels] = levels.compose(self._nodes)
+            self.levels[algorithm] = str(levels)
+        return self._two_level[levels]
 
-        is_sliced = nbytes >= _sliced_from_bytes(collective, on_device)
-        slices = min(self._node_sizes[0], MOST_SLICES) if is_sliced else 1
+    def _levels(self, collective: str, nbytes: int, on_device: bool) -> Levels | None:
+        """None if a flat algorithm serves better."""
+        if self._node_sizes[-1] == 1:
+            return None
+        if collective in TWO_LEVEL_COLLECTIVES:
+            return self._sliced_levels(collective, nbytes, on_device)
+        if collective in ON_BLOCKS:
+            return self._block_levels(collective, nbytes, on_device)
+        if collective in SCANS:
+            return self._scan_levels(collective, nbytes, on_device)
+        return None
+
+    def _sliced_levels(self, collective: str, nbytes: int, on_device: bool) -> Levels:
         across = self._level("global", collective, nbytes, len(self._nodes), on_device)
         local: Algorithm | None = None
         is_small = auto.is_small_group(self._node_sizes[-1], self._config.shared_memory)
         if self._configured("local", collective, nbytes) or not is_small:
             local = self._level("local", collective, nbytes, self._node_sizes[-1], on_device)
-        key = (local, across, slices)
-        if key not in self._two_level:
-            algorithm = two_level(collective, self._nodes, local, across, slices)
-            self._two_level[key] = algorithm
-            self.levels[algorithm] = describe_levels(local, across, slices)
-        return self._two_level[key]
+        return Levels(collective, local, across, self._slices(collective, nbytes, on_device))
+
+    def _block_levels(self, collective: str, nbytes: int, on_device: bool) -> Levels | None:
+        node_count, smallest_node = len(self._nodes), self._node_sizes[0]
+        gains = auto.blocks_take_two_levels(collective, nbytes, self._size, node_count)
+        if auto.relays_blocks(nbytes, node_count) and (gains or self._lap_count > 1):
+            relays = relay_count(collective, self._size, smallest_node)
+            return Levels(collective, None, None, relays)
+        is_regular = self._lap_count <= self._node_sizes[-1]
+        if not (gains and is_regular):
+            return None
+        slices = max(self._slices(collective, nbytes, on_device), self._lap_count)
+        across = self._level("global", collective, nbytes // slices, node_count, on_device)
+        return Levels(collective, None, across, min(slices, smallest_node))
+
+    def _scan_levels(self, collective: str, nbytes: int, on_device: bool) -> Levels | None:
+        node_count = len(self._nodes)
+        gains = auto.scan_takes_two_levels(collective, nbytes, self._size, node_count)
+        if not (gains and self._is_in_rank_order):
+            return None
+        local = registry.find("scan", auto.fastest_scan_inside_nodes(nbytes, self._node_sizes[-1]))
+        across = self._level("global", "scan", nbytes, node_count, on_device)
+        return Levels(collective, local, across)
+
+    def _slices(self, collective: str, nbytes: int, on_device: bool) -> int:
+        is_sliced = nbytes >= _sliced_from_bytes(collective, on_device)
+        return min(self._node_sizes[0], MOST_SLICES) if is_sliced else 1
+
+    @cached_property
+    def _lap_count(self) -> int:
+        return len(laps_of(self._nodes))
+
+    @cached_property
+    def _is_in_rank_order(self) -> bool:
+        return is_in_rank_order(self._nodes)
 
     def _level(
         self, scope: str, collective: str, nbytes: int, size: int, on_device: bool

@@ -5,6 +5,7 @@ alone take that slice between the nodes. In the root's node, ranks are counted f
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from math import lcm
 
 from hpccoll.schedules.complexity import Complexity
@@ -14,6 +15,8 @@ from hpccoll.schedules.steps import Position, Receive, Reduce, Round, Send, chun
 
 Nodes = tuple[tuple[int, ...], ...]
 
+NAME = "two_level"  # of every algorithm that is composed for a placement
+# These have a setting for each level. The other `hierarchy_*` modules serve other collectives.
 TWO_LEVEL_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
 
 
@@ -25,11 +28,12 @@ def two_level(
     `across` runs between the nodes and `local` inside each. With `local=None`, every slice goes
     straight to its leader and comes straight back.
     """
-    _check_arguments(collective, nodes, local, across, slices)
+    check_levels(collective, TWO_LEVEL_COLLECTIVES, local, across)
+    check_nodes(nodes, slices)
     hierarchy = _Hierarchy(collective, nodes, local, across, slices)
     return Algorithm(
         collective,
-        "two_level",
+        NAME,
         hierarchy.rounds,
         hierarchy.complexity,
         lambda size: len(hierarchy.message),
@@ -37,21 +41,29 @@ def two_level(
     )
 
 
-def _check_arguments(
-    collective: str, nodes: Nodes, local: Algorithm | None, across: Algorithm, slices: int
-) -> None:
-    if collective not in TWO_LEVEL_COLLECTIVES:
-        choices = ", ".join(TWO_LEVEL_COLLECTIVES)
-        raise ValueError(f"two_level is for {choices}, not {collective!r}")
-    for level in (local, across):
+def check_levels(collective: str, choices: Sequence[str], *levels: Algorithm | None) -> None:
+    if collective not in choices:
+        raise ValueError(f"{NAME} is for {', '.join(choices)}, not {collective!r}")
+    for level in levels:
         if level is not None and level.collective != collective:
             raise ValueError(f"{level.collective}'s {level.name} cannot be a level of {collective}")
-    ranks = sorted(rank for node in nodes for rank in node)
+
+
+def check_nodes(nodes: Nodes, slices: int) -> None:
+    ranks = sorted(chain.from_iterable(nodes))
     if not ranks or ranks != list(range(len(ranks))):
         raise ValueError(f"nodes must hold each rank of the group once, not {nodes}")
     smallest = min(map(len, nodes))
     if not 1 <= slices <= smallest:
         raise ValueError(f"slices must be from 1 to the smallest node's {smallest}, not {slices}")
+
+
+def node_of_each_rank(nodes: Nodes) -> list[int]:
+    node_of = [0] * sum(map(len, nodes))
+    for index, node in enumerate(nodes):
+        for rank in node:
+            node_of[rank] = index
+    return node_of
 
 
 class _Hierarchy:
@@ -64,7 +76,7 @@ class _Hierarchy:
         self.nodes = nodes
         self.local = local
         self.across = across
-        self.node_of = {rank: index for index, node in enumerate(nodes) for rank in node}
+        self.node_of = node_of_each_rank(nodes)
         self.ranks_in_place = [[node[place] for node in nodes] for place in range(slices)]
         self._largest_node = max(map(len, nodes))
         self.message = range(self._chunk_count(slices))

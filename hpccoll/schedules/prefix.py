@@ -10,6 +10,8 @@ from hpccoll.schedules.complexity import Complexity, ceil_log2
 from hpccoll.schedules.composition import renumber
 from hpccoll.schedules.steps import WHOLE, Position, Reduce, Round, Rounds, Send, copy, take_over
 
+MOST_HALVINGS = 5  # each costs a round, and a further one would save a 32nd of the message a level
+
 
 def chain(position: Position) -> Iterator[Round]:
     """Pass a running total from rank 0 up to the last rank.
@@ -47,6 +49,57 @@ def doubling_complexity(size: int, arity: int) -> Complexity:
     return Complexity(rounds=levels, traffic=levels, reduced=levels)
 
 
+def halving(position: Position) -> Iterator[Round]:
+    """Like `doubling`, but the first h levels each pass on half the chunks and keep the others.
+
+    The kept chunks are finished first. Then those levels run backwards, and each rank finishes the
+    half that it passed on. So every chunk has a tree of its own, and no rank is high in all.
+
+    Steps: ceil(log2(p)) + h. Bytes: about 2n.
+    Source: Brent and Kung, "A regular layout for parallel adders" (1982), for one chunk.
+    """
+    rank, size = position.rank, position.size
+
+    def shift(distance: int, sent: range, reduced: range) -> Round:
+        steps: Round = [Send(rank + distance, sent)] if rank + distance < size else []
+        return [*steps, Reduce((rank - distance, rank), reduced)] if rank >= distance else steps
+
+    held = message = range(halving_chunk_count(size))
+    rounds = []
+    splits = []
+    for level in range(ceil_log2(size)):
+        distance = 1 << level
+        given = held
+        if len(held) > 1:
+            lower, upper = held[: len(held) // 2], held[len(held) // 2 :]
+            held, given = (upper, lower) if rank & distance else (lower, upper)
+            splits.append((distance, held, given))
+        rounds.append(shift(distance, sent=given, reduced=held))
+    rounds += [shift(distance, kept, given) for distance, kept, given in reversed(splits)]
+
+    if rank == 0 and rounds:
+        rounds[-1].append(copy(position, message))
+    elif splits and rank + 1 < size:
+        _, first_kept, _ = splits[0]
+        rounds[-1].append(copy(position, first_kept))
+    yield from rounds
+
+
+def halving_chunk_count(size: int) -> int:
+    return 1 << _halvings(size)
+
+
+def halving_complexity(size: int, arity: int) -> Complexity:
+    levels, halvings, chunks = ceil_log2(size), _halvings(size), halving_chunk_count(size)
+    share = (2 * (chunks - 1) + levels - halvings) / chunks
+    return Complexity(rounds=levels + halvings, traffic=share, reduced=share)
+
+
+def _halvings(size: int) -> int:
+    # Halving at the top level would only cut one message in two.
+    return min(max(ceil_log2(size) - 1, 0), MOST_HALVINGS)
+
+
 def exclusive_chain(position: Position) -> Iterator[Round]:
     """Move every contribution one rank up, then run `chain` on all ranks but the first.
 
@@ -73,12 +126,34 @@ def exclusive_doubling_complexity(size: int, arity: int) -> Complexity:
     return Complexity(rounds=rounds, traffic=rounds, reduced=rounds)
 
 
-def _shift_then(scan: Rounds, position: Position) -> Iterator[Round]:
+def exclusive_halving(position: Position) -> Iterator[Round]:
+    """Move every contribution one rank up, then run `halving` on all ranks but the first.
+
+    Steps: 1 + ceil(log2(p - 1)) + h. Bytes: about 3n.
+    """
+    return _shift_then(halving, position, range(exclusive_halving_chunk_count(position.size)))
+
+
+def exclusive_halving_chunk_count(size: int) -> int:
+    return halving_chunk_count(max(size - 1, 1))
+
+
+def exclusive_halving_complexity(size: int, arity: int) -> Complexity:
+    rounds, traffic, reduced = halving_complexity(size - 1, arity)
+    return Complexity(rounds + 1, traffic + 1, reduced + 1)
+
+
+def shift_up(position: Position, message: range) -> Round:
+    """Every rank but the first takes over the value of the rank before it."""
+    rank = position.rank
+    steps: Round = [Send(rank + 1, message)] if rank + 1 < position.size else []
+    return [*steps, take_over(rank - 1, message)] if rank > 0 else steps
+
+
+def _shift_then(scan: Rounds, position: Position, message: range = WHOLE) -> Iterator[Round]:
     # A rank holds one value per chunk, so it cannot keep one prefix while it passes on the next.
     rank, size = position.rank, position.size
-    shift: Round = [Send(rank + 1, WHOLE)] if rank + 1 < size else []
-    if rank == 0:
-        yield shift
-        return
-    yield [*shift, take_over(rank - 1, WHOLE)]
-    yield from renumber(scan(Position(rank - 1, size - 1)), range(1, size), WHOLE, len(WHOLE))
+    yield shift_up(position, message)
+    if rank > 0:
+        rounds = scan(Position(rank - 1, size - 1))
+        yield from renumber(rounds, range(1, size), message, len(message))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hpccoll.schedules import (
     bisection,
+    bruck,
     butterfly,
     direct,
     double_tree,
@@ -98,7 +99,7 @@ class Algorithm(NamedTuple):
         return Schedule(chunk_count=1, rounds=[[copy(position, WHOLE)]])
 
 
-def _on_blocks(
+def on_blocks(
     collective: str,
     name: str,
     rounds: Rounds,
@@ -162,53 +163,83 @@ ALGORITHMS = (
         _chunk_per_rank,
         single_hop=True,
     ),
+    Algorithm("reduce", "bruck", bruck.reduce, bruck.reduce_complexity, bruck.chunk_per_other_rank),
     Algorithm("broadcast", "ring", ring.broadcast, ring.broadcast_complexity, single_hop=True),
     Algorithm("broadcast", "tree", tree.broadcast, tree.broadcast_complexity, single_hop=True),
     Algorithm(
         "broadcast", "direct", direct.broadcast, direct.broadcast_complexity, single_hop=True
     ),
-    _on_blocks("all_gather", "direct", direct.all_gather, direct.blocks_complexity, Cut.PIECES),
-    _on_blocks("all_gather", "ring", ring.all_gather, ring.all_gather_complexity, Cut.PIECES),
-    _on_blocks(
+    Algorithm(
+        "broadcast",
+        "bruck",
+        bruck.broadcast,
+        bruck.broadcast_complexity,
+        bruck.chunk_per_other_rank,
+        single_hop=True,
+    ),
+    on_blocks("all_gather", "direct", direct.all_gather, direct.blocks_complexity, Cut.PIECES),
+    on_blocks("all_gather", "ring", ring.all_gather, ring.all_gather_complexity, Cut.PIECES),
+    on_blocks(
         "all_gather",
         "recursive_doubling",
         bisection.all_gather,
         bisection.all_gather_complexity,
         Cut.WINDOW,
     ),
-    _on_blocks("gather", "direct", direct.gather, direct.blocks_complexity, Cut.PIECES),
-    _on_blocks("gather", "tree", bisection.gather, bisection.tree_complexity, Cut.WINDOW),
-    _on_blocks("scatter", "direct", direct.scatter, direct.blocks_complexity, Cut.PIECES),
-    _on_blocks("scatter", "tree", bisection.scatter, bisection.tree_complexity, Cut.WINDOW),
-    _on_blocks(
+    on_blocks("all_gather", "bruck", bruck.all_gather, bruck.all_gather_complexity, Cut.WINDOW),
+    on_blocks("gather", "direct", direct.gather, direct.blocks_complexity, Cut.PIECES),
+    on_blocks("gather", "tree", bisection.gather, bisection.tree_complexity, Cut.WINDOW),
+    on_blocks("scatter", "direct", direct.scatter, direct.blocks_complexity, Cut.PIECES),
+    on_blocks("scatter", "tree", bisection.scatter, bisection.tree_complexity, Cut.WINDOW),
+    on_blocks(
         "reduce_scatter",
         "direct",
         direct.reduce_scatter,
         direct.reduce_scatter_complexity,
         Cut.PIECES,
     ),
-    _on_blocks(
+    on_blocks(
         "reduce_scatter", "ring", ring.reduce_scatter, ring.reduce_scatter_complexity, Cut.PIECES
     ),
-    _on_blocks(
+    on_blocks(
         "reduce_scatter",
         "recursive_halving",
         bisection.reduce_scatter,
         bisection.reduce_scatter_complexity,
         Cut.WINDOW,
     ),
-    _on_blocks("all_to_all", "direct", direct.all_to_all, direct.blocks_complexity, Cut.PIECES),
-    _on_blocks(
+    on_blocks(
+        "reduce_scatter", "bruck", bruck.reduce_scatter, bruck.reduce_scatter_complexity, Cut.WINDOW
+    ),
+    on_blocks("all_to_all", "direct", direct.all_to_all, direct.blocks_complexity, Cut.PIECES),
+    on_blocks(
         "all_to_all", "pairwise", pairwise.all_to_all, pairwise.all_to_all_complexity, Cut.PIECES
+    ),
+    on_blocks(
+        "all_to_all", "windowed", pairwise.windowed, pairwise.windowed_complexity, Cut.PIECES
     ),
     Algorithm("scan", "ring", prefix.chain, ring.reduce_complexity),
     Algorithm("scan", "recursive_doubling", prefix.doubling, prefix.doubling_complexity),
+    Algorithm(
+        "scan",
+        "recursive_halving",
+        prefix.halving,
+        prefix.halving_complexity,
+        prefix.halving_chunk_count,
+    ),
     Algorithm("exclusive_scan", "ring", prefix.exclusive_chain, prefix.exclusive_chain_complexity),
     Algorithm(
         "exclusive_scan",
         "recursive_doubling",
         prefix.exclusive_doubling,
         prefix.exclusive_doubling_complexity,
+    ),
+    Algorithm(
+        "exclusive_scan",
+        "recursive_halving",
+        prefix.exclusive_halving,
+        prefix.exclusive_halving_complexity,
+        prefix.exclusive_halving_chunk_count,
     ),
 )
 
@@ -227,7 +258,7 @@ _REPRODUCIBLE = (
         fixed_order.reduce_complexity,
         fixed_order.lane_count,
     ),
-    _on_blocks(
+    on_blocks(
         "reduce_scatter",
         "reproducible",
         fixed_order.reduce_scatter,

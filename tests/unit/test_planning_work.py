@@ -13,7 +13,7 @@ from hpccoll.schedules.registry import COLLECTIVES
 from hpccoll.schedules.steps import Position
 
 RANKS = 4000
-MOST_LINES_PER_RANK = {"all_to_all": 160}  # it has a round for each
+MOST_LINES_PER_RANK = {"all_to_all": 120}  # it has two messages for each
 OTHERS_MOST_LINES_PER_RANK = 20
 
 

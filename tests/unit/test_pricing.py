@@ -66,7 +66,7 @@ def test_auto_spans_no_large_group(collective):
             assert any(entry.is_barred for entry in entries)
 
 
-@pytest.mark.parametrize("collective", ["all_reduce", "reduce", "broadcast"])
+@pytest.mark.parametrize("collective", COLLECTIVES)
 @pytest.mark.parametrize("layout", [(6, 1), (100, 8), (256, 1)])
 def test_auto_is_within_a_fifth_of_the_best_that_it_may_pick(collective, layout):
     ranking = Ranking(collective, *layout)

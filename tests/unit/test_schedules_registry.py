@@ -23,15 +23,15 @@ def test_names_are_the_public_strategies():
             "one_shot",
             "two_shot",
         ),
-        "reduce": ("ring", "tree", "direct", "scatter_gather"),
-        "broadcast": ("ring", "tree", "direct"),
-        "all_gather": ("direct", "ring", "recursive_doubling"),
+        "reduce": ("ring", "tree", "direct", "scatter_gather", "bruck"),
+        "broadcast": ("ring", "tree", "direct", "bruck"),
+        "all_gather": ("direct", "ring", "recursive_doubling", "bruck"),
         "gather": ("direct", "tree"),
         "scatter": ("direct", "tree"),
-        "reduce_scatter": ("direct", "ring", "recursive_halving"),
-        "all_to_all": ("direct", "pairwise"),
-        "scan": ("ring", "recursive_doubling"),
-        "exclusive_scan": ("ring", "recursive_doubling"),
+        "reduce_scatter": ("direct", "ring", "recursive_halving", "bruck"),
+        "all_to_all": ("direct", "pairwise", "windowed"),
+        "scan": ("ring", "recursive_doubling", "recursive_halving"),
+        "exclusive_scan": ("ring", "recursive_doubling", "recursive_halving"),
     }
 
 
@@ -42,7 +42,7 @@ def test_every_entry_is_found_by_its_name():
 
 def test_an_unknown_name_lists_the_choices():
     with pytest.raises(
-        ValueError, match=r"^algorithm .* ring, tree, direct, scatter_gather, not 'two_shot'"
+        ValueError, match=r"^algorithm .* ring, tree, direct, scatter_gather, bruck, not 'two_shot'"
     ):
         find("reduce", "two_shot")
 

@@ -1,6 +1,7 @@
 """Prices every algorithm for a collective on equal nodes, cut as the engine would cut it."""
 
 from collections.abc import Iterator
+from itertools import product
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -8,9 +9,11 @@ from hpccoll.arrays.dtypes import BYTE, FLOAT32
 from hpccoll.config import CollectiveConfig, auto
 from hpccoll.engine.placement import Task
 from hpccoll.engine.protocol import Protocol, choose_protocol
-from hpccoll.group.selection import MOST_SLICES, Selector, describe_levels
+from hpccoll.group.selection import MOST_SLICES, Levels, Selector, relay_count
 from hpccoll.schedules import registry
-from hpccoll.schedules.hierarchy import TWO_LEVEL_COLLECTIVES, Nodes, two_level
+from hpccoll.schedules.hierarchy import TWO_LEVEL_COLLECTIVES, Nodes
+from hpccoll.schedules.hierarchy_ranges import ON_BLOCKS
+from hpccoll.schedules.hierarchy_scan import SCANS
 from hpccoll.schedules.pricing import Machine, price
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import Position
@@ -78,8 +81,6 @@ class Ranking:
         )
 
     def _is_barred(self, surveyed: Survey) -> bool:
-        if self._collective == "all_to_all":  # it has nothing shorter than its chain
-            return surveyed.algorithm.name == "direct" and self._position.size > auto.LARGE_ABOVE
         is_flat = surveyed.algorithm.name in registry.names(self._collective)
         size = self._position.size if is_flat else len(self._nodes)
         return size > auto.LARGE_ABOVE and surveyed.reach >= size - 1
@@ -91,15 +92,30 @@ class Ranking:
         return price(surveyed, nbytes, machine, segment_bytes, protocol.lanes)
 
     def _candidates(self) -> Iterator[tuple[str, Algorithm]]:
-        collective, node_size = self._collective, len(self._nodes[0])
-        flat = [registry.find(collective, name) for name in registry.names(collective)]
-        for algorithm in flat:
+        for algorithm in _flat(self._collective):
             yield algorithm.name, algorithm
-        if collective not in TWO_LEVEL_COLLECTIVES or 1 in (len(self._nodes), node_size):
+        if 1 not in (len(self._nodes), len(self._nodes[0])):
+            for levels in self._two_level_candidates():
+                yield str(levels), levels.compose(self._nodes)
+
+    def _two_level_candidates(self) -> Iterator[Levels]:
+        collective, node_size = self._collective, len(self._nodes[0])
+        if collective in SCANS:
+            for inside, across in product(_flat("scan"), repeat=2):
+                yield Levels(collective, inside, across)
+        if collective not in (*TWO_LEVEL_COLLECTIVES, *ON_BLOCKS):
             return
-        is_small = auto.is_small_group(node_size, shared_memory=True)
-        local = None if is_small else registry.find(collective, "tree")
-        for across in flat:
-            for slices in (1, min(node_size, MOST_SLICES)):
-                name = describe_levels(local, across, slices)
-                yield name, two_level(collective, self._nodes, local, across, slices)
+        local = None
+        if collective in ON_BLOCKS:
+            relays = relay_count(collective, self._position.size, node_size)
+            yield Levels(collective, None, None, relays)
+        elif not auto.is_small_group(node_size, shared_memory=True):
+            local = registry.find(collective, "tree")
+        for across, slices in product(_flat(collective), (1, min(node_size, MOST_SLICES))):
+            # Relays take the place of a sliced ring of blocks, whose survey costs nodes squared.
+            if not (collective in ON_BLOCKS and across.name == "ring" and slices > 1):
+                yield Levels(collective, local, across, slices)
+
+
+def _flat(collective: str) -> list[Algorithm]:
+    return [registry.find(collective, name) for name in registry.names(collective)]
