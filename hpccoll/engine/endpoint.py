@@ -16,10 +16,11 @@ from hpccoll.engine.host_call import Failed, HostCall
 from hpccoll.engine.layout import State, Status
 from hpccoll.engine.links import connect
 from hpccoll.engine.node import Node
-from hpccoll.engine.operation import Job, Operation, only
+from hpccoll.engine.operation import Job, only
 from hpccoll.engine.post_office import PostOffice
 from hpccoll.engine.queues import COLLECTIVES, Queues, Ticket, broken_by
 from hpccoll.engine.reports import Purpose
+from hpccoll.engine.roster import Roster
 from hpccoll.engine.shortcuts import Shortcuts
 from hpccoll.engine.side_channel import SideChannel, is_relayed
 from hpccoll.engine.trace import start_trace
@@ -28,17 +29,14 @@ from hpccoll.engine.work import Work
 from hpccoll.errors import GroupBrokenError
 
 
-class _Raising(Operation):
-    def __init__(self, error: Exception) -> None:
-        self._error = error
-
-    def advance(self, patience: float) -> bool:
-        raise self._error
-
-
 class Endpoint:
     def __init__(
-        self, comm: MPI.Intracomm, config: CollectiveConfig, node: Node, trace_identity: int
+        self,
+        comm: MPI.Intracomm,
+        config: CollectiveConfig,
+        node: Node,
+        roster: Roster,
+        trace_identity: int,
     ) -> None:
         """Set up on `comm`, which it then owns. Collective."""
         self.comm = comm
@@ -51,7 +49,7 @@ class Endpoint:
         self.host = HostEngine(comm, node, boxes, start_trace(comm, trace_identity))
         self.shortcuts = Shortcuts(self.host.address, self._in_flight)
         self.post_office = PostOffice(self.host, self.links, self.shortcuts)
-        self.side_channel = SideChannel(comm, self.host.recent_calls)
+        self.side_channel = SideChannel(comm, roster, self.host.recent_calls)
         self._watch = Watch(self.side_channel, config, self._has_sent_in)
         self.queues = Queues(
             self._watch,
@@ -137,8 +135,6 @@ class Endpoint:
     def _rest_of_call(self, status: int, result: Any) -> Job:
         if status == Status.WAITING:
             yield HostCall(self.host, None, 0, 0, 0)
-        elif status == Status.OP_RAISED:
-            yield _Raising(self.host.op_failure())
         else:
             yield Failed(self.host, status)
         self._in_flight.clear()

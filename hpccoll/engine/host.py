@@ -29,13 +29,11 @@ from hpccoll.engine.signature import CallRecord
 from hpccoll.engine.trace import GroupTrace
 from hpccoll.engine.trace_format import Kind
 from hpccoll.engine.windows import WindowTable
-from hpccoll.errors import GroupBrokenError
 
 # Some microseconds: long enough to outlast a message's flight, short against a time slice.
 SPINS = 400
 # A round has at most two messages for a peer, and over MPI a greeting before them.
 MESSAGES_PER_PEER = 3
-OP_RAISED = layout.Status.OP_RAISED.value
 
 _RunFunction = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
 
@@ -86,17 +84,7 @@ class HostEngine:
 
     def run(self, program: int, source: int, target: int, units: int, patience: int) -> int:
         self.state.state = layout.State.RUNNING  # while the GIL still keeps other threads out
-        status = int(self._run(self.address, program, source, target, units, patience))
-        if status == OP_RAISED:
-            raise self.op_failure()
-        return status
-
-    def op_failure(self) -> GroupBrokenError:
-        call = copy_record(self.state.fingerprint)
-        return GroupBrokenError(
-            f"the op's function raised an exception on rank {self.rank} in call {call.number}, "
-            f"{call}. Numba has printed it on that rank's stderr"
-        )
+        return int(self._run(self.address, program, source, target, units, patience))
 
     def record(self, signature: int, nbytes: int = 0, detail: int = 0) -> None:
         """Number and fingerprint a call that sends nothing."""

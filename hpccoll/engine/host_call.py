@@ -54,6 +54,12 @@ def failure(host: HostEngine, status: int) -> HpccollError:
         theirs = copy_record(state.culprit_fingerprint)
         calls = host.recent_calls()
         return unexpected_message(host.rank, calls, state.culprit, theirs, state.expected_bytes)
+    if status == Status.OP_RAISED:
+        call = copy_record(state.fingerprint)
+        return GroupBrokenError(
+            f"the op's function raised an exception on rank {host.rank} in call {call.number}, "
+            f"{call}. Numba has printed it on that rank's stderr"
+        )
     if status == Status.MPI_FAILED:
         reason = MPI.Get_error_string(state.error_code)
         return GroupBrokenError(f"a message to or from rank {state.culprit} failed: {reason}")

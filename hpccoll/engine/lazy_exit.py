@@ -11,24 +11,17 @@ import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 
+from hpccoll.engine.cpython import MethodDefinition, new_builtin
+
 IS_LAZY = sys.version_info < (3, 12)
 
 _python = ctypes.pythonapi
 
 
-class _PyMethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_void_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_void_p),
-    )
-
-
 class _PyCFunctionObject(ctypes.Structure):
     _fields_ = (
         ("header", ctypes.c_byte * object.__basicsize__),
-        ("definition", ctypes.POINTER(_PyMethodDef)),
+        ("definition", ctypes.POINTER(MethodDefinition)),
         ("bound_to", ctypes.c_void_p),
     )
 
@@ -61,14 +54,11 @@ def _is_pythons_exit(candidate: object) -> bool:
 
 
 def _redirect(builtin: _PyCFunctionObject) -> None:
-    pointer, python_object = ctypes.c_void_p, ctypes.py_object
-    prototype = ctypes.PYFUNCTYPE(python_object, pointer, python_object, pointer)
-    original = prototype(("PyCFunction_NewEx", _python))(builtin.definition, sys, None)
-    eager = _EagerExit(original)
+    eager = _EagerExit(new_builtin(builtin.definition.contents, sys))
     # A builtin passes its C function the object that it is bound to, and this one calls that.
-    definition = _PyMethodDef.from_buffer_copy(builtin.definition.contents)
-    definition.function = ctypes.cast(_python._PyObject_FastCall, pointer)
+    definition = MethodDefinition.from_buffer_copy(builtin.definition.contents)
+    definition.function = ctypes.cast(_python._PyObject_FastCall, ctypes.c_void_p)
     for needed_by_builtin in (eager, definition):
-        _python.Py_IncRef(python_object(needed_by_builtin))
+        _python.Py_IncRef(ctypes.py_object(needed_by_builtin))
     # With no call between these two stores, no other thread can see only the first.
     builtin.definition, builtin.bound_to = ctypes.pointer(definition), id(eager)

@@ -9,11 +9,11 @@ import numpy as np
 
 from hpccoll.engine import entry_layout, machine_code, scheduler
 from hpccoll.engine.assembler import HostProgram
+from hpccoll.engine.cpython import METH_FASTCALL, MethodDefinition, new_builtin
 from hpccoll.engine.entry_layout import SIZE_CLASSES, ArrayHeader, Entry, Shortcut
 from hpccoll.engine.layout import Status
 
 MOST_SHORTCUTS = 256
-METH_FASTCALL = 0x80
 
 
 class Arguments(NamedTuple):
@@ -23,15 +23,6 @@ class Arguments(NamedTuple):
     op: object
     algorithm: object
     dtype: object
-
-
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
 
 
 class Shortcuts:
@@ -95,19 +86,13 @@ def decline(*_arguments: object) -> int:
 
 
 @cache
-def _definition(module: str, name: str) -> _MethodDefinition:
+def _definition(module: str, name: str) -> MethodDefinition:
     address = machine_code.address_of(module, name)
-    return _MethodDefinition(name.encode(), address, METH_FASTCALL, None)
+    return MethodDefinition(name.encode(), address, METH_FASTCALL, None)
 
 
 def _builtin(module: str, name: str, bound_to: int) -> Callable[..., int]:
-    pointer, python_object = ctypes.c_void_p, ctypes.py_object
-    prototype = ctypes.PYFUNCTYPE(python_object, pointer, python_object, pointer)
-    new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    builtin: Callable[..., int] = new_builtin(
-        ctypes.addressof(_definition(module, name)), bound_to, None
-    )
-    return builtin
+    return new_builtin(_definition(module, name), bound_to)
 
 
 @cache

@@ -17,7 +17,7 @@ from mpi4py import MPI
 from hpccoll.engine.layout import WATCH_TAG
 from hpccoll.engine.mismatch import find_mismatch
 from hpccoll.engine.reports import Notice, Purpose, Report, Wait, last_number
-from hpccoll.engine.roster import Roster, identify
+from hpccoll.engine.roster import Roster
 from hpccoll.engine.signature import CallRecord
 from hpccoll.errors import CollectiveTimeout, GroupBrokenError, HpccollError, MismatchError
 
@@ -59,9 +59,10 @@ def answer_everywhere() -> None:
 
 
 class SideChannel:
-    def __init__(self, comm: MPI.Intracomm, recent_calls: Callable[[], list[CallRecord]]) -> None:
-        """Collective."""
-        self.roster = Roster(comm.allgather(identify(MPI.COMM_WORLD.rank)), comm.rank)
+    def __init__(
+        self, comm: MPI.Intracomm, roster: Roster, recent_calls: Callable[[], list[CallRecord]]
+    ) -> None:
+        self.roster = roster
         self.recent_calls = recent_calls
         self.serial = next(_serial_numbers)
         self.sent = np.zeros(comm.size, np.int64)

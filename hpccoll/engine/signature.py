@@ -105,7 +105,8 @@ def _describe(signature: int, nbytes: int) -> str:
         return f"{call}()"
     details = [_describe_array(call, codes["dtype"], nbytes)] if call in _WITH_ARRAYS else []
     if codes["counts"]:
-        subject = "f, counts and shape" if _OPS[codes["op"]] == _USER_OP else "counts and shape"
+        is_user_op = _OPS[codes["op"]] == _USER_OP
+        subject = "function, counts and shape" if is_user_op else "counts and shape"
         details.append(f"{subject} #{codes['counts']:02x}")
     if codes["on_device"]:
         details.append("on the GPU")

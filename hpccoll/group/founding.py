@@ -9,6 +9,7 @@ import hpccoll
 from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
 from hpccoll.engine import scheduler, shutdown, trace
+from hpccoll.engine.roster import Roster, identify
 from hpccoll.errors import ConfigError, LaunchError
 from hpccoll.group import assembly, topology, tuning
 from hpccoll.group.topology import Topology
@@ -31,6 +32,7 @@ class Foundation(NamedTuple):
     config: CollectiveConfig
     topology: Topology
     tuning: Tuning | None
+    roster: Roster
     trace_identity: int
 
 
@@ -43,13 +45,14 @@ def found(user_comm: object, config: object, origin: Origin) -> Foundation:
     comm = assembly.duplicate(checked_comm, patience)
     try:
         member = topology.introduce(comm, origin.parent, origin.parent_rank)
+        identity = identify(MPI.COMM_WORLD.rank)
         introductions = comm.allgather(
-            (hpccoll.__version__, proposal, member, trace.draw_identity())
+            (hpccoll.__version__, proposal, member, identity, trace.draw_identity())
         )
         versions = {version for version, *_ in introductions}  # on which the rest depends
         if len(versions) > 1:
             raise LaunchError(f"the ranks run different hpccoll versions: {sorted(versions)}")
-        _, proposals, members, identities = zip(*introductions, strict=True)
+        _, proposals, members, identities, trace_identities = zip(*introductions, strict=True)
         agreed = _agree(proposals, comm.rank)
         arranged = topology.arrange(members, comm.rank, agreed, origin.parent)
         measured = origin.tuning
@@ -58,7 +61,9 @@ def found(user_comm: object, config: object, origin: Origin) -> Foundation:
     except Exception:
         comm.Free()
         raise
-    return Foundation(comm, agreed, arranged, measured, identities[0])
+    return Foundation(
+        comm, agreed, arranged, measured, Roster(identities, comm.rank), trace_identities[0]
+    )
 
 
 def _check_comm(comm: object) -> MPI.Intracomm:

@@ -35,8 +35,9 @@ LENGTHS = range(2**62)
 
 class Membership:
     def __init__(self, user_comm: MPI.Intracomm, config: object, origin: Origin) -> None:
-        comm, self.config, self.topology, self._tuning, identity = found(user_comm, config, origin)
-        self.endpoint = Endpoint(comm, self.config, self.topology.local, identity)
+        foundation = found(user_comm, config, origin)
+        comm, self.config, self.topology, self._tuning, roster, trace_identity = foundation
+        self.endpoint = Endpoint(comm, self.config, self.topology.local, roster, trace_identity)
         self.planner = Planner(self.endpoint, self.config, self.topology.nodes)
         self.setting = tuning.setting_of(self.topology, self.endpoint.links)
         if self._tuning is not None and self._tuning.setting == self.setting:
