@@ -4,8 +4,8 @@ from functools import reduce
 
 import numpy as np
 
-from kernel_support.cases import BOOL, HALVES
-
+# By name, since importing ml_dtypes would double the time of every test that launches a job.
+HALVES = ("float16", "bfloat16")
 UFUNCS = {
     "sum": np.add,
     "mean": np.add,
@@ -35,9 +35,9 @@ def expected_result(case, sources, divisor):
 
 
 def _operand(op, source):
-    if source.dtype == BOOL:
+    if source.dtype == bool:
         return source.view(np.uint8) != 0
-    values = source.astype(np.float32) if source.dtype in HALVES else source
+    values = source.astype(np.float32) if source.dtype.name in HALVES else source
     return values != 0 if op in ("land", "lor") else values
 
 

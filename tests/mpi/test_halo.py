@@ -153,7 +153,8 @@ def test_a_plan_runs_in_compiled_code(world, plane):
     @numba.njit
     def double_twice(plan, u):
         for _ in range(2):
-            u[1:-1, 1:-1] *= 2
+            for row, column in np.ndindex(u.shape):  # far quicker to compile than a slice
+                u[row, column] *= 2
             result = plan.run()
         return result
 

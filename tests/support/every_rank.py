@@ -7,6 +7,7 @@ import sys
 import time
 from collections import defaultdict
 
+import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import pytest
 import pytest_mpi
 from mpi4py import MPI
