@@ -9,7 +9,8 @@ from support import launch
 
 PYTEST = ("-m", "pytest", "-q")
 # Many of these tests wait on timeouts. A file stays on one worker, with its fixtures.
-IN_PARALLEL = ("--numprocesses=3", "--dist=loadfile")
+# Files start in the order given, so that the longest need not come last and run alone.
+IN_PARALLEL = ("--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder")
 SECONDS_IN_ONE_PROCESS = 1200
 SECONDS_ON_RANKS = 600
 RANKS_TESTED_IN_FULL = 2  # p ranks beyond that share cores, and run one case in p of each test
@@ -23,7 +24,7 @@ raise SystemExit(not mpi_is_cuda_aware())
 """
 
 
-def in_one_process(marks, folders=("unit", "jobs")):
+def in_one_process(marks, folders):
     print(f"== tests/{' and tests/'.join(folders)}: {marks}", flush=True)
     paths = [launch.TESTS / name for name in folders]
     command = [sys.executable, *PYTEST, *IN_PARALLEL, "-m", marks, *paths]
@@ -42,7 +43,7 @@ def python_job(ranks, *arguments, env=None):
 
 
 def suite(rank_counts, with_unit, in_full):
-    folders = ["unit", "jobs"] if with_unit else ["jobs"]
+    folders = ["jobs", "unit"] if with_unit else ["jobs"]
     failed = ["one process"] if in_one_process("not slow and not gpu", folders) else []
     for ranks in rank_counts:
         one_in = 1 if in_full or ranks <= RANKS_TESTED_IN_FULL else ranks
@@ -92,7 +93,7 @@ def main():
     )
 
     command = commands.add_parser("slow", help="the slow tests")
-    command.set_defaults(run=lambda _: in_one_process("slow and not gpu"))
+    command.set_defaults(run=lambda _: in_one_process("slow and not gpu", ["unit", "jobs"]))
 
     command = commands.add_parser("gpu", help="the tests and benchmarks that need a GPU")
     command.set_defaults(run=lambda _: gpu_suite())
