@@ -90,14 +90,13 @@ class State:
         return None
 
     def allreduce(self, comm: MPI.Comm, sendobj: Any, op: Any) -> Any:
-        if self.reason is WARMING_UP:
+        if self.reason is WARMING_UP and REDUCES_BY_TREE:
             with self._allreduce_turn:
                 if self.reason is WARMING_UP:
                     tally.count("allreduce", WARMING_UP)
-                    result = MPI.Comm.allreduce(comm, sendobj, op)
-                    self._note_use(comm)
-                    return result
-        reason = self._reason_now() or ("" if REDUCES_BY_TREE else OTHER_ORDER)
+                    self._note_use(comm)  # first, as only some ranks may fail to unpickle
+                    return MPI.Comm.allreduce(comm, sendobj, op)
+        reason = self._reason_now() if REDUCES_BY_TREE else OTHER_ORDER
         tally.count("allreduce", reason)
         if reason:
             return MPI.Comm.allreduce(comm, sendobj, op)
@@ -150,7 +149,7 @@ class State:
         return result
 
     def _note_use(self, comm: MPI.Comm, nbytes: int = 0) -> None:
-        """Count a call that all ranks have made."""
+        """Count a call that all ranks make."""
         self._use += 1 + nbytes // admission.BYTES_PER_CALL
         if self._use < self._use_needed or self.reason is not WARMING_UP:
             return

@@ -180,10 +180,14 @@ def test_the_settings_of_mpi_pickle_apply(fast):
 
 @several_ranks
 def test_failures_to_pickle_and_unpickle_leave_the_ranks_in_step():
+    def unwelcome_sum(left, right):
+        return Unwelcome() if RANK == 0 else None
+
     def steps(comm):
         seen = [outcome(comm.allreduce, threading.Lock())]
         if RANK == 0:
             seen.append(outcome(comm.bcast, threading.Lock()))
+        seen.append(outcome(comm.allreduce, None, unwelcome_sum))
         return [*seen, outcome(comm.bcast, Unwelcome()), outcome(comm.bcast, Unwelcome(), LAST)]
 
     expected, comm = steps(PLAIN), hpccoll.accelerate(PLAIN.Dup())
