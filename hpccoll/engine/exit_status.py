@@ -14,7 +14,7 @@ from hpccoll.engine import lazy_exit
 
 FAILURE = 1
 
-_requested = 0
+_requested: int | None = None  # until a SystemExit goes uncaught
 
 
 @cache
@@ -22,11 +22,12 @@ def observe() -> None:
     """Put a property in front of `SystemExit.code`. Its values stay where they were."""
     [attributes] = gc.get_referents(vars(SystemExit))  # the dict behind the read-only view
     slot = attributes["code"]
+    current_frame = sys._getframe  # a finalizer may read a code after the globals are cleared
 
     def read_code(error: SystemExit) -> object:
         global _requested
         code = slot.__get__(error)
-        if sys._getframe().f_back is None:  # no code of the program is left to catch it
+        if current_frame().f_back is None:  # no code of the program is left to catch it
             _requested = code if isinstance(code, int) else int(code is not None)
         return code
 
@@ -36,8 +37,13 @@ def observe() -> None:
         lazy_exit.make_eager()
 
 
+def has_crashed() -> bool:
+    """An uncaught exception sets `last_value`. So do pytest and consoles, which then exit."""
+    return hasattr(sys, "last_value") and _requested != 0
+
+
 def requested() -> int:
-    return _requested or int(hasattr(sys, "last_value"))  # which an uncaught exception sets
+    return _requested or int(has_crashed())
 
 
 def force_failure() -> None:

@@ -128,7 +128,7 @@ def _wind_down(is_exiting: bool) -> None:
         return
     is_winding_down = True
     # After an error, or where mpi4py is about to abort the job, peers may never come.
-    is_hasty = (hasattr(sys, "last_value") and not owns_job) or "mpi4py.run" in sys.modules
+    is_hasty = (exit_status.has_crashed() and not owns_job) or "mpi4py.run" in sys.modules
     deadline = time.monotonic() + FAILED_EXIT_SECONDS
 
     def end_job_if_failed() -> None:
@@ -139,7 +139,7 @@ def _wind_down(is_exiting: bool) -> None:
             sys.stderr.write(f"hpccoll: rank {rank} exited with status {status}; ending the job\n")
             end_job(status)
 
-    if not hasattr(sys, "last_value"):
+    if not exit_status.has_crashed():
         scheduler.finish_all(end_job_if_failed)
     still_open = [endpoint for endpoint in list(_endpoints.values()) if not endpoint.is_closed]
     for endpoint in still_open:

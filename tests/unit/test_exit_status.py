@@ -36,6 +36,7 @@ PROGRAMS = {
     "main(); 1 / 0": 1,
     f"{WRAP_EXIT}; sys.exit(main(6))": 6,
     "main(); threading.Thread(target=sys.exit, args=[3]).start()": 0,
+    "sys.last_value = KeyError('as after an xfail in pytest'); sys.exit(main())": 0,
     CATCH_EXIT: 0,
     CATCH_EXIT + "caught.code = 7; sys.exit(caught)": 7,
 }
@@ -45,3 +46,18 @@ PROGRAMS = {
 def test_the_status_is_known_at_the_exit(program):
     job = launch.run([sys.executable, "-c", PREAMBLE + program])
     assert job.status == int(job.stdout) == PROGRAMS[program], job
+
+
+READ_IN_TEARDOWN = """
+import os
+class Finalizer:
+    def __del__(self, write=os.write, error=SystemExit(3)):
+        write(1, b"%d" % error.code)
+main()
+os.kept = exit_status, Finalizer()
+"""
+
+
+def test_the_code_can_be_read_once_modules_are_torn_down():
+    job = launch.run([sys.executable, "-c", PREAMBLE + READ_IN_TEARDOWN])
+    assert (job.stdout.split(), job.stderr) == (["0", "3"], ""), job
