@@ -50,7 +50,7 @@ def compare_buffers(
     def rewrite() -> None:
         """Or a call would pay to take `out` back from the core that the one before left it with."""
         np.copyto(x, values)
-        out[...] = MPI.COMM_WORLD.rank
+        np.negative(values, out=out.reshape(-1, values.size))  # random, and not the result
 
     results = []
     for contender in contenders:
