@@ -36,6 +36,7 @@ class ReduceStrategy(Strategy):
     TREE = auto()
     DIRECT = auto()
     SCATTER_GATHER = auto()
+    BRUCK = auto()
 
 
 class BroadcastStrategy(Strategy):
@@ -45,3 +46,4 @@ class BroadcastStrategy(Strategy):
     RING = auto()
     TREE = auto()
     DIRECT = auto()
+    BRUCK = auto()

@@ -136,7 +136,7 @@ def test_a_bad_value_is_kept_for_validate_to_name(name, bad):
 
 
 def test_a_bad_strategy_is_answered_with_the_choices():
-    choices = "auto, ring, tree, direct, scatter_gather"
+    choices = "auto, ring, tree, direct, scatter_gather, bruck"
     with pytest.raises(ConfigError, match=f"one of {choices}; got 'rnig'"):
         CollectiveConfig(local_reduce="rnig").validate()
 
