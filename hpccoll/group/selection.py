@@ -107,8 +107,11 @@ class Selector:
 
     def _block_levels(self, collective: str, nbytes: int, on_device: bool) -> Levels | None:
         node_count, smallest_node = len(self._nodes), self._node_sizes[0]
-        gains = auto.blocks_take_two_levels(collective, nbytes, self._size, node_count)
-        if auto.relays_blocks(nbytes, node_count) and (gains or self._lap_count > 1):
+        # A small node means few relays, and so many turns, each of which must repay its latency.
+        # A reduce-scatter bears them, since in ranges as few ranks would do all its arithmetic.
+        turns = -(-self._node_sizes[-1] // smallest_node) if collective == "all_gather" else 1
+        gains = auto.blocks_take_two_levels(collective, nbytes // turns, self._size, node_count)
+        if auto.relays_blocks(nbytes // turns, node_count) and (gains or self._lap_count > 1):
             relays = relay_count(collective, self._size, smallest_node)
             return Levels(collective, None, None, relays)
         is_regular = self._lap_count <= self._node_sizes[-1]

@@ -43,6 +43,12 @@ def test_a_placement_that_does_not_suit_two_levels_runs_flat(collective, placeme
     assert (choose(collective, PLACEMENTS[placement], 8).name == "two_level") == has_two_levels
 
 
+def test_one_small_node_does_not_give_a_short_all_gather_a_round_for_each_rank():
+    nodes = (*equal_nodes(15, 64), (960,))
+    schedule = choose("all_gather", nodes, 2**20).schedule(Position(0, 961))
+    assert len(list(schedule.rounds)) < len(nodes)
+
+
 @pytest.mark.parametrize("collective", ["reduce_scatter", "all_to_all"])
 @pytest.mark.parametrize("layout", [(4, 3), (2, 17), (3, 40), (4, 200)], ids=str)
 def test_what_a_rank_deals_to_its_node_fits_a_frame(collective, layout):
