@@ -11,7 +11,7 @@ from hpccoll.schedules.hierarchy_scan import is_in_rank_order
 from hpccoll.schedules.registry import find, names
 from support import limits
 from support.calls import assert_equal
-from support.scenarios import SCANS, Scenario, play, uneven
+from support.scenarios import SCANS, Scenario, Trial, play, uneven
 
 SIZE = MPI.COMM_WORLD.size
 pytestmark = [
@@ -65,20 +65,31 @@ def scans(collective, nodes):
         yield Levels(collective, find("scan", name), find("scan", name))
 
 
+def play_each(group, scenario, algorithms):
+    """Work out the expected result once, since that costs more than the calls do."""
+    trial = Trial(group, scenario)
+    target = trial.x if trial.out is None else trial.out
+    before = target.copy()
+    for algorithm in algorithms:
+        target[...] = before
+        trial.scenario = scenario._replace(algorithm=algorithm)  # names it in a failure
+        trial.verify(trial.call(algorithm=algorithm))
+
+
 @pytest.mark.parametrize("collective", ["all_gather", "reduce_scatter"])
 def test_blocks_of_any_lengths(placed, two_levels, collective):
     one_long = tuple(LONG_ROWS if rank == 1 else 5 * rank for rank in range(SIZE))
-    for algorithm in (None, *two_levels(collective)):
-        for rows in (0, uneven(SIZE), uneven(SIZE, 9000), one_long):
-            play(placed, Scenario(collective, rows, algorithm=algorithm), times=1)
+    algorithms = (None, *two_levels(collective))
+    for rows in (0, uneven(SIZE), uneven(SIZE, 9000), one_long):
+        play_each(placed, Scenario(collective, rows), algorithms)
 
 
 @pytest.mark.parametrize("collective", SCANS)
 def test_scans(placed, two_levels, collective):
-    for algorithm in (None, *two_levels(collective)):
-        for rows in (0, 1, 700, LONG_ROWS):
-            out_layout = None if rows > 1 else np.copy
-            play(placed, Scenario(collective, rows, algorithm=algorithm, out_layout=out_layout), 1)
+    algorithms = (None, *two_levels(collective))
+    for rows in (0, 1, 700, LONG_ROWS):
+        out_layout = None if rows > 1 else np.copy
+        play_each(placed, Scenario(collective, rows, out_layout=out_layout), algorithms)
 
 
 @pytest.mark.parametrize(("dtype", "big"), [(np.float16, 2048), (ml_dtypes.bfloat16, 256)])
@@ -101,8 +112,10 @@ def test_half_types_are_rounded_once(placed, two_levels, dtype, big):
 
 def test_an_all_to_all_of_several_windows(placed, monkeypatch):
     monkeypatch.setattr(pairwise, "WINDOW", 2 if SIZE < 5 else 3)
-    for rows in (1, uneven(SIZE), uneven(SIZE, 60_000)):
+    for rows in (1, uneven(SIZE)):
         play(placed, Scenario("all_to_all", rows, algorithm="windowed"))
+    one_long = tuple(LONG_ROWS if rank == 1 else 9000 * rank for rank in range(SIZE))
+    play(placed, Scenario("all_to_all", one_long, algorithm="windowed"), times=1)
 
 
 @pytest.mark.parametrize("collective", ["reduce", "broadcast"])
