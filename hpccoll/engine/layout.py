@@ -33,6 +33,7 @@ WINDOW_SLOTS = 1024
 GROUP_SLOT = 0  # each group's own shared memory is a window too, for the sake of its buckets
 WINDOW_OFFSET_BITS = 48  # a reference into a window is its slot, followed by this many bits
 NO_REFERENCE = -1
+AS_FIRST = 0  # in place of the length of later segments
 NEVER = 2**62  # a threshold that no message reaches
 
 # On the MPI link, the first message of a call on each edge is a greeting: the call's fingerprint,
@@ -210,6 +211,8 @@ class Lane(ctypes.Structure):
     index: int
     instruction: int  # the next one to run, or 0 when the lane has no segment left
     segment: int
+    full_elements: int  # of a segment that is not the last
+    has_copied: int  # whether a message of this call was anywhere but in a window
     first_element: int
     elements: int
     chunk_elements: int
@@ -257,6 +260,8 @@ class Program(ctypes.Structure):
     chunk_count: int
     segment_elements: int
     lanes: int
+    later_elements: int  # of the segments after each lane's first, or AS_FIRST
+    later_elements_in_windows: int  # the same, if all messages of the first were in windows
     window_from: int  # bytes from which a message is read in its window
     single_copy_from: int  # bytes of a call's longest block from which the kernel copies
     stream_from: int  # bytes from which a frame is filled past the cache

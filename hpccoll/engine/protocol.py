@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from hpccoll.engine.layout import FRAME_BYTES, LANES, NEVER, Cutting
+from hpccoll.engine.layout import AS_FIRST, FRAME_BYTES, LANES, NEVER, Cutting
 from hpccoll.engine.linux import has_split_last_level_cache
 from hpccoll.engine.placement import Task
 from hpccoll.engine.scratch import whole_granules
@@ -18,10 +18,12 @@ SHARED_MESSAGE_BYTES = 32 * KIB
 # Below this, copying a message costs less than waiting for its receiver to finish with it.
 WINDOW_FROM_BYTES = 4 * KIB
 STREAM_FROM_BYTES = 4 * KIB
-STREAM_OUTPUT_FROM_BYTES = 2048 * KIB
-SINGLE_COPY_FROM_BYTES = 4096 * KIB  # once the arrays leave the cache, every copy is dear
+STREAM_OUTPUT_FROM_BYTES = 4096 * KIB
+# Two ranks have the cache to themselves, so longer messages stay in it.
+PAIR = 2
+PAIR_BROADCAST_BYTES = 128 * KIB  # once short segments have filled the pipeline
+PAIR_PIECE_BYTES = {"all_gather": 64 * KIB, "all_to_all": 128 * KIB}
 SINGLE_COPY_PIECE_BYTES = 256 * KIB  # repays a system call, yet as a frame still fits the cache
-SINGLE_COPY_RANKS = 2  # more readers contend for the kernel's locks on the pages
 LANES_ON_ONE_LINK = 2
 MPI_SEGMENT_BYTES = 1024 * KIB
 # A rank that hears from all others at once keeps this much of their data on each lane.
@@ -30,8 +32,12 @@ SMALLEST_SEGMENT_BYTES = 4 * KIB
 
 
 class Protocol(NamedTuple):
+    """`layout.Program` explains the fields."""
+
     segment_elements: int
     lanes: int
+    later_elements: int = AS_FIRST
+    later_elements_in_windows: int = AS_FIRST
     window_from: int = NEVER
     single_copy_from: int = NEVER
     stream_from: int = NEVER
@@ -50,12 +56,9 @@ UNADJUSTED = Adjustments()
 
 
 def choose_protocol(task: Task, links: Links, wanted: Adjustments = UNADJUSTED) -> Protocol:
-    def elements(segment_bytes: int) -> int:
-        fair_share = max(FAN_IN_BYTES // task.fan_in, SMALLEST_SEGMENT_BYTES)
-        return whole_granules(min(segment_bytes, fair_share) // task.partial_dtype.itemsize)
-
     if not links.shared_memory:
-        return Protocol(elements(wanted.segment_bytes or MPI_SEGMENT_BYTES), LANES_ON_ONE_LINK)
+        segment_bytes = wanted.segment_bytes or MPI_SEGMENT_BYTES
+        return Protocol(_elements(task, segment_bytes), LANES_ON_ONE_LINK)
     # Refilling a frame that a distant core has just read means taking back every line of it.
     # Streaming stores do not wait for that. A frame that is lent comes back by itself.
     is_one_way = task.chunk_count == 1 or task.cutting is not Cutting.EVEN
@@ -64,35 +67,52 @@ def choose_protocol(task: Task, links: Links, wanted: Adjustments = UNADJUSTED) 
     if wanted.streaming_stores is not None:
         may_stream = may_stream and wanted.streaming_stores
         stream_output_from = STREAM_FROM_BYTES if wanted.streaming_stores else NEVER
-    single_copy_from = _single_copy_from(task, links, wanted.single_copy)
+    # Where all ranks send and receive at once, two copies cannot be shared between two cores.
+    is_exchange = task.algorithm.collective in ("all_gather", "all_to_all")
+    copies_once = is_exchange and links.single_copy and wanted.single_copy
 
     segment_bytes = FRAME_BYTES // _payloads_per_frame(task, links)
+    later = later_in_windows = AS_FIRST
     if wanted.segment_bytes:
         segment_bytes = min(segment_bytes, wanted.segment_bytes)
-    elif single_copy_from != NEVER:
+    elif copies_once:
         segment_bytes = min(segment_bytes, SINGLE_COPY_PIECE_BYTES)
     elif not links.mpi:
-        messages = task.chunk_count if task.cutting <= Cutting.WINDOW else 1
-        segment_bytes = min(segment_bytes, SHARED_MESSAGE_BYTES * messages)
+        segment_bytes = min(segment_bytes, _first_bytes_in_node(task))
+        later, later_in_windows = _later_elements_in_node(task)
     return Protocol(
-        elements(segment_bytes),
+        _elements(task, segment_bytes),
         LANES if links.mpi else LANES_ON_ONE_LINK,
+        later_elements=later,
+        later_elements_in_windows=later_in_windows,
         window_from=WINDOW_FROM_BYTES,
-        single_copy_from=single_copy_from,
+        single_copy_from=SMALLEST_SEGMENT_BYTES if copies_once else NEVER,
         stream_from=STREAM_FROM_BYTES if may_stream else NEVER,
         stream_output_from=stream_output_from,
     )
 
 
-def _single_copy_from(task: Task, links: Links, is_wanted: bool | None) -> int:
-    # Where all ranks send and receive at once, two copies cannot be shared between two cores.
-    is_exchange = task.algorithm.collective in ("all_gather", "all_to_all")
-    if not (is_exchange and links.single_copy):
-        return NEVER
-    if is_wanted is None:
-        return SINGLE_COPY_FROM_BYTES if links.largest_node <= SINGLE_COPY_RANKS else NEVER
-    # No full segment is shorter, so a peer's distance cannot give one message two forms.
-    return SMALLEST_SEGMENT_BYTES if is_wanted else NEVER
+def _elements(task: Task, segment_bytes: int) -> int:
+    fair_share = max(FAN_IN_BYTES // task.fan_in, SMALLEST_SEGMENT_BYTES)
+    return whole_granules(min(segment_bytes, fair_share) // task.partial_dtype.itemsize)
+
+
+def _first_bytes_in_node(task: Task) -> int:
+    if task.position.size == PAIR and task.algorithm.collective in PAIR_PIECE_BYTES:
+        return PAIR_PIECE_BYTES[task.algorithm.collective]
+    messages = task.chunk_count if task.cutting <= Cutting.WINDOW else 1
+    return SHARED_MESSAGE_BYTES * messages
+
+
+def _later_elements_in_node(task: Task) -> tuple[int, int]:
+    """Scratch memory is laid out for the first segments, so these algorithms must need none."""
+    collective, name = task.algorithm.collective, task.algorithm.name
+    if name == "two_shot":  # in which every rank sees whether any rank has copied
+        return AS_FIRST, _elements(task, FRAME_BYTES)
+    if (collective, name, task.position.size) == ("broadcast", "direct", PAIR):
+        elements = _elements(task, PAIR_BROADCAST_BYTES)
+        return elements, elements
+    return AS_FIRST, AS_FIRST
 
 
 def _payloads_per_frame(task: Task, links: Links) -> int:

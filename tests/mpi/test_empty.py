@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from hpccoll.engine.protocol import WINDOW_FROM_BYTES
+from hpccoll.engine.layout import FRAME_BYTES
+from hpccoll.engine.protocol import LANES_ON_ONE_LINK, SHARED_MESSAGE_BYTES, WINDOW_FROM_BYTES
 from support import limits, memory
 from support.calls import BASIC_ALGORITHMS, Call, assert_equal, check, contribution, reduction
 from support.layouts import plain
@@ -53,6 +54,23 @@ def test_every_algorithm_on_views_mixed_with_ordinary_arrays(group, ordinary):
                 check(
                     group, Call(entry.collective, count, "float32", "sum", root, entry.name, *pair)
                 )
+
+
+@pytest.mark.parametrize("ordinary", ["none", "the last rank's", "the last rank's out"])
+def test_all_ranks_lengthen_their_segments_or_none_does(world, ordinary):
+    """The lengths end within the first segments, and just after them or a long one."""
+    first = LANES_ON_ONE_LINK * SHARED_MESSAGE_BYTES * world.size // 4
+    long = FRAME_BYTES // 4
+    counts = [first - 1, first, first + 1, first + long + 3, first + 2 * long + 1500]
+    x_layout, out_layout = (placed_in(world.empty(max(counts), "float32")) for _ in range(2))
+    if world.rank == world.size - 1 and ordinary != "none":
+        x_layout, out_layout = (x_layout, plain) if "out" in ordinary else (plain, None)
+    elif world.rank == 0:
+        out_layout = None
+    for count in counts:
+        layouts = {"x_layout": x_layout, "out_layout": out_layout}
+        check(world, Call("all_reduce", count, algorithm="two_shot", **layouts))
+        check(world, Call("broadcast", count, x_layout=x_layout))
 
 
 def test_it_serves_subgroups_and_parents(world):

@@ -69,10 +69,10 @@ def test_blocks_either_side_of_every_threshold(group, collective, algorithm):
 
 
 @pytest.mark.parametrize("collective", ["all_gather", "all_to_all"])
-def test_blocks_either_side_of_the_single_copy(world, collective):
+def test_blocks_either_side_of_streamed_output(world, collective):
     if world.size != 2:
-        pytest.skip("only two ranks on a node use it")
-    for rows in limits.counts_around([limits.SINGLE_COPY_BYTES], 4):
+        pytest.skip("more ranks would only take longer")
+    for rows in limits.counts_around([limits.STREAMED_OUTPUT_BYTES], 4):
         play(world, Scenario(collective, rows if collective in JOINING else 2 * rows))
 
 

@@ -8,7 +8,7 @@ THRESHOLD_BYTES = (
     protocol.WINDOW_FROM_BYTES,
     protocol.SHARED_MESSAGE_BYTES,
 )
-SINGLE_COPY_BYTES = protocol.SINGLE_COPY_FROM_BYTES
+STREAMED_OUTPUT_BYTES = protocol.STREAM_OUTPUT_FROM_BYTES
 SEGMENT_BYTES = (layout.FRAME_BYTES, protocol.MPI_SEGMENT_BYTES)
 # Enough segments for every lane to come round again, the last of them short.
 MANY_SEGMENTS_BYTES = (layout.LANES + 1) * max(SEGMENT_BYTES) + 24

@@ -23,6 +23,7 @@ from hpccoll.engine.compiled.machine import accessor, address_of, call, compiled
 from hpccoll.engine.compiled.trace import CALL_BEGIN, CALL_END, trace_call
 from hpccoll.engine.compiled.waiting import deadline_after, should_go_on
 from hpccoll.engine.layout import (
+    AS_FIRST,
     FINGERPRINT_BYTES,
     HISTORY_LENGTH,
     NO_REFERENCE,
@@ -80,14 +81,26 @@ def record_call(engine: Engine, program: Program, nbytes: int) -> None:
 @compiled
 def start_segment(engine: Engine, program: Program, lane: Lane) -> bool:
     """Start `lane.segment`, if there is one. An empty message has one, for the fingerprints."""
-    lane.first_element = lane.segment * program.segment_elements
+    first_segments = min(lane.segment, program.lanes)
+    lane.first_element = first_segments * program.segment_elements
+    lane.first_element += (lane.segment - first_segments) * lane.full_elements
     if lane.segment > 0 and lane.first_element >= engine.elements:
         lane.instruction = 0
         return False
-    lane.elements = min(program.segment_elements, engine.elements - lane.first_element)
+    lane.elements = min(lane.full_elements, engine.elements - lane.first_element)
     lane.chunk_elements = chunk_elements(lane.elements, program.chunk_count)
     lane.instruction = program.instructions
     return True
+
+
+@compiled
+def start_next_segment(engine: Engine, program: Program, lane: Lane) -> bool:
+    # Short segments keep frames in the cache. Where none is used, they only add waits.
+    later = program.later_elements if lane.has_copied else program.later_elements_in_windows
+    if lane.segment == lane.index and later != AS_FIRST:
+        lane.full_elements = later
+    lane.segment += program.lanes
+    return start_segment(engine, program, lane)
 
 
 @compiled
@@ -110,6 +123,8 @@ def begin(engine: Engine) -> None:
     for index in range(program.lanes):
         lane = lane_at(engine.lanes, index)
         lane.segment = index
+        lane.full_elements = program.segment_elements
+        lane.has_copied = False
         copy(address_of(lane.span.fingerprint), address_of(engine.fingerprint), FINGERPRINT_BYTES)
         if not start_segment(engine, program, lane):
             break
@@ -201,8 +216,7 @@ def sweep(engine: Engine) -> int:
             engine.progress += 1
             lane.instruction += INSTRUCTION_BYTES
             if lane.instruction == program.end:
-                lane.segment += program.lanes
-                if not start_segment(engine, program, lane):
+                if not start_next_segment(engine, program, lane):
                     engine.busy_lanes -= 1
                 break
     return DONE if engine.busy_lanes == 0 else WAITING

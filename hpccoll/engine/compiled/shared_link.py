@@ -30,7 +30,6 @@ from hpccoll.engine.layout import (
     FRAMES_PER_LANE,
     INLINE_BYTES,
     INLINE_OFFSET,
-    NEVER,
     NO_REFERENCE,
     WINDOW_OFFSET_BITS,
     Cell,
@@ -138,7 +137,7 @@ def settle(lane: Lane, claims: Stack) -> int:
 
 
 @compiled
-def choose_form(engine: Engine, instruction: Instruction, nbytes: int, distant: bool) -> int:
+def choose_form(engine: Engine, instruction: Instruction, nbytes: int) -> int:
     if nbytes <= INLINE_BYTES:
         return INLINE
     if instruction.flags & OVERWRITTEN:
@@ -152,11 +151,7 @@ def choose_form(engine: Engine, instruction: Instruction, nbytes: int, distant: 
     program = program_at(engine.program)
     if in_window and nbytes >= program.window_from:
         return WINDOW
-    if engine.elements * program.itemsize >= program.single_copy_from:
-        return PRIVATE
-    # Shorter blocks go to a distant core faster through streamed frames.
-    fills_a_piece = nbytes == program.segment_elements * program.itemsize
-    return PRIVATE if program.single_copy_from != NEVER and fills_a_piece and not distant else FRAME
+    return PRIVATE if engine.elements * program.itemsize >= program.single_copy_from else FRAME
 
 
 @compiled
@@ -164,10 +159,8 @@ def send(engine: Engine, lane: Lane, edge: Edge, instruction: Instruction) -> in
     if not is_released(lane, edge, edge.sent + 1 - CELLS_PER_MAILBOX):
         return WAITING
     nbytes = lane.span.nbytes
-    # Repeats must get the same form. Only on a node of two, with none, can distance change it.
-    is_long = nbytes >= program_at(engine.program).stream_from
-    distant = is_long and not instruction.flags & REPEAT and is_distant(edge)
-    form = choose_form(engine, instruction, nbytes, distant)
+    form = choose_form(engine, instruction, nbytes)
+    lane.has_copied |= form != WINDOW
     frame = frame_at(lane.frames, lane.frame_index)
     if form == FRAME and not lane.holds_frame:
         if settle(lane, frame.readers) != DONE:
@@ -186,7 +179,8 @@ def send(engine: Engine, lane: Lane, edge: Edge, instruction: Instruction) -> in
     elif form == FRAME:
         edge.loan = frame.address + lane.span.frame_offset
         if not instruction.flags & REPEAT:
-            copy_payload(edge.loan, source, nbytes, distant)
+            is_long = nbytes >= program_at(engine.program).stream_from
+            copy_payload(edge.loan, source, nbytes, is_long and is_distant(edge))
         cell.payload = edge.loan - engine.shared
         add_claim(frame.readers, edge)
     else:
@@ -278,6 +272,7 @@ def add_operand(engine: Engine, lane: Lane, edge: Edge, is_loan: bool) -> int:
     form = cell.form
     if form == WITHDRAWN:
         return release(lane, edge)
+    lane.has_copied |= form != WINDOW
     source = payload_address(engine, cell, form)
     push(lane.operands, source)
     if is_loan:
