@@ -24,13 +24,16 @@ def check_large_calls(group):
 
 
 def check_large_exchanges(group):
-    """These are the calls that use single copy, between two ranks."""
+    """Between two ranks. The last call uses single copy if it can."""
     shape = (group.size, limits.MANY_SEGMENTS_BYTES // 4)
     everyones = np.stack([contribution(rank, shape, "float32") for rank in range(group.size)])
     own = everyones[group.rank]
     for _ in range(2):
         assert_equal(group.all_gather(own), np.concatenate(everyones))
         assert_equal(group.all_to_all(own), everyones[:, group.rank])
+        peer, out = 1 - group.rank, np.empty_like(own)
+        group.sendrecv(own, peer, out, peer)
+        assert_equal(out, everyones[peer])
 
 
 def links_of(group):

@@ -73,6 +73,20 @@ def test_all_ranks_lengthen_their_segments_or_none_does(world, ordinary):
         check(world, Call("broadcast", count, x_layout=x_layout))
 
 
+@pytest.mark.mpi(min_size=2)
+def test_it_takes_fewer_segments_and_gives_the_same_bits(world):
+    engine = world._membership.endpoint.host.state
+    ordinary = np.random.default_rng(world.rank).standard_normal(4 * COUNT, np.float32)
+    shared = placed_in(world.empty(ordinary.size, "float32"))(ordinary)
+    instructions = []
+    for x in (ordinary, shared):
+        before = engine.progress
+        world.all_reduce(x, algorithm="two_shot")
+        instructions.append(engine.progress - before)
+    assert_equal(shared, ordinary)
+    assert instructions[1] < instructions[0] or SHARED_MESSAGE_BYTES * world.size >= FRAME_BYTES
+
+
 def test_it_serves_subgroups_and_parents(world):
     with world.split(world.rank % 2) as half:
         for maker, user in ((world, half), (half, world)):
