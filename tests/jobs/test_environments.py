@@ -32,7 +32,7 @@ def check_large_exchanges(group):
         assert_equal(group.all_gather(own), np.concatenate(everyones))
         assert_equal(group.all_to_all(own), everyones[:, group.rank])
         peer, out = 1 - group.rank, np.empty_like(own)
-        group.sendrecv(own, peer, out, peer)
+        group.sendrecv(own, peer, out, peer, async_op=True).wait()
         assert_equal(out, everyones[peer])
 
 
