@@ -2,9 +2,11 @@
 
 import ctypes
 import errno
+import json
 import platform
 import resource
 import struct
+import tempfile
 
 import numpy as np
 import pytest
@@ -24,16 +26,24 @@ def check_large_calls(group):
 
 
 def check_large_exchanges(group):
-    """Between two ranks. The last call uses single copy if it can."""
     shape = (group.size, limits.MANY_SEGMENTS_BYTES // 4)
     everyones = np.stack([contribution(rank, shape, "float32") for rank in range(group.size)])
     own = everyones[group.rank]
     for _ in range(2):
         assert_equal(group.all_gather(own), np.concatenate(everyones))
         assert_equal(group.all_to_all(own), everyones[:, group.rank])
-        peer, out = 1 - group.rank, np.empty_like(own)
-        group.sendrecv(own, peer, out, peer, async_op=True).wait()
-        assert_equal(out, everyones[peer])
+
+
+def tuned_for_single_copy(world):
+    from hpccoll.group.launchers import library_name
+
+    setting = {"mpi": library_name(), "node_sizes": [world.size], "shared_memory": True}
+    rules = {name: [{"single_copy": True}] for name in ("all_gather", "all_to_all")}
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump({"format_version": 1, **setting, "rules": rules}, file)
+        file.flush()
+        path = world.broadcast_object(file.name)
+        return ProcessGroup(world.comm, CollectiveConfig(tuning_file=path))
 
 
 def links_of(group):
@@ -73,10 +83,11 @@ def deny_own_system_call(number):
 @in_job(2)
 def test_all_do_without_single_copy_when_one_rank_is_denied_it():
     world = hpccoll.init()
-    check_large_exchanges(world)
+    with tuned_for_single_copy(world) as group:
+        check_large_exchanges(group)
     if world.rank == 1:
         deny_own_system_call(PROCESS_VM_READV)
-    with ProcessGroup(world.comm) as group:
+    with tuned_for_single_copy(world) as group:
         assert "shared memory" in links_of(group)
         assert "single copy" not in links_of(group)
         check_large_exchanges(group)
