@@ -32,7 +32,7 @@ LETTERBOX_BYTES = FIRST_SLOT_OFFSET + LETTERBOX_SLOTS * SLOT_BYTES
 
 PIPES = 4
 PIPE_CAPACITY = 256 * 1024
-PIPE_CHUNK_BYTES = 16 * 1024
+PIPE_CHUNK_BYTES = 32 * 1024
 # A pipe's first line is the sender's, and its second counts the bytes that have been taken.
 DRAINED_OFFSET = LINE_BYTES
 PIPE_DATA_OFFSET = 2 * LINE_BYTES
