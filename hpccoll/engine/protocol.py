@@ -19,7 +19,7 @@ SHARED_MESSAGE_BYTES = 32 * KIB
 WINDOW_FROM_BYTES = 4 * KIB
 STREAM_FROM_BYTES = 4 * KIB
 STREAM_OUTPUT_FROM_BYTES = 4096 * KIB
-# Two ranks have the cache to themselves, so longer messages stay in it.
+# A pair has few messages under way, so longer ones stay in the cache.
 PAIR = 2
 PAIR_BROADCAST_BYTES = 128 * KIB  # once short segments have filled the pipeline
 PAIR_PIECE_BYTES = {"all_gather": 64 * KIB, "all_to_all": 128 * KIB}

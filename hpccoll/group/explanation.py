@@ -10,7 +10,7 @@ import numpy as np
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
 from hpccoll.engine.cuda import program
-from hpccoll.engine.protocol import choose_protocol
+from hpccoll.engine.protocol import Protocol, choose_protocol
 from hpccoll.group.counts import check_counts
 from hpccoll.group.fusion import check_bucket, fill_buckets
 from hpccoll.group.membership import Membership
@@ -77,6 +77,13 @@ def _request(
     return request, nbytes, nbytes
 
 
+def _later_segments(protocol: Protocol, itemsize: int) -> str:
+    if protocol.later_elements_in_windows <= protocol.segment_elements:
+        return ""
+    condition = "" if protocol.later_elements else " if all arrays are from empty()"
+    return f"; later ones up to {protocol.later_elements_in_windows * itemsize} bytes{condition}"
+
+
 def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanation:
     request, nbytes, deciding_bytes = _request(group, name, x, kwargs)
     choice = group.planner.choose(request, deciding_bytes)
@@ -85,10 +92,13 @@ def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanati
     levels = group.planner.selector.levels.get(task.algorithm, "one")
     size = len(group.topology.node_of)
     links = group.endpoint.links
+    later = ""
     if on_device:
         elements, lanes = program.segment_elements(task, links.cuda_aware), program.DEVICE_LANES
     else:
-        elements, lanes, *_ = choose_protocol(task, links, choice.adjustments)
+        protocol = choose_protocol(task, links, choice.adjustments)
+        elements, lanes = protocol.segment_elements, protocol.lanes
+        later = _later_segments(protocol, task.dtype.itemsize)
     segment_bytes = elements * task.dtype.itemsize
     machine = Machine() if links.shared_memory else OVER_MPI
     if on_device:
@@ -101,7 +111,7 @@ def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanati
         f"{name} of {nbytes} bytes: {task.algorithm.name}",
         f"  levels:    {levels}, over {size} rank(s) on {group.topology.num_nodes} node(s)",
         f"  links:     {links.describe(on_device)}",
-        f"  segments:  up to {segment_bytes} bytes, on {lanes} lane(s)",
+        f"  segments:  up to {segment_bytes} bytes, on {lanes} lane(s){later}",
         *tuned,
         f"  predicted: {seconds * 1e6:.1f} us, on typical hardware",
     )

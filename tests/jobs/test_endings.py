@@ -231,7 +231,7 @@ def reduce_for_ever(folder):
     report_ready(folder, world.rank)
     while True:
         world.all_reduce(shared, "max")
-        world.all_gather(private)  # read straight from the peer's memory
+        world.all_gather(private)
 
 
 def test_a_rank_killed_in_a_collective_takes_the_job_with_it(tmp_path):

@@ -84,7 +84,10 @@ def test_it_takes_fewer_segments_and_gives_the_same_bits(world):
         world.all_reduce(x, algorithm="two_shot")
         instructions.append(engine.progress - before)
     assert_equal(shared, ordinary)
-    assert instructions[1] < instructions[0] or SHARED_MESSAGE_BYTES * world.size >= FRAME_BYTES
+    is_lengthened = SHARED_MESSAGE_BYTES * world.size < FRAME_BYTES
+    assert (instructions[1] < instructions[0]) == is_lengthened
+    explanation = str(world.explain("all_reduce", shared, algorithm="two_shot"))
+    assert (f"later ones up to {FRAME_BYTES} bytes if all arrays" in explanation) == is_lengthened
 
 
 def test_it_serves_subgroups_and_parents(world):

@@ -36,7 +36,7 @@ def check_single_copy(node_comm: MPI.Intracomm, config: CollectiveConfig) -> Fin
     everyones = node_comm.allgather(_own_restrictions())
     if not _node_of(node_comm).allows_single_copy():
         cause, remedy = restrictions.why_no_single_copy(everyones[node_comm.rank], everyones)
-        yield warning(f"unavailable, so some large calls copy twice: {cause}", remedy)
+        yield warning(f"unavailable, so long async sends go through MPI: {cause}", remedy)
     elif node_comm.size == 1:
         yield ok("not tried between ranks, which takes two on a node")
     else:

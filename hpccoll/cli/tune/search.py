@@ -14,7 +14,7 @@ from hpccoll.cli.bench.trial import Trial, Workload, slowest
 from hpccoll.cli.tune import verdict
 from hpccoll.cli.tune.budget import Budget
 from hpccoll.cli.tune.verdict import Times
-from hpccoll.engine.layout import NEVER
+from hpccoll.engine.layout import AS_FIRST
 from hpccoll.engine.protocol import KIB, choose_protocol
 from hpccoll.errors import HpccollError
 from hpccoll.group.request import Request
@@ -98,8 +98,9 @@ class Search:
         segment_bytes = min(protocol.segment_elements * task.dtype.itemsize, nbytes)
         thresholds = protocol.single_copy_from, protocol.stream_from, protocol.stream_output_from
         is_reached = tuple(nbytes >= threshold for threshold in thresholds)
-        may_copy_once = protocol.single_copy_from != NEVER and segment_bytes < nbytes
-        return task.algorithm, segment_bytes, is_reached, may_copy_once
+        has_later_segments = nbytes > protocol.lanes * segment_bytes
+        later_elements = protocol.later_elements if has_later_segments else AS_FIRST
+        return task.algorithm, segment_bytes, later_elements, is_reached
 
     def _race(self, rules: Sequence[Rule], fewest_rounds: int, seconds: float) -> list[Times]:
         """Time the rules in turn, so that a slow spell of the machine falls on all alike."""
