@@ -1,5 +1,6 @@
 """Finds the memory behind an array of any library, without copying it."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,37 @@ from hpccoll.arrays.libraries import is_tensor
 
 def describe(array: Any, name: str) -> Buffer:
     """Return the buffer of the argument called `name`, or raise an error that names it."""
+    check_values_are_memory(array, name)
     buffer = _find_buffer(array, name)
     if buffer.dtype.hasobject:
         raise TypeError(f"{name} has dtype {buffer.dtype}, whose elements are Python objects")
     if buffer.on_device and not buffer.dtype.isnative:
         raise TypeError(f"{name} has dtype {buffer.dtype}, but a GPU has only one byte order")
-    return buffer
+    return buffer._replace(array=array)
+
+
+def check_values_are_memory(array: Any, name: str) -> None:
+    if is_tensor(array):
+        tensors.check_values_are_memory(array, name)
+    elif isinstance(array, np.ndarray) and hasattr(type(array), "mask"):  # NumPy's or astropy's
+        raise TypeError(
+            f"{name} is a masked array ({type(array).__name__}), whose mask would be ignored; "
+            f"pass {name}.filled(value)"
+        )
+
+
+def note_write(array: Any) -> None:
+    """Tell autograd, which must refuse to go back through a tensor that has been overwritten."""
+    if is_tensor(array):
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+
+def placement_of(array: Any) -> tuple[Any, ...]:
+    """Return what changes if the array moves, or changes its size, layout, dtype or writability."""
+    if is_tensor(array):
+        return tensors.placement_of(array)
+    buffer = _find_buffer(array, "a plan's array")
+    return buffer.address, buffer.shape, buffer.strides, buffer.dtype, buffer.writable
 
 
 def _find_buffer(array: Any, name: str) -> Buffer:
@@ -33,6 +59,8 @@ def _foreign_view(array: Any, name: str) -> NDArray[Any]:
         if hasattr(array, "__dlpack__"):
             return np.from_dlpack(array)
         if hasattr(array, "__array_interface__") and not isinstance(array, np.generic):
+            if array.__array_interface__.get("mask") is not None:
+                raise TypeError("it has a mask, which would be ignored")
             return np.asarray(array)
         return np.asarray(memoryview(array))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

@@ -19,6 +19,7 @@ class Buffer(NamedTuple):
     owner: Any  # keeps the memory alive: a NumPy view on the host, the array itself on a GPU
     on_device: bool = False
     stream: int | None = None  # the CUDA stream on which the array may still be being written
+    array: Any = None  # as the program passed it, unless the memory is hpccoll's own
 
     @property
     def size(self) -> int:
@@ -106,6 +107,52 @@ def check_apart(out: Buffer, x: Buffer, own_offset: int = 0) -> None:
         return
     if out.shares_memory(x):
         raise ValueError("out overlaps x; pass x itself to work in place, or separate memory")
+
+
+def without_repeats(buffers: list[Buffer]) -> list[Buffer]:
+    """Keep the first of those that have the same elements. Any other overlap is an error."""
+    footprints = {
+        index: _footprint(buffer) for index, buffer in enumerate(buffers) if buffer.nbytes
+    }
+    repeats = set()
+    within_reach: list[int] = []
+    for index in sorted(footprints, key=lambda index: footprints[index].start):
+        footprint = footprints[index]
+        within_reach = [other for other in within_reach if footprints[other].stop > footprint.start]
+        for other in within_reach:
+            if footprints[other] == footprint:
+                repeats.add(index)
+                break
+            if buffers[other].shares_memory(buffers[index]):
+                first, second = sorted((other, index))
+                raise ValueError(
+                    f"arrays[{first}] and arrays[{second}] overlap in part, or differ in dtype"
+                )
+        else:
+            within_reach.append(index)
+    return [buffer for index, buffer in enumerate(buffers) if index not in repeats]
+
+
+class _Footprint(NamedTuple):
+    """The elements of an array, whatever their order and shape."""
+
+    start: int
+    stop: int
+    dtype: DType
+    axes: list[tuple[int, int]]  # stride and length, from the innermost
+
+
+def _footprint(buffer: Buffer) -> _Footprint:
+    given = [axis for axis in zip(buffer.strides, buffer.shape, strict=True) if axis[1] > 1]
+    start = buffer.address + sum(min(stride, 0) * (length - 1) for stride, length in given)
+    axes: list[tuple[int, int]] = []
+    for stride, length in sorted((abs(stride), length) for stride, length in given):
+        if axes and math.prod(axes[-1]) == stride:
+            axes[-1] = axes[-1][0], axes[-1][1] * length
+        else:
+            axes.append((stride, length))
+    last = start + sum(stride * (length - 1) for stride, length in axes)
+    return _Footprint(start, last + buffer.dtype.itemsize, buffer.dtype, axes)
 
 
 def _outline(buffer: Buffer) -> NDArray[Any]:

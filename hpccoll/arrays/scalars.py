@@ -1,4 +1,4 @@
-"""Scalars travel as arrays of one element, and come back as the type they were."""
+"""Scalars as arrays of one element."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _PYTHON_DTYPES = {
 SCALAR_TYPES = (np.generic, *_PYTHON_DTYPES)
 
 
-def box(x: Any) -> NDArray[Any]:
+def box(x: Any, name: str = "x") -> NDArray[Any]:
     if isinstance(x, np.generic):
         return np.array(x)
     dtype = _PYTHON_DTYPES.get(type(x))
@@ -24,12 +24,12 @@ def box(x: Any) -> NDArray[Any]:
     try:
         return np.array(x, dtype)
     except OverflowError:
-        raise ValueError(f"x is {x}, which does not fit in int64") from None
+        raise ValueError(f"{name} is {x}, which does not fit in int64") from None
 
 
-def as_array(x: Any) -> Any:
-    return box(x) if isinstance(x, SCALAR_TYPES) else x
+def as_array(x: Any, name: str = "x") -> Any:
+    return box(x, name) if isinstance(x, SCALAR_TYPES) else x
 
 
-def unbox(array: NDArray[Any], like: object) -> Any:
-    return array[()] if isinstance(like, np.generic) else array.item()
+def as_python(x: Any) -> Any:
+    return x.item() if isinstance(x, np.generic) else x

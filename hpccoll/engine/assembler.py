@@ -7,6 +7,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from hpccoll.engine import machine_code
 from hpccoll.engine.extent import Extent
 from hpccoll.engine.layout import (
     FRAME_BYTES,
@@ -18,10 +19,12 @@ from hpccoll.engine.layout import (
     Place,
     Program,
 )
+from hpccoll.engine.number_layout import NUMBER
 from hpccoll.engine.placement import Fold, PlacedRound, Placement, Span, Task, Transfer, place
 from hpccoll.engine.protocol import Protocol
 from hpccoll.engine.scratch import ScratchLayout
 from hpccoll_kernels.cpu import reduction_kernel
+from hpccoll_kernels.user_op import UserOp
 
 _INSTRUCTION = struct.Struct(f"{len(Instruction._fields_)}q")
 
@@ -191,8 +194,7 @@ class _Assembler:
             else:
                 flags = Flag.LOAN if _key(operand) in self._borrowed else Flag.NONE
                 self._add(Opcode.SHARED_OPERAND, operand.span, operand.peer, flags=flags)
-        kernel = reduction_kernel(fold.op, fold.source_dtype, fold.target.dtype) if fold.op else 0
-        self._add(Opcode.REDUCE, fold.target, kernel=kernel)
+        self._add(Opcode.REDUCE, fold.target, kernel=_kernel_of(fold))
         for message in fold.messages:
             if message.peer in self._edges:
                 self._add(Opcode.SHARED_RELEASE, peer=message.peer)
@@ -252,3 +254,12 @@ def _find_loans(
     operands = {_key(message) for message in incoming if message.span.place is Place.LANDING}
     results = {_key(message) for message in incoming if message.span.place is not Place.LANDING}
     return contributed & results, operands & returned
+
+
+def _kernel_of(fold: Fold) -> int:
+    if not fold.op:
+        return 0  # a plain copy
+    if fold.source_dtype == NUMBER:
+        op = "user" if isinstance(fold.op, UserOp) else fold.op
+        return machine_code.address_of("number_kernels", f"reduce_{op}")
+    return reduction_kernel(fold.op, fold.source_dtype, fold.target.dtype)

@@ -3,6 +3,7 @@
 import ctypes
 
 from hpccoll.engine.layout import struct
+from hpccoll.engine.number_layout import Number
 
 PREPARED = -1  # in place of a collective: the doorway's own barrier or plan
 RAISED = -1  # in place of a status: a Python exception is set
@@ -38,4 +39,5 @@ class Doorway(ctypes.Structure):
 
     status: int  # for the fallback, as is the visit
     visit: Visit
-    scalar: ctypes.c_int64 * 2  # type: ignore[valid-type]
+    scalar: ctypes.c_int64 * 2  # type: ignore[valid-type]  # in the caller's own type
+    number: Number  # the same, as it is reduced

@@ -3,20 +3,21 @@
 import contextlib
 import os
 import threading
+import traceback
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from mpi4py import MPI
 
 from hpccoll.config import CollectiveConfig
-from hpccoll.engine import scheduler, shutdown, signature
+from hpccoll.engine import scheduler, shutdown, signals, signature
 from hpccoll.engine.farewell import Farewell
 from hpccoll.engine.host import HostEngine
-from hpccoll.engine.host_call import Failed, HostCall
-from hpccoll.engine.layout import State, Status
+from hpccoll.engine.host_call import HostCall, failure
+from hpccoll.engine.layout import PATIENCE_NANOSECONDS, RESUME, State, Status
 from hpccoll.engine.links import connect
 from hpccoll.engine.node import Node
-from hpccoll.engine.operation import Job, only
+from hpccoll.engine.operation import Failed, Job, only
 from hpccoll.engine.post_office import PostOffice
 from hpccoll.engine.queues import COLLECTIVES, Queues, Ticket, broken_by
 from hpccoll.engine.reports import Purpose
@@ -27,6 +28,10 @@ from hpccoll.engine.trace import start_trace
 from hpccoll.engine.watch import Watch, warn
 from hpccoll.engine.work import Work
 from hpccoll.errors import GroupBrokenError
+
+
+class GroupInUseError(GroupBrokenError):
+    """Refuses a call that is made in the middle of another, which can still go on."""
 
 
 class Endpoint:
@@ -69,12 +74,17 @@ class Endpoint:
         if self.is_closed:
             raise ValueError("the group is closed")
         has_other_waiter = self.queues.waiting_thread not in (None, threading.get_ident())
-        if has_other_waiter or self._is_in_lean_entry():
-            raise GroupBrokenError(
-                f"the group is still in call {self.host.state.fingerprint.number}: "
-                "it was interrupted, or another thread is using it"
-            )
+        is_in_use = has_other_waiter or self.queues.is_interrupted
+        # A relay's next call is made by whoever finds it ready, on behalf of the waiter.
+        if (is_in_use and not scheduler.is_relaying()) or self._is_in_lean_entry():
+            raise self.in_use_error()
         scheduler.check_thread()
+
+    def in_use_error(self) -> GroupInUseError:
+        return GroupInUseError(
+            f"the group is still in call {self.host.state.fingerprint.number}: "
+            "a signal's handler has interrupted it, or another thread is using the group"
+        )
 
     def _has_sent_in(self, peer: int, number: int) -> bool:
         return self.host.mailboxes is not None and self.host.mailboxes.has_sent_in(peer, number)
@@ -86,11 +96,18 @@ class Endpoint:
         is_in_message = not entry.is_messaging and self.post_office.is_counter_busy()
         return is_in_message or self.host.state.state == State.RUNNING
 
+    @signals.deferred
     def run(self, job: Job, queue: Hashable = COLLECTIVES) -> Any:
         return self.queues.wait(self.queues.add(job, queue))
 
+    @signals.deferred
+    def run_together(self, *jobs: tuple[Job, Hashable]) -> Any:
+        """Run jobs, each on its queue. The first gives the result."""
+        return Work(self.queues, [self.queues.add(job, queue) for job, queue in jobs]).wait()
+
+    @signals.deferred
     def start(self, *jobs: tuple[Job, Hashable]) -> Work:
-        """Start jobs, each on its queue. The first gives the result."""
+        """Like `run_together`, without waiting."""
         tickets = [self.queues.add(job, queue) for job, queue in jobs]
         self.queues.get_going()
         return Work(self.queues, tickets)
@@ -123,8 +140,7 @@ class Endpoint:
         """Complete the point-to-point call that the lean entry has left with `status`."""
         if status != Status.WAITING:
             self.finish(status)
-        tickets = [self.queues.add(job, queue) for job, queue in jobs]
-        Work(self.queues, tickets).wait()
+        self.run_together(*jobs)
         self._in_flight.clear()
 
     def continue_later(self, status: int, result: Any) -> Work:
@@ -133,18 +149,41 @@ class Endpoint:
         return self.start((self._rest_of_call(status, result), COLLECTIVES))
 
     def _rest_of_call(self, status: int, result: Any) -> Job:
-        if status == Status.WAITING:
+        if status != Status.WAITING:
+            yield Failed(failure(self.host, status))
+        elif self.host.state.state != State.IDLE:  # see `advance_interrupted_call`
             yield HostCall(self.host, None, 0, 0, 0)
-        else:
-            yield Failed(self.host, status)
         self._in_flight.clear()
         return result
 
+    def advance_interrupted_call(self) -> None:
+        """A signal's handler can run before a call that the lean entry has begun is queued.
+
+        If the handler then waits in another group, its peers may first need that call to end.
+        """
+        if not (self._in_flight and self.queues.turn.acquire(blocking=False)):
+            return
+        try:
+            if self._is_in_lean_entry():
+                status = self._resume_lean_entry()
+                if status not in (Status.DONE, Status.WAITING):
+                    self.queues.fail(failure(self.host, status), is_reported=False)
+        finally:
+            self.queues.turn.release()
+
+    def _resume_lean_entry(self) -> int:
+        if self.host.state.state == State.RUNNING:
+            return self.host.run(RESUME, 0, 0, 0, PATIENCE_NANOSECONDS)
+        return self.post_office.advance_counter(PATIENCE_NANOSECONDS)
+
+    @signals.deferred
     def interrupt(self, error: BaseException) -> None:
         """Break the group if `error` struck between the lean entry and the rest of its call."""
-        if self._is_in_lean_entry() and scheduler.process.threads_inside == 0:
+        is_half_made = self._is_in_lean_entry() and scheduler.process.threads_inside == 0
+        if is_half_made and not _refuses_this_call(error):
             self.queues.fail(error, is_reported=True)
 
+    @signals.deferred
     def close(self) -> None:
         if self.is_closed or os.getpid() != self._pid:
             return
@@ -158,6 +197,7 @@ class Endpoint:
         if self._broken_by is not None and not self.queues.has_reported_failure:
             raise self.queues.to_report(self._broken_by)
 
+    @signals.deferred
     def abandon(self, exception: str | None = None, speaks_for_exit: bool = False) -> None:
         """Close without waiting. Safe in a finalizer, which runs when each rank pleases."""
         if self.is_closed or os.getpid() != self._pid or MPI.Is_finalized():
@@ -233,3 +273,10 @@ class Endpoint:
             self.host.mailboxes.withdraw_references()
             self.post_office.withdraw_arrays()
         self.side_channel.announce(error)
+
+
+def _refuses_this_call(error: BaseException) -> bool:
+    """If the refusal has come out of a signal's handler, it was of the handler's call."""
+    frames = traceback.walk_tb(error.__traceback__)
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+    return isinstance(error, GroupInUseError) and packages <= {"hpccoll", "contextlib"}

@@ -12,7 +12,7 @@ IN_EXCHANGE = 16  # added to a status that is of a call's exchange of counts, wi
 
 
 class Move(IntEnum):
-    MEASURE = 0  # check the arrays, and write their element counts to `lengths`
+    MEASURE = 0  # check the arrays, and write their element counts, then their addresses
     PACK = 1
     UNPACK = 2
 
@@ -132,7 +132,7 @@ class Bucket(ctypes.Structure):
 class BucketArguments(ctypes.Structure):
     bucket: int
     arrays: int
-    lengths: int
+    measures: int
 
 
 @struct
@@ -154,3 +154,9 @@ C_INT_MASK = 0xFFFFFFFF
 ARRAY_C_CONTIGUOUS = 0x1
 ARRAY_ALIGNED = 0x100
 ARRAY_WRITEABLE = 0x400
+
+
+def header_of(array: object) -> ctypes.Array[ctypes.c_char]:
+    """Return a live view of NumPy's own fields, which follow those that every object has."""
+    nbytes: int = ctypes.sizeof(ArrayHeader) - ArrayHeader.data.offset  # type: ignore[attr-defined]
+    return (ctypes.c_char * nbytes).from_address(id(array) + object.__basicsize__)

@@ -38,16 +38,6 @@ class HostCall(Operation):
         return self._host.awaited()
 
 
-class Failed(Operation):
-    """A call that the lean entry has already found to have failed."""
-
-    def __init__(self, host: HostEngine, status: int) -> None:
-        self._error = failure(host, status)
-
-    def advance(self, patience: float) -> bool:
-        raise self._error
-
-
 def failure(host: HostEngine, status: int) -> HpccollError:
     state = host.state
     if status == Status.MISMATCH:

@@ -33,6 +33,20 @@ class Operation:
 Job: TypeAlias = Generator[Operation, None, Any]
 
 
+class ResultError(Exception):
+    """The call has been made, so the ranks are in step, but this rank cannot take its result."""
+
+
+class Failed(Operation):
+    """What is already known to have failed."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def advance(self, patience: float) -> bool:
+        raise self._error
+
+
 def only(operation: Operation) -> Job:
     yield operation
 

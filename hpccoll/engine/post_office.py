@@ -74,6 +74,10 @@ class PostOffice:
         address = ctypes.addressof(transfer)
         return self._advance(address, address, nanoseconds)
 
+    def advance_counter(self, nanoseconds: int) -> int:
+        transfers = map(ctypes.addressof, (self.counter.outgoing, self.counter.incoming))
+        return int(_AdvanceFunction(self.counter.advance)(*transfers, nanoseconds))
+
     def open_counter(self) -> Callable[..., int]:
         """Return the lean entry's builtin. See `compiled/exchange.py` for its arguments."""
         self.counter.advance = machine_code.transfers_address()

@@ -9,14 +9,12 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from mpi4py import MPI
-
-from hpccoll.engine import scheduler
+from hpccoll.engine import scheduler, signals
 from hpccoll.engine.entry_layout import Entry
-from hpccoll.engine.operation import Job, Operation
+from hpccoll.engine.operation import Job, Operation, ResultError
 from hpccoll.engine.vigil import Vigil
 from hpccoll.engine.watch import Watch
-from hpccoll.errors import GroupBrokenError, HpccollError
+from hpccoll.errors import GroupBrokenError
 
 COLLECTIVES = "collectives"
 
@@ -42,16 +40,18 @@ class Queues:
         self,
         watch: Watch,
         entry: Entry,
-        wants_thread: bool,
+        is_prompt: bool,
         on_refusal: Callable[[], None],
         on_failure: Callable[[BaseException, list[Any]], None],
     ) -> None:
         """`on_failure` also gets the unfinished jobs, whose memory must never be freed."""
-        self.wants_thread = wants_thread
+        self.is_prompt = is_prompt
         self.has_reported_failure = False
         self._failure: BaseException | None = None
         self.waiting_thread: int | None = None
+        self.is_interrupted = False  # a signal's handler is running in the middle of a wait
         self.when_idle: Callable[[], None] | None = None
+        self._steps = 0  # grows whenever any call gets further
         self._on_the_clock: Hashable = None  # the queue whose wait can time out; None is all
         self._watch = watch
         self._entry = entry
@@ -86,23 +86,26 @@ class Queues:
 
     def get_going(self) -> None:
         """Post what can be posted, for a caller that will not wait yet."""
-        if self.wants_thread:
-            scheduler.wake_thread()
-        else:
+        if not self.is_prompt:
             self.advance(scheduler.AT_ONCE_SECONDS, is_waited_for=False)
+        scheduler.progress_thread.attend_to(self)
 
     def wait(self, ticket: Ticket) -> Any:
-        if not ticket.is_finished():
-            self._run_until(ticket.is_finished, block=True, on_the_clock=ticket.queue)
+        self.work_on(ticket, block=True)
         self._report(ticket)
         return ticket.result
 
     def test(self, ticket: Ticket) -> bool:
-        # Polling a standing receive is not waiting for it.
-        self._run_until(ticket.is_finished, block=False, on_the_clock=COLLECTIVES)
+        self.work_on(ticket, block=False)
         is_finished = ticket.is_finished()
         self._report(ticket)
         return is_finished
+
+    def work_on(self, ticket: Ticket, block: bool) -> None:
+        if not (block and ticket.is_finished()):
+            # Polling a standing receive is not waiting for it.
+            on_the_clock = ticket.queue if block else COLLECTIVES
+            self._run_until(ticket.is_finished, block, on_the_clock)
 
     def _report(self, ticket: Ticket) -> None:
         if ticket.error is not None:
@@ -118,22 +121,34 @@ class Queues:
     def wait_for_all(self) -> None:
         self._run_until(self.is_idle, block=True, on_the_clock=None)
 
+    @signals.deferred
     def _run_until(self, is_done: Callable[[], bool], block: bool, on_the_clock: Hashable) -> None:
         scheduler.check_thread()
-        self.waiting_thread = threading.get_ident()
-        self._on_the_clock = on_the_clock
+        outer_wait = self.waiting_thread, self._on_the_clock
+        self.waiting_thread, self._on_the_clock = threading.get_ident(), on_the_clock
         try:
             scheduler.run_until(is_done, self, block)
+            while block and not is_done():
+                self._run_signal_handlers()
+                scheduler.run_until(is_done, self, block)
         except BaseException as error:
             if not is_done():  # an interrupt leaves the call half made
                 self.fail(error, is_reported=True)
             raise
         finally:
-            self.waiting_thread = self._on_the_clock = None
+            self.waiting_thread, self._on_the_clock = outer_wait
 
-    def advance(self, patience: float, is_waited_for: bool) -> None:
+    def _run_signal_handlers(self) -> None:
+        was_interrupted, self.is_interrupted = self.is_interrupted, True
+        try:
+            signals.run_handlers()
+        finally:
+            self.is_interrupted = was_interrupted
+
+    def advance(self, patience: float, is_waited_for: bool) -> bool:
         if not self.turn.acquire(timeout=scheduler.BACKGROUND_PAUSE_SECONDS):
-            return
+            return False
+        steps = self._steps
         try:
             queues = list(self._queues.items())
             share = patience if len(queues) == 1 else scheduler.AT_ONCE_SECONDS
@@ -141,30 +156,30 @@ class Queues:
                 while queue and self._advance_ticket(queue[0], name, share, is_waited_for):
                     if self._remove_head(name, queue) or is_waited_for:
                         break  # the waiter may want this very call, and not the next
-        except BaseException as error:
-            # What a signal handler raises belongs to the wait that it struck, in whichever group.
-            is_ours = isinstance(error, HpccollError | MPI.Exception)
-            must_raise = not is_ours and threading.current_thread() is threading.main_thread()
-            self.fail(error, is_reported=must_raise and is_waited_for)
-            if must_raise:
-                raise
+        except Exception as error:
+            self.fail(error, is_reported=False)
         finally:
             self.turn.release()
         if self.when_idle is not None and self.is_idle():
             when_idle, self.when_idle = self.when_idle, None
             when_idle()
+        return self._steps != steps
 
     def _advance_ticket(
         self, ticket: Ticket, name: Hashable, patience: float, is_waited_for: bool
     ) -> bool:
         while not ticket.is_finished():
-            vigil = ticket.vigil  # a signal handler may finish the ticket at any moment
+            vigil = ticket.vigil  # a finalizer may finish the ticket at any moment
             if vigil is None:
                 operation = self._next_operation(ticket, name)
                 ticket.vigil = None if operation is None else Vigil(operation)
-            elif vigil.operation.advance(patience):
+                self._steps += 1
+                continue
+            progress = vigil.operation.progress()
+            if vigil.operation.advance(patience):
                 ticket.vigil = None
             elif not ticket.is_finished():
+                self._steps += vigil.operation.progress() != progress
                 if vigil.is_due(is_waited_for and self._on_the_clock in (name, None)):
                     self._watch.look(vigil)
                 return False
@@ -179,7 +194,8 @@ class Queues:
         except Exception as error:
             if name != COLLECTIVES:
                 raise  # half a message may have been taken
-            self._on_refusal()
+            if not isinstance(error, ResultError):
+                self._on_refusal()
             ticket.finish(error=error)
         return None
 
@@ -197,6 +213,7 @@ class Queues:
                 scheduler.remove(self)
             return True
 
+    @signals.deferred
     def drop_unmatched(self) -> None:
         """Give up the receives that no message has come for."""
         with self.turn:
@@ -206,6 +223,7 @@ class Queues:
                     queue[0].finish()
                     self._remove_head(name, queue)
 
+    @signals.deferred
     def fail(self, error: BaseException, is_reported: bool) -> None:
         """Break the group. The calls under way get `error`, and those behind them its echo."""
         with self.turn, self._queues_lock:

@@ -4,15 +4,13 @@ They advance as single calls do: in any wait or `done()`, in the progress thread
 ranks may wait for them and for other calls in different orders.
 """
 
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Generator
 from typing import Any, TypeAlias
 
-from hpccoll.engine import scheduler
+from hpccoll.engine import scheduler, signals
 from hpccoll.engine.work import Work
-from hpccoll.errors import HpccollError
 
 Legs: TypeAlias = Generator[Work, Any, Any]  # yields each Work, and is sent that Work's result
 
@@ -40,19 +38,18 @@ class RelayedWork(Work):
     def _can_step(self) -> bool:
         return self._awaited is None or all(each.is_finished() for each in self._awaited._tickets)
 
+    @signals.deferred_to_end
     def _step(self) -> None:
-        """Wait for the present leg, and start the next."""
+        """Take the result of the present leg, and start the next."""
         assert self._legs is not None
         try:
             self._awaited = self._legs.send(None if self._awaited is None else self._awaited.wait())
         except StopIteration as end:
             self._result = end.value
             self._legs = self._awaited = None
-        except BaseException as error:
+        except Exception as error:
             self._error = error
             self._legs = self._awaited = None
-            if not isinstance(error, Exception):  # an interrupt belongs to the wait that it struck
-                raise
 
 
 class Relay:
@@ -61,49 +58,50 @@ class Relay:
     When a leg starts depends on timing, so nothing else may use a group on which later legs start.
     """
 
-    def __init__(self, wants_thread: bool = False) -> None:
-        self.wants_thread = wants_thread
+    def __init__(self, is_prompt: bool = False) -> None:
+        self.is_prompt = is_prompt
         self._calls: deque[RelayedWork] = deque()
         self._turn = threading.Lock()  # not reentrant: a leg's own wait comes back to `advance`
         self._calls_lock = threading.Lock()
 
+    @signals.deferred
     def start(self, legs: Legs) -> Work:
         call = RelayedWork(self, legs)
         with self._calls_lock:
             self._calls.append(call)
             scheduler.add(self)
-        if self.wants_thread:
-            scheduler.wake_thread()
-        else:
+        if not self.is_prompt:
             self._take_ready_steps()
+        scheduler.progress_thread.attend_to(self)
         return call
 
+    @signals.deferred
     def run_through(self, call: RelayedWork) -> None:
-        if call._legs is not None:
-            with self._turn:
-                while call._legs is not None:
-                    self._step()
+        while call._legs is not None:
+            self._work_on_present_leg(block=True)
 
+    @signals.deferred
     def poll(self) -> None:
+        self._work_on_present_leg(block=False)
+
+    def _work_on_present_leg(self, block: bool) -> None:
         scheduler.check_thread()
         with self._turn:
             awaited = self._calls[0]._awaited if self._calls else None
-            if awaited is None:
-                scheduler.run_until(lambda: True, None, block=False)
-            else:
-                # Unlike the scheduler's turns, this can time out. A step reports the error.
-                with contextlib.suppress(HpccollError, TypeError, ValueError):
-                    awaited.done()
+        if awaited is None:
+            scheduler.run_until(lambda: True, None, block=False)
+        else:
+            awaited._advance(block)  # unlike the scheduler's turns, this can time out
         self._take_ready_steps()
 
-    def advance(self, patience: float, is_waited_for: bool) -> None:
+    def advance(self, patience: float, is_waited_for: bool) -> bool:
         # Below MPI_THREAD_MULTIPLE a call is refused while a wait is under way. That wait is this
         # thread's own, and stands still until the steps are taken.
         own_waits = scheduler.process.threads_inside if scheduler.process.is_exclusive else 0
         if own_waits:
             scheduler.process.threads_inside = 0
         try:
-            self._take_ready_steps()
+            return self._take_ready_steps()
         finally:
             if own_waits:
                 scheduler.process.threads_inside = own_waits
@@ -111,20 +109,26 @@ class Relay:
     def drop_unmatched(self) -> None:
         """Collectives are never given up."""
 
-    def _take_ready_steps(self) -> None:
+    def _take_ready_steps(self) -> bool:
+        """Return whether there were any."""
         if not self._turn.acquire(blocking=False):
-            return
+            return False
+        has_stepped = False
         try:
             while self._calls and self._calls[0]._can_step():
                 self._step()
+                has_stepped = True
         finally:
             self._turn.release()
+        return has_stepped
 
     def _step(self) -> None:
         call = self._calls[0]
+        scheduler.relaying_threads.append(threading.get_ident())
         try:
             call._step()
         finally:
+            scheduler.relaying_threads.remove(threading.get_ident())
             if call._legs is None:
                 with self._calls_lock:
                     self._calls.popleft()

@@ -4,15 +4,16 @@ Two ranks may wait for calls on different groups in different orders, so no wait
 own call alone.
 """
 
+import contextlib
 import os
 import threading
 import time
 from collections.abc import Callable
-from functools import cache
 from typing import Protocol
 
 from mpi4py import MPI
 
+from hpccoll.engine import signals
 from hpccoll.engine.entry_layout import Process
 from hpccoll.engine.layout import BRIEF_NANOSECONDS, PATIENCE_NANOSECONDS
 
@@ -23,6 +24,9 @@ AT_ONCE_SECONDS = 1e-6  # one try, where several things are under way
 # Long against the wait for the GIL between turns, and short enough to hand over to a waiter.
 BACKGROUND_SECONDS = 0.005
 BACKGROUND_PAUSE_SECONDS = 0.001
+# How often the progress thread looks for work that nobody waits for, unless it is to be prompt.
+LOOK_EVERY_SECONDS = 0.02
+IDLE_LOOKS = 50  # after which it ends
 UNMATCHED_SECONDS_AT_EXIT = 2.0
 
 process = Process(patience=PATIENCE_NANOSECONDS)
@@ -31,9 +35,10 @@ process = Process(patience=PATIENCE_NANOSECONDS)
 class Busy(Protocol):
     """A group with unfinished work."""
 
-    wants_thread: bool
+    is_prompt: bool  # the progress thread polls it without pause
 
-    def advance(self, patience: float, is_waited_for: bool) -> None: ...
+    def advance(self, patience: float, is_waited_for: bool) -> bool:
+        """Return whether it got any further."""
 
     def drop_unmatched(self) -> None: ...
 
@@ -41,7 +46,11 @@ class Busy(Protocol):
 _busy: dict[Busy, None] = {}
 # A GPU is current per thread, so the progress thread has to be told of the program's.
 prepare_thread: Callable[[], None] | None = None
-_has_background_work = threading.Event()
+relaying_threads: list[int] = []  # see `relay.py`
+
+
+def is_relaying() -> bool:
+    return threading.get_ident() in relaying_threads
 
 
 def allows_threads() -> bool:
@@ -80,6 +89,7 @@ def check_thread() -> None:
 
 
 def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> None:
+    """If it blocks, it returns early when a signal's handler is due."""
     process.threads_inside += 1
     try:
         while not (block and is_done()):
@@ -89,7 +99,7 @@ def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> 
                 group.advance(patience, is_waited_for=waiter in (group, None))
             if not is_done():
                 os.sched_yield()
-            if not block:
+            if not block or signals.are_due():
                 return
     finally:
         process.threads_inside -= 1
@@ -106,33 +116,85 @@ def finish_all(on_turn: Callable[[], None]) -> None:
                 group.drop_unmatched()
         return not _busy
 
-    run_until(is_done, None, block=True)
+    while not is_done():
+        run_until(is_done, None, block=False)
 
 
 def forget_all() -> None:
     _busy.clear()
 
 
-def wake_thread() -> None:
-    _start_thread(os.getpid())
-    _has_background_work.set()
+class ProgressThread:
+    """Finishes work that nobody waits for. It exists only while there has lately been some.
 
+    Unless a group wants it prompt, it is never woken, so a call that is soon waited for costs
+    nothing more. It then polls only while the work gets further.
+    """
 
-@cache
-def _start_thread(_pid: int) -> None:
-    threading.Thread(target=_work_in_background, name="hpccoll-progress", daemon=True).start()
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._is_stopped = False
+        self._lock = threading.RLock()
+        self._wake_up = threading.Event()
+        self._prepared_by: Callable[[], None] | None = None
 
+    def attend_to(self, group: Busy) -> None:
+        """Call it after `add`, for work that may be left unattended."""
+        with self._lock:
+            if self._thread is None and _busy and not (process.is_exclusive or self._is_stopped):
+                self._start()
+        if group.is_prompt:
+            self._wake_up.set()
 
-def _work_in_background() -> None:
-    prepared_by = None
-    while _has_background_work.wait():
-        _has_background_work.clear()
-        while groups := [group for group in list(_busy) if group.wants_thread]:
+    def stop(self) -> None:
+        """No thread may be inside MPI when that is finalized."""
+        with self._lock:
+            thread, self._is_stopped = self._thread, True
+        self._wake_up.set()
+        if thread is not None and thread.ident != threading.get_ident():
+            thread.join()
+
+    def _start(self) -> None:
+        self._prepared_by = None
+        thread = threading.Thread(target=self._run, name="hpccoll-progress", daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python is exiting, which finishes the work too
+            thread.start()
+            self._thread = thread
+
+    def _run(self) -> None:
+        idle_looks = 0
+        while not self._is_stopped:
+            self._wake_up.wait(LOOK_EVERY_SECONDS)
+            self._wake_up.clear()
+            with self._lock:
+                idle_looks = 0 if _busy else idle_looks + 1
+                if idle_looks == IDLE_LOOKS:
+                    self._thread = None
+                    return
+            self._work()
+
+    def _work(self) -> None:
+        # After any progress it outlasts a peer's pause, so that the two come to work together.
+        eager_until = 0.0
+        while not self._is_stopped and (groups := list(_busy)):
+            is_prompt = any(group.is_prompt for group in groups)
             if process.threads_inside > 0:  # a waiter does the work, and needs the core
+                if not is_prompt:
+                    return
                 time.sleep(BACKGROUND_PAUSE_SECONDS)
                 continue
-            if prepare_thread is not None and prepare_thread is not prepared_by:
-                prepared_by = prepare_thread
-                prepared_by()
-            for group in groups:
-                group.advance(BACKGROUND_SECONDS / len(groups), is_waited_for=False)
+            is_eager = is_prompt or time.monotonic() < eager_until
+            if self._advance(groups, BACKGROUND_SECONDS if is_eager else BRIEF_SECONDS):
+                eager_until = time.monotonic() + 2 * LOOK_EVERY_SECONDS
+            elif not is_eager:
+                return
+
+    def _advance(self, groups: list[Busy], seconds: float) -> bool:
+        if prepare_thread is not None and prepare_thread is not self._prepared_by:
+            self._prepared_by = prepare_thread
+            prepare_thread()
+        outcomes = [group.advance(seconds / len(groups), is_waited_for=False) for group in groups]
+        return any(outcomes)
+
+
+progress_thread = ProgressThread()

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 from mpi4py import MPI
 
+from hpccoll.arrays.adapt import note_write
 from hpccoll.arrays.buffer import Buffer, dense_strides, host_buffer
 from hpccoll.arrays.dtypes import DType, native
 from hpccoll.engine.cuda.gpu import Gpu
@@ -56,6 +57,8 @@ class Stage:
     def run(self, x: Buffer | None, out: Buffer | None, body: Body, is_elementwise: bool) -> Job:
         """Run `body` on plain buffers. Unless it is elementwise, it cannot work in place."""
         yield from self.ready()
+        if out is not None:
+            note_write(out.array)
         source, target = x, out
         if x is not None:
             would_overwrite = not is_elementwise and out is not None and x.shares_memory(out)

@@ -27,6 +27,11 @@ class Work:
         """Advance all unfinished work without blocking. If the call has failed, raise its error."""
         return all(self._queues.test(ticket) for ticket in self._tickets)
 
+    def _advance(self, block: bool) -> None:
+        """Like `wait` or `done`, but leave the call's error to be raised by those."""
+        for ticket in self._tickets:
+            self._queues.work_on(ticket, block)
+
     def __await__(self) -> Generator[None, None, Any]:
         while not self.done():
             yield  # asyncio runs its other tasks, and comes straight back

@@ -59,6 +59,11 @@ class Call:
         self.buffers = buffers
         self.result = result
 
+    @property
+    def targets(self) -> Sequence[Buffer | None]:
+        """The buffers that it writes."""
+        return self.buffers
+
     def job(self) -> Job:
         """Make it when the user makes the call: it notes what is queued on their GPU streams."""
         raise NotImplementedError
@@ -74,7 +79,7 @@ class Call:
     def look_again(self) -> None:
         """Find out which streams are current now."""
         self.buffers = [
-            describe(buffer.owner, "x") if buffer and buffer.on_device else buffer
+            describe(buffer.array, "x") if buffer and buffer.on_device else buffer
             for buffer in self.buffers
         ]
 
@@ -100,6 +105,10 @@ class EngineCall(Call):
         self.on_start: Callable[[], None] | None = None
         self._endpoint = endpoint
         self._extent = extent
+
+    @property
+    def targets(self) -> Sequence[Buffer | None]:
+        return self.buffers[1:]
 
     def job(self) -> Job:
         stage = Stage(self._endpoint.comm, self.buffers)

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from hpccoll.arrays import scalars
-from hpccoll.arrays.adapt import describe
-from hpccoll.engine import scheduler
+from hpccoll.arrays.adapt import describe, note_write
+from hpccoll.arrays.scalars import SCALAR_TYPES, box
+from hpccoll.engine import scheduler, signals
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.layout import Status
 from hpccoll.engine.queues import COLLECTIVES
 from hpccoll.group.call import Call, Launcher, Resolution, job_of
+from hpccoll.group.elementwise import is_written
+from hpccoll.group.numbers import KINDS, is_number
 from hpccoll.group.recipes import Recipes
 
 DECLINED = Status.DECLINED.value
@@ -21,9 +23,11 @@ class Dispatcher:
     def __init__(self, endpoint: Endpoint, recipes: Recipes) -> None:
         self._endpoint = endpoint
         self._recipes = recipes
+        self._run_number = recipes.numbers.run
         self._enter = endpoint.shortcuts.enter
         self._launch = endpoint.shortcuts.launch
 
+    @signals.deferred
     def submit(
         self, recipe: Callable[..., Resolution], *args: Any, async_op: bool, **kwargs: Any
     ) -> Any:
@@ -32,6 +36,7 @@ class Dispatcher:
             job = job_of(recipe(*args, **kwargs))
         return self._endpoint.start((job, COLLECTIVES)) if async_op else self._endpoint.run(job)
 
+    @signals.deferred
     def learn(self, recipe: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
         """Run a call whose lengths are known on the general path, and return it for repeating."""
         with self._endpoint.refusing_on_error():
@@ -66,33 +71,43 @@ class Dispatcher:
         except BaseException as error:
             self._endpoint.interrupt(error)
             raise
-        prepare = self._recipes.elementwise.prepare
+        prepare = self._recipes.on_elements
         return self.submit(prepare, collective, x, out, op, root, algorithm, async_op=True)
 
     def complete(
         self, status: int, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
     ) -> Any:
         """Take over an elementwise call from the lean entry, and return where its result is."""
-        if status == DECLINED and out is None and (view := numpy_view(x)) is not None:
+        if status == DECLINED and type(x) in KINDS:
+            return self._run_number(collective, x, out, op, root, algorithm)
+        may_be_viewed = status == DECLINED and out is None and not is_number(x)
+        if may_be_viewed and (view := self.numpy_view(x, "x")) is not None:
+            if is_written(collective, is_root=root == self._endpoint.host.rank):
+                note_write(x)
             status = self._enter(collective, view, None, op, root, algorithm)
             if not status or self.has_finished(status):
-                return scalars.unbox(view, x) if isinstance(x, scalars.SCALAR_TYPES) else x
+                return view[()] if isinstance(x, np.generic) else x
         if status == DECLINED:
-            prepare = self._recipes.elementwise.prepare
+            prepare = self._recipes.on_elements
             return self.submit(prepare, collective, x, out, op, root, algorithm, async_op=False)
         if status:
             self._endpoint.finish(status)
         return x if out is None else out
 
+    def numpy_view(self, x: Any, name: str) -> Any:
+        """Like the function, for a collective: a refused call takes its number."""
+        try:
+            return numpy_view(x, name)
+        except (TypeError, ValueError):
+            with self._endpoint.refusing_on_error():
+                raise
 
-def numpy_view(x: Any) -> Any:
+
+def numpy_view(x: Any, name: str) -> Any:
     """Return a scalar or another library's host array in the form that the lean entry takes."""
-    try:
-        if isinstance(x, scalars.SCALAR_TYPES):
-            return scalars.box(x)
-        if type(x) is np.ndarray or hasattr(x, "__cuda_array_interface__"):
-            return None
-        buffer = describe(x, "x")
-    except Exception:  # the general path raises it again, and gives the call its number
+    if isinstance(x, SCALAR_TYPES):
+        return box(x, name)
+    if type(x) is np.ndarray:
         return None
+    buffer = describe(x, name)
     return None if buffer.on_device else buffer.owner

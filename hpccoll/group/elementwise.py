@@ -1,5 +1,6 @@
 """Checks the collectives whose result has the shape of their input."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,20 +29,22 @@ class Elementwise:
     def prepare(
         self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
     ) -> Call:
+        """`x` is an array, or a NumPy scalar that `Numbers` does not take."""
         array = scalars.as_array(x)
         source = describe(array, "x")
         request = check_request(collective, source, op, root, algorithm, self._size)
         is_root = self._rank == request.root
         has_result = collective != "reduce" or is_root
-        is_written = not is_root if collective == "broadcast" else has_result
         # A scalar's result has a box of its own, so that a plan starts from `x` in every run.
         box = array.copy() if array is not x and out is None else None
-        target = _check_target(source, out if box is None else box) if is_written else None
+        target = None
+        if is_written(collective, is_root):
+            target = _check_target(source, out if box is None else box)
 
         def result() -> Any:
             if not has_result or out is not None:
                 return out if has_result else None
-            return x if box is None else scalars.unbox(box, x)
+            return x if box is None else box[()]
 
         call = self.call(request, source, target)
         call.result = result
@@ -52,6 +55,14 @@ class Elementwise:
         if not source.on_device and source.is_plain and dtypes.travels_as_is(source.dtype):
             arguments = Arguments(collective, op, algorithm, source.owner.dtype)
             call.on_start = lambda: self._add_shortcut(arguments, request, source.size, call)
+        return call
+
+    def on_record(self, request: Request, record: Any, op: Any, algorithm: Any) -> Call:
+        """Work in place on an array of hpccoll's own. `op` and `algorithm` are as given."""
+        buffer = host_buffer(record)
+        call = self.call(request, buffer, buffer)
+        arguments = Arguments(request.collective, op, algorithm, record.dtype)
+        call.on_start = lambda: self._add_shortcut(arguments, request, buffer.size, call)
         return call
 
     def call(self, request: Request, x: Buffer, out: Buffer | None, detail: int = 0) -> EngineCall:
@@ -68,6 +79,10 @@ class Elementwise:
         units = request.dtype.itemsize // call.program.task.dtype.itemsize
         counts = self._planner.counts_like(request, count)
         self._endpoint.shortcuts.add(arguments, request.root, counts, units, call.program)
+
+
+def is_written(collective: str, is_root: bool) -> bool:
+    return not is_root if collective == "broadcast" else is_root or collective != "reduce"
 
 
 def _check_target(source: Buffer, out: Any) -> Buffer:
@@ -88,6 +103,10 @@ class _FirstOfScan(Call):
         self._endpoint = endpoint
         self._scan = scan
         self._identity = identity
+
+    @property
+    def targets(self) -> Sequence[Buffer | None]:
+        return self.buffers[1:]
 
     def job(self) -> Job:
         stage = Stage(self._endpoint.comm, self.buffers)

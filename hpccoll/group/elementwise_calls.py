@@ -31,7 +31,7 @@ class ElementwiseCalls(CallFamily):
         """Combine every rank's `x` with `op`, and give all ranks the same bits.
 
         The result goes to `x`, or to `out` with `x` untouched, and is returned. A scalar gives a
-        scalar of the same type. With `reproducible`, rounding depends only on the group's size.
+        scalar. With `reproducible`, rounding depends only on the group's size.
         """
         choice = fix_order(algorithm) if reproducible else algorithm
         if async_op:

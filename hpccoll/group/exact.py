@@ -8,11 +8,12 @@ import numpy as np
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, host_buffer
+from hpccoll.engine import signals
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.operation import Job
 from hpccoll.group import exact_on_gpu
 from hpccoll.group.call import Launcher
-from hpccoll.group.dispatch import Dispatcher, numpy_view
+from hpccoll.group.dispatch import Dispatcher
 from hpccoll.group.elementwise import Elementwise
 from hpccoll.group.memo import Memo
 from hpccoll.group.request import Request
@@ -31,7 +32,8 @@ class ExactTotal:
     ) -> None:
         endpoint.check_usable()  # planning reads what a closed group has released
         self._endpoint = endpoint
-        self._launch = dispatcher.launch
+        self._launch, self._view = dispatcher.launch, dispatcher.numpy_view
+        self._is_in_use = False
         self._names = OPERANDS_OF_CALL[call]
         self._factors = len(self._names)
         self._accumulator = Accumulator(self._factors)
@@ -42,10 +44,19 @@ class ExactTotal:
         self._known: Memo[Hashable, Terms] = Memo()
 
     def run(self, x: Any, y: Any) -> float:
+        if self._is_in_use:  # there is one tally, and a signal's handler may come at any moment
+            raise self._endpoint.in_use_error()
+        try:
+            self._is_in_use = True
+            return self._run(x, y)
+        finally:
+            self._is_in_use = False
+
+    def _run(self, x: Any, y: Any) -> float:
         accumulator, endpoint = self._accumulator, self._endpoint
         words = accumulator.tally
-        x_view = x if type(x) is np.ndarray else _view(x)
-        y_view = x_view if y is x else y if type(y) is np.ndarray else _view(y)
+        x_view = x if type(x) is np.ndarray else self._view(x, "x")
+        y_view = x_view if y is x else y if type(y) is np.ndarray else self._view(y, "y")
         # An unfinished call may yet write these arrays, so then this one queues behind it.
         is_lean = x_view is not None and y_view is not None and endpoint.queues.is_idle()
         if is_lean and (terms := self._known.get(_layout(x_view, y_view))):
@@ -56,14 +67,19 @@ class ExactTotal:
                 endpoint.check_usable()
                 endpoint.run(self._all_reduce.job())
         else:
-            with endpoint.refusing_on_error():
-                job = self._job(self._check(x, y))
-            endpoint.run(job)
-            self._launcher = self._launcher or self._all_reduce.launcher()
+            self._run_in_queue(x, y)
         return tally.rounded(words, self._factors)
 
+    @signals.deferred
+    def _run_in_queue(self, x: Any, y: Any) -> None:
+        with self._endpoint.refusing_on_error():
+            job = self._job(self._check(x, y))
+        self._endpoint.run(job)
+        self._launcher = self._launcher or self._all_reduce.launcher()
+
     def _check(self, *arrays: Any) -> list[Buffer]:
-        operands = [_describe(*named) for named in zip(arrays, self._names, strict=False)]
+        named = zip(arrays, self._names, strict=False)
+        operands = [describe(scalars.as_array(array, name), name) for array, name in named]
         x, y = operands[0], operands[-1]
         if x.shape != y.shape:
             raise ValueError(f"x has shape {x.shape} and y has {y.shape}, but they must be equal")
@@ -96,22 +112,8 @@ class ExactTotal:
         yield from ()
 
 
-def _view(array: Any) -> Any:
-    return None if isinstance(array, np.ma.MaskedArray) else numpy_view(array)
-
-
 def _layout(x: Any, y: Any) -> Hashable:
     return x.shape, x.strides, x.dtype, y.shape, y.strides, y.dtype
-
-
-def _describe(array: Any, name: str) -> Buffer:
-    if isinstance(array, np.ma.MaskedArray):
-        raise TypeError(f"{name} has a mask, which would be ignored: pass {name}.filled(0)")
-    try:
-        boxed = scalars.as_array(array)
-    except ValueError:
-        raise ValueError(f"{name} is {array}, which does not fit in int64") from None
-    return describe(boxed, name)
 
 
 def _format(operand: Buffer, name: str) -> Format:

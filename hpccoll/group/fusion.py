@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hpccoll.arrays.adapt import describe
-from hpccoll.arrays.buffer import Buffer, check_writable, host_buffer
+from hpccoll.arrays.adapt import describe, note_write
+from hpccoll.arrays.buffer import Buffer, check_writable, host_buffer, without_repeats
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.extent import detail_of
 from hpccoll.engine.layout import BUCKET_BYTES
@@ -42,23 +42,26 @@ class FusedCall(Call):
             check_writable(buffer, f"arrays[{index}]")
         if len({buffer.on_device for buffer in buffers}) > 1:
             raise TypeError("arrays must all be host arrays, or all be device arrays")
+        self._distinct = distinct = without_repeats(buffers)
         super().__init__(buffers, lambda: listed)
         self._endpoint = endpoint
         self._elementwise = elementwise
         size = endpoint.comm.size
-        self._requests = [check_bucket(buffer, op, algorithm, size) for buffer in buffers]
-        self._buckets = list(fill_buckets(buffers, self._requests))
+        self._requests = [check_bucket(buffer, op, algorithm, size) for buffer in distinct]
+        self._buckets = list(fill_buckets(distinct, self._requests))
 
     def job(self) -> Job:
         return self._run(Stage(self._endpoint.comm, self.buffers))
 
     def fingerprint(self) -> int:
-        sizes = [buffer.size for buffer in self.buffers if buffer]
+        sizes = [buffer.size for buffer in self._distinct]
         return detail_of(sizes, [(request.dtype.name, request.op) for request in self._requests])
 
     def _run(self, stage: Stage) -> Job:
         yield from stage.ready()
-        buffers = [buffer for buffer in self.buffers if buffer]
+        buffers = self._distinct
+        for given in filter(None, self.buffers):
+            note_write(given.array)
         if not buffers:  # the call still has to be checked against the other ranks'
             nothing = host_buffer(np.empty(0, np.uint8))
             yield from self._elementwise.call(meeting("all_reduce_many"), nothing, nothing).job()

@@ -11,6 +11,7 @@ from typing import Any
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, check_writable
 from hpccoll.arrays.dtypes import native, travels_as_is
+from hpccoll.engine import signals
 from hpccoll.engine.staging import Stage
 from hpccoll.engine.trays import Trays, share_trays
 from hpccoll.group.halo_calls import Border, CompiledHalo, StagedHalo
@@ -20,6 +21,7 @@ from hpccoll.group.plan import Plan
 from hpccoll.group.process_group import ProcessGroup
 
 
+@signals.deferred
 def plan_halo(
     group: ProcessGroup, mesh: Shape, u: Any, width: object, periodic: object, corners: object
 ) -> Plan:
@@ -88,6 +90,8 @@ class _CompiledHaloPlan(Plan):
     _call: CompiledHalo
 
     def run(self) -> Any:
+        if not self._claim_arrays():
+            return super().run()  # which refuses it
         self._call.run()
         return self._call.result()
 

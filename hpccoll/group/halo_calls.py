@@ -7,9 +7,10 @@ import numpy as np
 
 from hpccoll.arrays.buffer import Buffer, dense_strides, host_buffer
 from hpccoll.arrays.dtypes import BYTE, native
-from hpccoll.engine import signature
+from hpccoll.engine import signals, signature
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.extent import detail_of
+from hpccoll.engine.layout import State
 from hpccoll.engine.neighbours import NeighbourCall, Swap
 from hpccoll.engine.operation import Job
 from hpccoll.engine.scratch import round_up
@@ -20,6 +21,7 @@ from hpccoll.group.call import Call
 
 SIGNATURE = signature.encode("halo")
 ALIGNMENT = 16  # of each piece in a message, which suits every dtype
+IDLE, RUNNING = State.IDLE.value, State.RUNNING.value
 
 Pairs = list[tuple[Buffer, Buffer]]  # each is a target and its source
 
@@ -117,16 +119,23 @@ class CompiledHalo(_HaloCall):
         if self._swaps or not endpoint.queues.is_idle():
             endpoint.run(self.job(stays=True))
             return
+        engine = endpoint.host.state
         try:
             self._take_number()
+            engine.state = RUNNING  # so that a signal's handler cannot slip a call in
             if self._service.try_unqueued():
                 endpoint.host.end_elsewhere()
+                engine.state = IDLE
                 return
-            rest = endpoint.queues.add(self._rest_of_job(is_served=False))
+            self._finish_in_queue()
         except BaseException as error:
-            endpoint.queues.fail(error, is_reported=True)  # the call is half made
+            endpoint.interrupt(error)
             raise
-        endpoint.queues.wait(rest)
+
+    @signals.deferred
+    def _finish_in_queue(self) -> None:
+        self.endpoint.host.state.state = IDLE
+        self.endpoint.run(self._rest_of_job(is_served=False))
 
 
 def _copies_in_turn(

@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from hpccoll.engine import signals
 from hpccoll.engine.endpoint import Endpoint
-from hpccoll.engine.layout import State
 from hpccoll.group.call import Launcher
 from hpccoll.group.counts import check_counts, divide_rows
 from hpccoll.group.dispatch import Dispatcher
 from hpccoll.group.memo import Memo
 from hpccoll.group.recipes import Recipes
 from hpccoll.group.rows import COUNT_DTYPE
-
-RUNNING = State.RUNNING.value
 
 
 class CountExchange:
@@ -39,7 +37,7 @@ class CountExchange:
 
 class LeanAllToAll:
     def __init__(self, endpoint: Endpoint, recipes: Recipes, dispatcher: Dispatcher) -> None:
-        self._engine = endpoint.host.state
+        self._endpoint = endpoint
         self._rank = endpoint.host.rank
         self._size = endpoint.host.size
         self._recipe = recipes.all_to_all
@@ -47,8 +45,10 @@ class LeanAllToAll:
         self._exchange = CountExchange(self._size, recipes, dispatcher)
         self._launchers: Memo[Hashable, Launcher] = Memo()
 
+    @signals.deferred
     def run(self, x: Any, send_counts: Any, recv_counts: Any, out: Any) -> tuple[Any, list[int]]:
         """Return the result, and the counts received."""
+        self._endpoint.check_usable()  # or the counts of a call under way could be overwritten
         try:
             sent = divide_rows("send_counts", send_counts, len(x), self._size)
             if recv_counts is not None:
@@ -63,7 +63,7 @@ class LeanAllToAll:
         row_shape = x.shape[1:]
         launcher = self._launchers.get((x.dtype, row_shape))
         is_consistent = sent[self._rank] == received[self._rank]
-        if launcher and is_consistent and self._engine.state != RUNNING:
+        if launcher and is_consistent:
             try:
                 result = np.empty((sum(received), *row_shape), x.dtype) if out is None else out
             except (MemoryError, ValueError):

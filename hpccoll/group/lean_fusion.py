@@ -12,6 +12,7 @@ import numpy as np
 
 from hpccoll.arrays.buffer import host_buffer
 from hpccoll.arrays.dtypes import REDUCIBLE, DType
+from hpccoll.engine import signals
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.entry_layout import Bucket, Move
 from hpccoll.engine.layout import BUCKET_BYTES
@@ -49,7 +50,9 @@ class LeanFusion:
         self._bucket = Bucket(address=self._memory.ctypes.data)
         self._bucket_address = ctypes.addressof(self._bucket)
         self._parts: Memo[Hashable, list[_Part]] = Memo()
+        self._last_apart: object = None
 
+    @signals.deferred
     def run(self, arrays: list[Any], op: str, algorithm: Any) -> bool:
         """Return False, having done nothing, if this is not that case."""
         if not arrays or type(arrays[0]) is not np.ndarray or arrays[0].dtype not in REDUCIBLE:
@@ -58,9 +61,10 @@ class LeanFusion:
             return False
         self._endpoint.check_usable()  # or the bucket may be gone
         dtype = arrays[0].dtype
-        lengths = np.empty(len(arrays), np.int64)
+        measures = np.empty((2, len(arrays)), np.int64)
+        lengths = measures[0]
         self._bucket.dtype, self._bucket.itemsize = id(dtype), dtype.itemsize
-        if self._move(MEASURE, arrays, lengths):
+        if self._move(MEASURE, arrays, measures) or self._overlap(measures, dtype):
             return False
 
         key = (dtype, op, algorithm, lengths.tobytes())
@@ -78,6 +82,16 @@ class LeanFusion:
                 self._move(UNPACK, members, None)
         return True
 
+    def _overlap(self, measures: Any, dtype: DType) -> bool:
+        """The arrays are mostly those of the call before, and then need no sorting."""
+        if (seen := (measures.tobytes(), dtype.itemsize)) == self._last_apart:
+            return False
+        lengths, starts = measures[:, measures[1].argsort()]
+        if (starts[:-1] + lengths[:-1] * dtype.itemsize > starts[1:]).any():
+            return True
+        self._last_apart = seen
+        return False
+
     def _cut(self, lengths: Any, dtype: DType) -> list[_Part]:
         parts = []
         for start, stop, elements in bucket_bounds(lengths, BUCKET_BYTES // dtype.itemsize):
@@ -87,9 +101,9 @@ class LeanFusion:
             parts.append(_Part(slice(start, stop), flat, detail))
         return parts
 
-    def _move(self, move: int, arrays: list[Any], lengths: Any) -> int:
+    def _move(self, move: int, arrays: list[Any], measures: Any) -> int:
         self._bucket.move = move
-        return self._move_bucket(self._bucket_address, arrays, lengths)
+        return self._move_bucket(self._bucket_address, arrays, measures)
 
     def _reduce(self, flat: Any, detail: int, op: str, algorithm: Any) -> Launcher | None:
         buffer = host_buffer(flat)

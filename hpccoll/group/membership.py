@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import DType
 from hpccoll.config import CollectiveConfig
-from hpccoll.engine import windows
+from hpccoll.engine import signals, windows
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.group import objects, tuning
 from hpccoll.group.call import Call, resolve
@@ -56,7 +56,9 @@ class Membership:
 
     @cached_property
     def lean_fusion(self) -> LeanFusion:
-        return LeanFusion(self.endpoint, self.recipes.elementwise, self.dispatcher)
+        return signals.deferred(LeanFusion)(
+            self.endpoint, self.recipes.elementwise, self.dispatcher
+        )
 
     @cached_property
     def lean_all_to_all(self) -> LeanAllToAll:
@@ -64,11 +66,15 @@ class Membership:
 
     @cached_property
     def exact_sum(self) -> ExactTotal:
-        return ExactTotal("exact_sum", self.endpoint, self.recipes.elementwise, self.dispatcher)
+        return self._exact_total("exact_sum")
 
     @cached_property
     def exact_dot(self) -> ExactTotal:
-        return ExactTotal("exact_dot", self.endpoint, self.recipes.elementwise, self.dispatcher)
+        return self._exact_total("exact_dot")
+
+    @signals.deferred
+    def _exact_total(self, call: str) -> ExactTotal:
+        return ExactTotal(call, self.endpoint, self.recipes.elementwise, self.dispatcher)
 
     def retune(self, table: tuning.Table) -> None:
         """Follow `table` in plain calls, once the group binds again. No call may be unfinished."""
@@ -89,6 +95,7 @@ class Membership:
         self.meet("plan", call.fingerprint())
         return call
 
+    @signals.deferred
     def broadcast_object(self, obj: Any, root: Any) -> Any:
         with self.endpoint.refusing_on_error():
             root = check_integer("root", root, range(self.endpoint.host.size))
@@ -97,6 +104,7 @@ class Membership:
         received = self.endpoint.run(job)
         return objects.load(received) if content is None else obj
 
+    @signals.deferred
     def gather_objects(self, collective: str, obj: Any, root: Any) -> list[Any] | None:
         with self.endpoint.refusing_on_error():
             if collective == "gather":
@@ -105,6 +113,7 @@ class Membership:
         joined, counts = self.endpoint.run(job)
         return None if joined is None else objects.load_all(joined, counts)
 
+    @signals.deferred
     def empty(self, shape: Any, dtype: Any) -> NDArray[Any]:
         with self.endpoint.refusing_on_error():
             lengths = shape if isinstance(shape, Iterable) else [shape]
@@ -132,6 +141,7 @@ class Membership:
         origin = Origin(parent=self.topology, parent_rank=rank, tuning=self._tuning)
         return MPI.Intracomm(comm), config, origin
 
+    @signals.deferred
     def close(self, user_comm: MPI.Intracomm) -> None:
         self.endpoint.close()
         windows.release_dropped()

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from hpccoll.arrays import scalars
-from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.adapt import describe, note_write
 from hpccoll.arrays.buffer import check_writable
 from hpccoll.arrays.kinds import template_of
 from hpccoll.arrays.libraries import is_tensor
+from hpccoll.engine import signals
 from hpccoll.engine.endpoint import Endpoint
-from hpccoll.engine.host_call import Failed
+from hpccoll.engine.host_call import failure
 from hpccoll.engine.layout import Status
 from hpccoll.engine.message_layout import LAST_TAG, Trait
-from hpccoll.engine.operation import Job, only
+from hpccoll.engine.operation import Failed, Job, only
 from hpccoll.engine.point_to_point import Advance, Channel
 from hpccoll.engine.queues import Ticket
 from hpccoll.engine.shortcuts import decline
@@ -36,6 +37,7 @@ class Messaging:
         self._ranks = range(endpoint.host.size)
         self.exchange: Callable[..., int] = decline  # the lean entry, once it has been loaded
 
+    @signals.deferred
     def start(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str) -> Work:
         """Start a send and a receive, either of which may be skipped. `name` is that of `out`."""
         is_plain_send = out is None and source is None and type(dest) is type(tag) is int
@@ -50,42 +52,48 @@ class Messaging:
         if endpoint.queues.has(queue) or not endpoint.queues.turn.acquire(blocking=False):
             return None
         try:
-            sent = _as_ndarray(x)
+            sent = _as_ndarray(x, "x")
             status = self.exchange(sent, dest, None, None, tag, _traits_of(x), ONLY_START)
             if status == Status.DONE:
                 return Work(endpoint.queues, [Ticket(None)])
             if status == Status.DECLINED:
                 return None
             rest = Advance(endpoint, endpoint.post_office.counter.outgoing, keeping=sent)
-            job = only(rest if status == Status.WAITING else Failed(endpoint.host, status))
+            job = only(rest if status == Status.WAITING else Failed(failure(endpoint.host, status)))
             return endpoint.start((job, queue))
         finally:
             endpoint.queues.turn.release()
 
     def _load_lean_entry(self) -> None:
         if self.exchange is decline:
-            self.exchange = self._endpoint.post_office.open_counter()
+            self.exchange = signals.deferred(self._endpoint.post_office.open_counter)()
 
     def complete(
         self, status: int, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str
     ) -> Any:
         """Take over a blocking call from the lean entry, and return what it received."""
         if status == Status.DECLINED:
-            status = self._retry_on_views(x, dest, out, source, tag)
+            status = self._retry_on_views(x, dest, out, source, tag, name)
         if status == Status.DECLINED:
-            jobs = self._jobs(x, dest, out, source, tag, name, stays=True)
-            return self._endpoint.start(*jobs).wait()
+            return self._run(x, dest, out, source, tag, name)
         if status != Status.DONE:
             self._finish(status, dest, out, source, tag)
         return out
 
-    def _retry_on_views(self, x: Any, dest: Any, out: Any, source: Any, tag: Any) -> int:
+    @signals.deferred
+    def _run(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str) -> Any:
+        return self._endpoint.run_together(*self._jobs(x, dest, out, source, tag, name, stays=True))
+
+    def _retry_on_views(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str) -> int:
         self._load_lean_entry()
-        sent = None if dest is None else _as_ndarray(x)
+        sent = None if dest is None else _as_ndarray(x, "x")
         is_scalar = isinstance(out, scalars.SCALAR_TYPES)  # whose view would be a copy
-        target = None if source is None or is_scalar else _as_ndarray(out)
+        target = None if source is None or is_scalar else _as_ndarray(out, name)
+        if target is not None and target is not out:
+            note_write(out)
         return self.exchange(sent, dest, target, source, tag, _traits_of(x))
 
+    @signals.deferred
     def _finish(self, status: int, dest: Any, out: Any, source: Any, tag: int) -> None:
         endpoint = self._endpoint
         counter = endpoint.post_office.counter
@@ -136,8 +144,8 @@ def _traits_of(x: Any) -> int:
     return TORCH if type(x) is not np.ndarray and is_tensor(x) else 0
 
 
-def _as_ndarray(x: Any) -> Any:
-    return x if x is None or type(x) is np.ndarray else numpy_view(x)
+def _as_ndarray(x: Any, name: str) -> Any:
+    return x if x is None or type(x) is np.ndarray else numpy_view(x, name)
 
 
 def _skipped(result: Any) -> Queued:

@@ -5,9 +5,17 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from hpccoll.arrays.scalars import SCALAR_TYPES
+import numpy as np
+
+from hpccoll.arrays import scalars
+from hpccoll.arrays.adapt import note_write, placement_of
+from hpccoll.arrays.libraries import is_tensor
+from hpccoll.engine import signals
+from hpccoll.engine.entry_layout import header_of
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from hpccoll.engine.work import Work
     from hpccoll.group.call import Call, Launcher
     from hpccoll.group.dispatch import Dispatcher
@@ -15,18 +23,28 @@ if TYPE_CHECKING:
 
 
 class Plan:
-    """Each run reads and writes the arrays that the plan was made with. Every rank must run it."""
+    """Each run reads and writes the arrays that the plan was made with. Every rank must run it.
+
+    It is a `ValueError` if one of them has since moved, or changed its layout or writability.
+    """
 
     def __init__(self, group: ProcessGroup, dispatcher: Dispatcher, call: Call) -> None:
         self._group = group  # which would otherwise close when the program drops it
         self._dispatcher = dispatcher
         self._call = call
         self._launcher: Launcher | None = None
+        self._box: NDArray[Any] | None = None  # for a scalar result, in compiled code
         self._arrays = [buffer and buffer.owner for buffer in call.buffers]
+        given = {id(b.array): b.array for b in call.buffers if b and b.array is not None}
+        self._placements = [_Placement(array) for array in given.values()]
+        self._written_tensors = [b.array for b in call.targets if b and is_tensor(b.array)]
+        # The lean entry reads where these are at each call, and declines any that no longer fit.
+        self._is_on_ndarrays = all(type(array) is np.ndarray for array in given.values())
 
     def run(self) -> Any:
         """Make the call, and return its result."""
-        if self._launcher and self._dispatcher.launch(self._launcher, *self._arrays):
+        launcher = self._launcher if self._is_on_ndarrays or self._claim_arrays() else None
+        if launcher and self._dispatcher.launch(launcher, *self._arrays):
             return self._call.result()
         result = self._dispatcher.submit(self._fresh_call, async_op=False)
         self._launcher = self._launcher or self._call.launcher()
@@ -38,6 +56,7 @@ class Plan:
         return work
 
     @cached_property
+    @signals.deferred
     def _numba_type_(self) -> object:
         """Numba asks for it when the plan is passed to compiled code."""
         from hpccoll.group.jit import doorways, methods
@@ -45,13 +64,47 @@ class Plan:
         self._jit_door = doorways.PlanDoor(self._group._membership, self)
         self._jit_doorway = self._jit_door.address
         result = self._call.result()
-        is_scalar = isinstance(result, SCALAR_TYPES)
-        if is_scalar:  # its box, which a broadcast's root only reads
-            x, out = self._arrays
-            result = x if out is None else out
+        if isinstance(result, scalars.SCALAR_TYPES):
+            result = self._box = scalars.box(result)
         self._jit_result = result if methods.can_return(result) else None
-        return methods.type_of_plan(self._jit_result, is_scalar and self._jit_result is not None)
+        is_scalar = self._box is not None and self._jit_result is not None
+        return methods.type_of_plan(self._jit_result, is_scalar)
+
+    def _claim_arrays(self) -> bool:
+        """Return whether they are as they were, and if so tell autograd of the writes."""
+        for placement in self._placements:
+            if not placement.holds():
+                return False
+        for tensor in self._written_tensors:
+            note_write(tensor)
+        return True
 
     def _fresh_call(self) -> Call:
+        if not self._claim_arrays():
+            raise ValueError(
+                "an array of this plan has moved, or changed its shape, strides, dtype or "
+                "writability, since the plan was made; make a new plan"
+            )
         self._call.look_again()
         return self._call
+
+
+class _Placement:
+    """Where an array's elements were when a plan was made."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self._placement = placement_of(array)
+        self._header = header_of(array) if isinstance(array, np.ndarray) else None
+        self._last_seen: object = None
+
+    def holds(self) -> bool:
+        array = self._array
+        if self._header is None:
+            return placement_of(array) == self._placement
+        # Asking NumPy for an address takes as long as a whole short run.
+        seen = self._header.raw, array.shape, array.strides
+        if seen != self._last_seen and placement_of(array) != self._placement:
+            return False
+        self._last_seen = seen
+        return True

@@ -6,6 +6,7 @@ import weakref
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
+from hpccoll.engine import signals
 from hpccoll.group.elementwise_calls import ElementwiseCalls
 from hpccoll.group.message_calls import MessageCalls
 from hpccoll.group.plan import Plan
@@ -38,6 +39,7 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
         comm: A communicator of the same ranks, for the program's own MPI calls.
     """
 
+    @signals.deferred
     def __init__(self, comm: MPI.Intracomm, config: CollectiveConfig | None = None) -> None:
         from hpccoll.group.founding import Origin
 
@@ -49,12 +51,13 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
         group._set_up(comm, config, origin)
         return group
 
+    @signals.deferred
     def _set_up(self, comm: MPI.Intracomm, config: CollectiveConfig | None, origin: Origin) -> None:
         from hpccoll.group.membership import Membership
 
         membership = Membership(comm, config, origin)
         self._bind(membership)
-        weakref.finalize(self, membership.endpoint.abandon).atexit = False
+        weakref.finalize(self, signals.finalize, membership.endpoint.abandon).atexit = False
 
         topology = membership.topology
         self.comm = comm
@@ -83,6 +86,7 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
         """Return every rank's `obj`."""
         return self._membership.gather_objects("all_gather", obj, None) or []
 
+    @signals.deferred
     def plan(self, name: str, /, *args: Any, **kwargs: Any) -> Plan:
         """Prepare the collective called `name` on fixed buffers, to be run often. Collective."""
         return Plan(self, self._membership.dispatcher, self._membership.plan(name, *args, **kwargs))
@@ -96,12 +100,14 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
         """
         return self._membership.empty(shape, dtype)
 
+    @signals.deferred
     def explain(self, name: str, x: Any = None, **kwargs: Any) -> Explanation:
         """Return what the collective called `name` would run on `x`, without communicating."""
         from hpccoll.group.explanation import explain
 
         return explain(self._membership, name, x, **kwargs)
 
+    @signals.deferred
     def split(self, color: int | None, key: int | None = None) -> Self | None:
         """Make a group of the ranks that give the same `color`, ordered by `key`, then by rank.
 
@@ -125,6 +131,7 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
             self._membership.endpoint.abandon(exception=repr(error or kind))
 
     @cached_property
+    @signals.deferred
     def _numba_type_(self) -> object:
         """Numba asks for it when the group is passed to compiled code."""
         from hpccoll.group.jit import doorways, methods

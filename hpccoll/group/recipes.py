@@ -11,6 +11,7 @@ from hpccoll.group.call import Call, EngineCall, Resolution
 from hpccoll.group.counts import check_counts, divide_rows, rows_of
 from hpccoll.group.elementwise import Elementwise
 from hpccoll.group.fusion import FusedCall
+from hpccoll.group.numbers import NumberCall, Numbers, is_number
 from hpccoll.group.order import fix_order
 from hpccoll.group.planner import Planner, meeting
 from hpccoll.group.request import check_algorithm, check_integer, check_request
@@ -36,11 +37,19 @@ class Recipes:
     def __init__(self, endpoint: Endpoint, planner: Planner) -> None:
         self.elementwise = Elementwise(endpoint, planner)
         self.rows = Rows(endpoint, planner)
+        self.numbers = Numbers(endpoint, self.elementwise, self.rows)
         self._transposes = Transposes(endpoint, self.rows)
         self._endpoint = endpoint
         self._planner = planner
         self._rank = endpoint.comm.rank
         self._size = endpoint.comm.size
+
+    def on_elements(
+        self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
+    ) -> Call:
+        if is_number(x):
+            return NumberCall(self.numbers, collective, x, out, op, root, algorithm)
+        return self.elementwise.prepare(collective, x, out, op, root, algorithm)
 
     def all_reduce(
         self,
@@ -52,7 +61,7 @@ class Recipes:
         algorithm: Any = None,
     ) -> Call:
         algorithm = fix_order(algorithm) if reproducible else algorithm
-        return self.elementwise.prepare("all_reduce", x, out, op, None, algorithm)
+        return self.on_elements("all_reduce", x, out, op, None, algorithm)
 
     def reduce(
         self,
@@ -65,10 +74,10 @@ class Recipes:
         algorithm: Any = None,
     ) -> Call:
         algorithm = fix_order(algorithm) if reproducible else algorithm
-        return self.elementwise.prepare("reduce", x, out, op, root, algorithm)
+        return self.on_elements("reduce", x, out, op, root, algorithm)
 
     def broadcast(self, x: Any, *, root: Any = 0, algorithm: Any = None) -> Call:
-        return self.elementwise.prepare("broadcast", x, None, None, root, algorithm)
+        return self.on_elements("broadcast", x, None, None, root, algorithm)
 
     def scan(
         self,
@@ -80,7 +89,7 @@ class Recipes:
         algorithm: Any = None,
     ) -> Call:
         collective = "exclusive_scan" if exclusive else "scan"
-        return self.elementwise.prepare(collective, x, out, op, None, algorithm)
+        return self.on_elements(collective, x, out, op, None, algorithm)
 
     def all_gather(
         self,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpccoll.engine import signals
 from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.entry_layout import IN_EXCHANGE
 from hpccoll.group.call import Launcher
@@ -49,7 +50,15 @@ class Repeats:
         if out is None and (shape := self._last_shapes.get((name, x.shape))):
             result = np.empty(shape, x.dtype)
             status = self.table.repeat(name, x, result, op)
-        if status != DECLINED and status % IN_EXCHANGE:
+        if status:
+            return self._go_on(status, name, x, out, op, result)
+        return result
+
+    @signals.deferred
+    def _go_on(self, status: int, name: str, x: Any, out: Any, op: Hashable, result: Any) -> Any:
+        if status == DECLINED:
+            self._endpoint.check_usable()  # or the counts of a call under way could be overwritten
+        elif status % IN_EXCHANGE:
             self._endpoint.finish(status % IN_EXCHANGE)
         if status != DECLINED and status < IN_EXCHANGE:
             return result
@@ -77,6 +86,7 @@ class Repeats:
                 return result
         return self._learn(key, name, x, out, choice)
 
+    @signals.deferred
     def _learn(self, key: Hashable, name: str, x: Any, out: Any, choice: Any) -> Any:
         keyword = {"reduce_scatter": "op", "gather": "root", "all_to_all": "recv_counts"}.get(name)
         choice = np.frombuffer(choice, COUNT_DTYPE) if name == "all_to_all" else choice

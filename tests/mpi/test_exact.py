@@ -100,5 +100,5 @@ def test_masked_arrays_are_refused(world):
     x = np.ones(2)
     for _ in range(2):  # so that the layout is a known one
         assert world.exact_sum(x) == 2 * world.size
-    with pytest.raises(TypeError, match="has a mask"):
+    with pytest.raises(TypeError, match="masked array"):
         world.exact_sum(np.ma.array(x, mask=[False, True]))

@@ -35,11 +35,6 @@ def test_a_scalar_comes_back_as_the_same_type(group, kind):
         assert list(map(type, results)) == list(map(type, expected))
 
 
-def test_a_python_bool_comes_back_as_one(world):
-    assert world.all_reduce(world.rank == 0) is True
-    assert world.all_reduce(world.rank != 0, "land") is False
-
-
 def test_a_sum_of_true_is_stored_as_one(group):
     assert group.all_reduce(np.array([True])).view(np.uint8).tolist() == [1]
 

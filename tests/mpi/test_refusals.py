@@ -22,7 +22,7 @@ REFUSALS = {
     "objects": (lambda g, x: g.broadcast(x.astype(object)), TypeError, "x .*Python objects"),
     "list": (lambda g, x: g.all_reduce([1, 2]), TypeError, "x must be an array"),
     "strings": (lambda g, x: g.all_reduce(np.array(["a"])), TypeError, "x has dtype"),
-    "huge int": (lambda g, x: g.all_reduce(2**63), ValueError, "x is .*int64"),
+    "huge int": (lambda g, x: g.all_gather(2**63), ValueError, "x is .*int64"),
     "short out": (lambda g, x: g.all_reduce(x, out=x[:5].copy()), ValueError, "out has 5"),
     "out's dtype": (lambda g, x: g.all_reduce(x, out=np.ones(6)), TypeError, "out has dtype"),
     "op's name": (lambda g, x: g.all_reduce(x, "add"), ValueError, "op must be one of"),

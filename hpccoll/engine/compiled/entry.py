@@ -215,7 +215,8 @@ def try_prepared(entry: Entry, address: int, x_object: int, out_object: int) -> 
 def try_bucket(entry: Entry, arguments: BucketArguments) -> int:
     bucket = bucket_at(long_as_address(arguments.bucket))
     packed = bucket.address
-    for index in range(list_size(arguments.arrays)):
+    count = list_size(arguments.arrays)
+    for index in range(count):
         array = array_at(list_item(arguments.arrays, index))
         if not is_plain(entry, array):
             return DECLINED
@@ -226,7 +227,8 @@ def try_bucket(entry: Entry, arguments: BucketArguments) -> int:
         elif bucket.move == UNPACK:
             copy_payload(array.data, packed, nbytes, False)
         elif fits(entry, array, bucket.dtype, elements, True):
-            store(array_at(arguments.lengths).data, index, elements)
+            store(array_at(arguments.measures).data, index, elements)
+            store(array_at(arguments.measures).data, count + index, array.data)
         else:
             return DECLINED
         packed += nbytes
@@ -246,6 +248,6 @@ def launch(bound_to: int, arguments: int, _count: int) -> int:
 
 
 def move_bucket(bound_to: int, arguments: int, _count: int) -> int:
-    """move_bucket(address of a Bucket, list of arrays, lengths) makes the bucket's `Move`."""
+    """move_bucket(address of a Bucket, list of arrays, measures) makes the bucket's `Move`."""
     entry = entry_at(long_as_address(bound_to))
     return new_long(try_bucket(entry, bucket_arguments_at(arguments)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays import tensors
+from hpccoll.arrays.adapt import check_values_are_memory, describe
 from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.experts.traffic.memory import (
@@ -30,6 +30,7 @@ class NumpyMemory(Memory):
         return isinstance(array, np.ndarray)
 
     def adopt(self, array: Any) -> Rows:
+        check_values_are_memory(array, "an array of rows")
         dtype = numpy_dtype(array.dtype)
         plain = np.ascontiguousarray(array, dtype)
         if not plain.flags.aligned:
@@ -80,7 +81,7 @@ class HostTensorMemory(NumpyMemory):
         return is_tensor(array) and bool(array.is_cpu)
 
     def adopt(self, array: Any) -> Rows:
-        return super().adopt(tensors.describe(array.resolve_neg(), "an array of rows").owner)
+        return super().adopt(describe(array.resolve_neg(), "an array of rows").owner)
 
     def export(self, array: Any) -> Any:
         torch = sys.modules["torch"]

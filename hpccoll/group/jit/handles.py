@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from hpccoll.engine import doorway_layout
+from hpccoll.engine import doorway_layout, number_layout
 from hpccoll.engine.doorway_layout import RAISED, Doorway, Visit
 from hpccoll.group.jit.doorways import NAMES
 
@@ -19,7 +19,8 @@ _WORD = ir.IntType(64)
 def _version() -> str:
     """Part of each type's name, so that code cached against another hpccoll is never loaded."""
     digest = hashlib.sha256(repr(NAMES).encode())
-    for path in [Path(doorway_layout.__file__), *sorted(Path(__file__).parent.glob("*.py"))]:
+    layouts = [Path(doorway_layout.__file__), Path(number_layout.__file__)]
+    for path in [*layouts, *sorted(Path(__file__).parent.glob("*.py"))]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
@@ -84,8 +85,8 @@ for _kind in (GroupType, PlanType):
     extending.make_attribute_wrapper(_kind, "doorway", "_doorway")
 extending.make_attribute_wrapper(PlanType, "result", "_result")
 
-RANK_OFFSET, SIZE_OFFSET, SCALAR_OFFSET, _FUNCTION_OFFSET = (
-    getattr(Doorway, field).offset for field in ("rank", "size", "scalar", "function")
+RANK_OFFSET, SIZE_OFFSET, SCALAR_OFFSET, NUMBER_OFFSET, _FUNCTION_OFFSET = (
+    getattr(Doorway, field).offset for field in ("rank", "size", "scalar", "number", "function")
 )
 
 

@@ -12,9 +12,20 @@ from numba.np.numpy_support import as_dtype
 from hpccoll.arrays.dtypes import OPS
 from hpccoll.engine.doorway_layout import PREPARED
 from hpccoll.engine.entry_layout import NO_ROOT
-from hpccoll.group.jit.doorways import UNKNOWN_OP, WRONG_SIZE, index_of
+from hpccoll.engine.layout import WORD_BYTES
+from hpccoll.engine.number_layout import INTEGER, INTEGER_LIMIT, UNSETTLED
+from hpccoll.group import numbers
+from hpccoll.group.jit.doorways import (
+    FIRST_RECORD,
+    NUMBER_TYPES,
+    TO_SETTLE,
+    UNKNOWN_OP,
+    WRONG_SIZE,
+    index_of,
+)
 from hpccoll.group.jit.handles import (
     GROUP,
+    NUMBER_OFFSET,
     RANK_OFFSET,
     SCALAR_OFFSET,
     SIZE_OFFSET,
@@ -194,9 +205,54 @@ def _define_call(doorway: Any, names: Any, root: Any, x: Any, out: Any) -> Imple
         _copy_back(out, dense_out)
         return out
 
-    if not isinstance(x, types.Array):
-        return on_scalar
-    return into_out if has_out else in_place
+    if isinstance(x, types.Array):
+        return into_out if has_out else in_place
+    return _on_number(as_dtype(element)) if as_dtype(element).type in numbers.KINDS else on_scalar
+
+
+def _on_number(dtype: np.dtype[Any]) -> Implementation:
+    """It takes part as a number of Python's, and then has to fit its own type again."""
+    python_type = type(np.zeros((), dtype).item())
+    own_kinds = numbers.KINDS[python_type]
+    record_dtype, scalar_dtype = FIRST_RECORD + NUMBER_TYPES.index(python_type), index_of(dtype)
+    element, is_whole = dtype.type, python_type in (bool, int)
+    stored = np.uint8 if python_type is bool else element  # Numba has no pointers to bools
+
+    def write_whole(address: int, x: Any) -> None:
+        words, floats = pointer_to(address, 0), pointer_to(address, 0.0)
+        words[0], floats[1], floats[2] = np.int64(x), np.float64(x), 0.0
+        words[3] = own_kinds | (UNSETTLED if abs(floats[1]) >= INTEGER_LIMIT else 0)
+
+    def read_whole(address: int) -> tuple[Any, bool]:
+        words = pointer_to(address, 0)
+        result = element(words[0])
+        is_same = np.int64(result) == words[0] and (result > 0) == (words[0] > 0)
+        return result, is_same and words[3] | INTEGER == own_kinds | INTEGER
+
+    def write_fractional(address: int, x: Any) -> None:
+        words, floats = pointer_to(address, 0), pointer_to(address, 0.0)
+        words[0], floats[1], floats[2], words[3] = 0, x.real, x.imag, own_kinds
+
+    def read_fractional(address: int) -> tuple[Any, bool]:
+        result = pointer_to(address + WORD_BYTES, element(0))[0]
+        return result, pointer_to(address, 0)[3] | INTEGER == own_kinds | INTEGER
+
+    write = extending.register_jitable(write_whole if is_whole else write_fractional)
+    read = extending.register_jitable(read_whole if is_whole else read_fractional)
+
+    def on_number(doorway: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+        record = doorway + NUMBER_OFFSET
+        write(record, x)
+        visit(doorway, (*names, record_dtype, root, record, record, 1, 1), None)
+        result, is_settled = read(record)
+        if is_settled:
+            return result
+        scalar = pointer_to(doorway + SCALAR_OFFSET, stored(0))
+        scalar[0] = x
+        visit(doorway, (*names, record_dtype, root, record, scalar_dtype, TO_SETTLE, 1), None)
+        return element(scalar[0])
+
+    return on_number
 
 
 def _copy_back(array: Any, dense: Any) -> None:
