@@ -70,6 +70,7 @@ def main() -> None:
     comms = [hpccoll.accelerate(MPI.COMM_WORLD), MPI.COMM_WORLD]
     for _ in range(FIRST_USE):
         comms[0].Barrier()
+        comms[0].allreduce(0)
 
     def heading(columns: Any) -> None:
         if MPI.COMM_WORLD.rank == 0:

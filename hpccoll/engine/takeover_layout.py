@@ -80,6 +80,8 @@ class Takeover(ctypes.Structure):
     sent: int  # a Region to work in
     received: int  # another
     scratch: int  # for the input of an `Alltoall` in place
+    thread_function: int  # see `compiled/shielding.py`
+    finish: int  # a Python function
 
 
 @struct
@@ -153,6 +155,8 @@ class Objects(ctypes.Structure):
     numbers: Numbers
     turns: Turns
     reduces_by_tree: int  # otherwise mpi4py has been set to another order
+    thread_function: int  # see `compiled/shielding.py`
+    is_deferring: int  # the call under way came with signals deferred, and needs no such thread
 
     allgather: int  # the `Method`
     bcast: int

@@ -26,6 +26,7 @@ BYTES_PER_CALL = 128 * 1024
 FIRST_USE = 128
 REPAYING_USE = 16384
 MOST_GROUPS = 16  # each takes one of MPI's contexts, and 6 MiB of shared memory per rank
+MOST_PRIVATE_COPIES = 64  # each takes one of MPI's contexts
 CONTEXTS_NEEDED = 4  # for a moment, during the set-up
 DESCRIPTORS_NEEDED = 8
 RELEASE_SECONDS = 0.05  # that `Free` waits for the other ranks; the rest then happens later
@@ -41,6 +42,7 @@ NO_SHARED_MEMORY = "the ranks share no memory"
 _use_needed = FIRST_USE  # it grows in a program that frees communicators before they have repaid
 _lock = threading.RLock()
 _contexts: list[MPI.Intracomm] = []  # of groups; each becomes null once all ranks have let go
+_private_copies: list[MPI.Intracomm] = []
 _being_founded = 0
 
 
@@ -65,6 +67,24 @@ def apply(comm: MPI.Intracomm, use: int, has_device_buffers: bool) -> Membership
         if objection or use < use_needed:
             return objection or use_needed
         return _found(comm)
+
+
+def private_copy(comm: MPI.Intracomm) -> MPI.Intracomm | str:
+    """Return a communicator to `apply` on later, or on all ranks the reason why there is none."""
+    with _lock:
+        _private_copies[:] = filter(None, _private_copies)
+        has_room = len(_private_copies) < MOST_PRIVATE_COPIES
+    try:
+        with _returning_errors(comm):
+            copy = MPI.Intracomm(comm.Split(0 if has_room else MPI.UNDEFINED))
+    except MPI.Exception:
+        return NO_RESOURCES
+    if not copy or copy.size < comm.size:
+        copy.free()
+        return TOO_MANY
+    with _lock:
+        _private_copies.append(copy)
+    return copy
 
 
 def release(group: Membership, use: int) -> None:

@@ -9,7 +9,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import BYTE
-from hpccoll.engine import takeover_layout
+from hpccoll.engine import signals, takeover_layout
 from hpccoll.engine.assembler import HostProgram
 from hpccoll.engine.layout import Status
 from hpccoll.engine.shortcuts import Arguments
@@ -21,6 +21,7 @@ from hpccoll.group.request import Request
 from hpccoll.interop.calls import BufferCall, is_refused_alias
 from hpccoll.interop.elements import Element, Op, list_elements
 from hpccoll.interop.messages import Message
+from hpccoll.interop.shielding import thread_function
 
 DECLINED = Status.DECLINED.value
 PACKING_TAG = 32767  # for messages to this rank itself, on the group's own communicator
@@ -58,6 +59,7 @@ class Buffers:
         self._regions = Region(), Region()
         self._scratch = np.empty(SCRATCH_BYTES, np.uint8)
         self._elements = _element_table()
+        self._finish = signals.deferred_to_end(endpoint.finish)
         self._takeover = Takeover(
             entry=ctypes.addressof(endpoint.shortcuts.entry),
             rank=self.rank,
@@ -70,6 +72,8 @@ class Buffers:
             sent=ctypes.addressof(self._regions[0]),
             received=ctypes.addressof(self._regions[1]),
             scratch=self._scratch.ctypes.data,
+            thread_function=thread_function(),
+            finish=id(self._finish),
         )
         self.enter = endpoint.shortcuts.builtin("takeover", "take_over", self._takeover)
         self._in_use: BufferCall | None = None
@@ -121,8 +125,9 @@ class Buffers:
             self.endpoint.check_usable()
             raise GroupBrokenError("another thread is in a collective on this communicator")
         if status:
-            self.endpoint.finish(status)
+            self._finish(status)
 
+    @signals.deferred_to_end
     def prepare(
         self,
         method: Method,

@@ -30,6 +30,7 @@ from hpccoll.engine.takeover_layout import (
 from hpccoll.group.messaging import Messaging
 from hpccoll.interop.buffers import Buffers
 from hpccoll.interop.pickling import NO_RESULT, PICKLE, REDUCES_BY_TREE
+from hpccoll.interop.shielding import thread_function
 
 # In the orders of `PythonKind` and `Fold`.
 PYTHON_TYPES = (float, int, bool, type(None))
@@ -76,7 +77,7 @@ class Objects:
             "custom_loads": _custom_loads,
             "prepare": functools.partial(_prepare, buffers),
             "finish": buffers.finish,
-            "fold": self._parcels.fold,
+            "fold": _fold,
             "send": branches.send,
             "receive": branches.receive,
         }
@@ -86,6 +87,7 @@ class Objects:
             numbers=self._parcels.numbers,
             turns=Turns(semaphore=ctypes.addressof(self._semaphore)),
             reduces_by_tree=REDUCES_BY_TREE,
+            thread_function=thread_function(),
             **{name: id(held) for name, held in self._held.items()},
         )
         self.exchange = shortcuts.builtin("objects", "exchange", self._objects)
@@ -99,10 +101,9 @@ class _Parcels:
         self._own = np.zeros(parcel_bytes, BYTE)
         self._all = np.zeros(max(size * parcel_bytes, PARCEL_BYTES), BYTE)
 
-        def column(dtype: Any, offset: int = WORD_BYTES) -> Any:
-            return np.ndarray(size, dtype, self._all, offset, parcel_bytes)
+        def column(dtype: Any) -> Any:
+            return np.ndarray(size, dtype, self._all, WORD_BYTES, parcel_bytes)
 
-        self._kinds = column(np.int64, offset=0).data
         self._values: list[Sequence[Any]] = [column(kind).data for kind in (float, int, bool)]
         self._values += [[None] * size, *map(column, NUMPY_TYPES)]
         self.numbers = Numbers(
@@ -120,15 +121,15 @@ class _Parcels:
             values=id(self._values),
         )
 
-    def fold(self, op: Any) -> Any:
-        """Reduce all ranks' numbers up mpi4py's binomial tree."""
-        values = [self._values[kind][rank] for rank, kind in enumerate(self._kinds.tolist())]
-        distance, size = 1, len(values)
-        while distance < size:
-            for rank in range(0, size - distance, 2 * distance):
-                values[rank] = op(values[rank], values[rank + distance])
-            distance *= 2
-        return values[0]
+
+def _fold(op: Any, values: list[Any]) -> Any:
+    """Reduce all ranks' numbers up mpi4py's binomial tree."""
+    distance, size = 1, len(values)
+    while distance < size:
+        for rank in range(0, size - distance, 2 * distance):
+            values[rank] = op(values[rank], values[rank + distance])
+        distance *= 2
+    return values[0]
 
 
 class _Branches:

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpi4py import MPI
 
+from hpccoll.engine import signals
 from hpccoll.engine.layout import Status
 from hpccoll.engine.takeover_layout import Method
 from hpccoll.interop import admission, calls, tally
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from hpccoll.interop.objects import Objects
 
 DECLINED = Status.DECLINED.value
+SIGNALS_ARE_DEFERRED = True
 
 WARMING_UP = "not yet used enough to repay the set-up"
 ONE_RANK = "the communicator has one rank"
@@ -59,7 +61,7 @@ class State:
         self.enter: Callable[..., int] = _decline
         self.exchange: Callable[..., Any] = _decline_objects
         # mpi4py lets threads share a pickling call. Every rank must count them in the order made.
-        self._allreduce_turn, self._bcast_turn = threading.RLock(), threading.RLock()
+        self._turn = threading.RLock()
         self._rank, self._size = rank, size
         self._use, self._use_needed = 0, admission.FIRST_USE
         self._has_device_buffers = False
@@ -67,11 +69,15 @@ class State:
         self._buffers: Buffers
         self._objects: Objects
 
-    def call(
-        self, comm: MPI.Comm, status: int, method: Method, x: Any, out: Any, op: Any, root: Any
-    ) -> None:
-        if status != DECLINED:
-            return self._buffers.finish(status)
+    def call(self, comm: MPI.Comm, method: Method, x: Any, out: Any, op: Any, root: Any) -> None:
+        if self.reason and self.reason is not WARMING_UP:
+            tally.count(method.name, self.reason)
+            IN_MPI[method](comm, x, out, op, root)
+        else:
+            self._call(comm, method, x, out, op, root)
+
+    @signals.deferred_to_end
+    def _call(self, comm: MPI.Comm, method: Method, x: Any, out: Any, op: Any, root: Any) -> None:
         reason, call = self._reason_now(), None
         if not reason or reason is WARMING_UP:
             examined = calls.examine(method, x, out, op, root, self._rank, self._size)
@@ -89,19 +95,7 @@ class State:
             self._note_use(comm, call.block_bytes)
         return None
 
-    def allreduce(self, comm: MPI.Comm, sendobj: Any, op: Any) -> Any:
-        if self.reason is WARMING_UP and REDUCES_BY_TREE:
-            with self._allreduce_turn:
-                if self.reason is WARMING_UP:
-                    tally.count("allreduce", WARMING_UP)
-                    self._note_use(comm)  # first, as only some ranks may fail to unpickle
-                    return MPI.Comm.allreduce(comm, sendobj, op)
-        reason = self._reason_now() if REDUCES_BY_TREE else OTHER_ORDER
-        tally.count("allreduce", reason)
-        if reason:
-            return MPI.Comm.allreduce(comm, sendobj, op)
-        return self._exchange(Method.Allgather, sendobj, op, None)
-
+    @signals.deferred_to_end
     def bcast(self, comm: MPI.Comm, obj: Any, root: Any) -> Any:
         reason = self._reason_now()
         if not reason or reason is WARMING_UP:
@@ -110,7 +104,7 @@ class State:
             except (TypeError, ValueError, OverflowError):
                 reason = calls.INVALID
         if reason is WARMING_UP:
-            with self._bcast_turn:
+            with self._turn:
                 if (reason := self._reason_now()) is WARMING_UP:
                     return self._bcast_and_count(comm, obj, root)
         tally.count("bcast", reason)
@@ -132,7 +126,7 @@ class State:
         return self.reason
 
     def _exchange(self, method: Method, obj: Any, op: Any, root: int | None) -> Any:
-        result: Any = self._objects.exchange(method, obj, op, root)
+        result: Any = self._objects.exchange(method, obj, op, root, SIGNALS_ARE_DEFERRED)
         if result is NO_RESULT:
             self._buffers.finish(DECLINED)
         return result
@@ -179,6 +173,62 @@ class State:
             self.enter, self.exchange = self._buffers.enter, self._objects.exchange
 
 
+class AllreduceState(State):
+    """mpi4py keeps `allreduce` apart from other collectives, so a thread may call it beside them.
+
+    So it has a count of its own here, and a group of its own. That is set up on a private
+    communicator, made in the first call, when mpi4py makes its own.
+    """
+
+    _private: MPI.Intracomm | None = None
+
+    @signals.deferred_to_end
+    def allreduce(self, comm: MPI.Comm, sendobj: Any, op: Any) -> Any:
+        if self.reason is WARMING_UP and REDUCES_BY_TREE:
+            with self._turn:
+                if self.reason is WARMING_UP:
+                    tally.count("allreduce", WARMING_UP)
+                    self._warm_up(comm)  # first, as only some ranks may fail to unpickle
+                    return MPI.Comm.allreduce(comm, sendobj, op)
+        reason = self._reason_now() if REDUCES_BY_TREE else OTHER_ORDER
+        tally.count("allreduce", reason)
+        if reason:
+            return MPI.Comm.allreduce(comm, sendobj, op)
+        return self._exchange(Method.Allgather, sendobj, op, None)
+
+    def release(self) -> None:
+        super().release()
+        self._free_private()
+
+    def _warm_up(self, comm: MPI.Comm) -> None:
+        if self._private is None:
+            outcome = admission.private_copy(MPI.Intracomm(comm))
+            if isinstance(outcome, str):
+                self.reason = outcome
+                return
+            self._private = outcome
+        self._note_use(self._private)
+        if self.reason is not WARMING_UP:
+            self._free_private()
+
+    def _free_private(self) -> None:
+        if self._private is not None:
+            self._private.free()
+
+
+class States(NamedTuple):
+    others: State
+    allreduce: AllreduceState
+
+    @classmethod
+    def of(cls, reason: str, rank: int = 0, size: int = 0) -> States:
+        return cls(State(reason, rank, size), AllreduceState(reason, rank, size))
+
+    def release(self) -> None:
+        for state in self:
+            state.release()
+
+
 def _counting(enter: Callable[..., int]) -> Callable[..., int]:
     def counting_enter(method: Method, *arguments: object) -> int:
         if (status := enter(method, *arguments)) != DECLINED:
@@ -188,24 +238,29 @@ def _counting(enter: Callable[..., int]) -> Callable[..., int]:
     return counting_enter
 
 
-UNATTACHED = State(NOT_OPEN)
+UNATTACHED = States.of(NOT_OPEN)
 _keyval = MPI.KEYVAL_INVALID
 _attaching = threading.RLock()
 
 
-def state_of(comm: MPI.Comm) -> State:
-    """Return the state that all aliases of `comm` share."""
+@signals.deferred_to_end
+def states_of(comm: MPI.Comm) -> States:
+    """Return the states that all aliases of `comm` share."""
     global _keyval
     if not comm or not MPI.Is_initialized() or MPI.Is_finalized():
         return UNATTACHED
     with _attaching:
         if _keyval == MPI.KEYVAL_INVALID:
-            _keyval = MPI.Comm.Create_keyval(delete_fn=lambda _comm, _key, state: state.release())
-        state: State | None = comm.Get_attr(_keyval)  # type: ignore[assignment]
-        if state is None:
-            state = State(_first_reason(comm), comm.rank, comm.size)
-            comm.Set_attr(_keyval, state)
-    return state
+            _keyval = MPI.Comm.Create_keyval(delete_fn=_release)
+        states: States | None = comm.Get_attr(_keyval)  # type: ignore[assignment]
+        if states is None:
+            states = States.of(_first_reason(comm), comm.rank, comm.size)
+            comm.Set_attr(_keyval, states)
+    return states
+
+
+def _release(_comm: MPI.Comm, _key: int, states: States) -> None:
+    signals.finalize(states.release)  # MPI would turn a handler's exception into one of its own
 
 
 def _first_reason(comm: MPI.Comm) -> str:

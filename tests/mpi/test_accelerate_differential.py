@@ -52,6 +52,7 @@ def warm_up(comm):
     before = taken_over("Allreduce")
     for _ in range(admission.FIRST_USE + 1):
         comm.Allreduce(MPI.IN_PLACE, np.zeros(1))
+        comm.allreduce(0)
     assert comm.size == 1 or taken_over("Allreduce") > before, tally.lines()
     return comm
 

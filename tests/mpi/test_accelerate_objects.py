@@ -246,5 +246,5 @@ def test_threads_may_share_a_pickling_call(method, is_set_up):
     for rank in range(copies):
         assert sorted(total // 1000**rank % 1000 for total in numbers) == list(range(3 * calls))
         assert sorted(joined[rank] for joined in lists) == [(n, "x" * n) for n in range(3 * calls)]
-    assert has_group(comm)
+    assert has_group(comm, method)
     comm.Free()

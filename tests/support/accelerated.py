@@ -4,8 +4,8 @@ import hpccoll
 from hpccoll.interop import admission
 
 
-def has_group(comm):
-    return not comm._hpccoll.reason
+def has_group(comm, method=None):
+    return not (comm._hpccoll_allreduce if method == "allreduce" else comm._hpccoll).reason
 
 
 def warm_up(comm):
@@ -17,12 +17,22 @@ def warm_up(comm):
     return comm
 
 
+def warm_up_allreduce(comm):
+    """The same for the pickling `allreduce`, which has a group of its own."""
+    for _ in range(admission.REPAYING_USE):
+        comm.allreduce(0)
+        if "not yet" not in comm._hpccoll_allreduce.reason:
+            break
+    return comm
+
+
 def warm(comm):
-    fast = warm_up(hpccoll.accelerate(comm))
+    fast = warm_up_allreduce(warm_up(hpccoll.accelerate(comm)))
     assert has_group(fast) or comm.size == 1, fast._hpccoll.reason
     return fast
 
 
 def calls_made(comm):
     """Return how many calls the engine has run for `comm`."""
-    return comm._hpccoll._group.endpoint.host.state.fingerprint.number
+    groups = (comm._hpccoll._group, comm._hpccoll_allreduce._group)
+    return sum(group.endpoint.host.state.fingerprint.number for group in groups if group)

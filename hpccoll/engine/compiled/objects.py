@@ -42,6 +42,14 @@ from hpccoll.engine.compiled.references import (
     hold,
     keep_if,
 )
+from hpccoll.engine.compiled.shielding import (
+    NO_THREAD,
+    apply_shielded,
+    new_list,
+    pair,
+    set_list_item,
+    single,
+)
 from hpccoll.engine.compiled.turns import end_turn, take_turn
 from hpccoll.engine.entry_layout import NO_ROOT
 from hpccoll.engine.takeover_layout import (
@@ -55,6 +63,7 @@ from hpccoll.engine.takeover_layout import (
 )
 
 RETIRED = layout.State.RETIRED.value
+PLAIN_ARGUMENTS = len(ObjectArguments.__annotations__)
 UNFILLED = 0  # in place of the address of a new bytes object's content
 
 arguments_at = accessor(ObjectArguments)
@@ -63,6 +72,12 @@ bytes_address = c_function("PyBytes_AsString")
 bytes_length = c_function("PyBytes_Size")
 new_bytes = c_function("PyBytes_FromStringAndSize")
 is_a_leaf = compiled(is_leaf)
+
+
+@compiled
+def call_back(objects: Objects, function: int, operands: int) -> int:
+    thread_function = NO_THREAD if objects.is_deferring else objects.thread_function
+    return apply_shielded(thread_function, function, operands)
 
 
 @compiled
@@ -82,7 +97,8 @@ def move(objects: Objects, root: int, source: int, target: int, nbytes: int, kep
     entry = entry_at(objects.entry)
     found = find_program(objects, root, nbytes)
     if found == 0:
-        if not has_succeeded(apply_to_pair(objects.prepare, new_long(nbytes), new_long(root))):
+        operands = pair(new_long(nbytes), new_long(root))
+        if not has_succeeded(call_back(objects, objects.prepare, operands)):
             return keep_if(False, kept)
         found = find_program(objects, root, nbytes)
     status = DECLINED
@@ -90,7 +106,10 @@ def move(objects: Objects, root: int, source: int, target: int, nbytes: int, kep
         shortcut = shortcut_at(found)
         status = run(entry, shortcut.program, source, target, nbytes * shortcut.units_per_element)
         keep_if_unfinished(entry, status, kept, kept)
-    return keep_if(status == DONE or has_succeeded(apply(objects.finish, new_long(status))), kept)
+    if status == DONE:
+        return kept
+    outcome = call_back(objects, objects.finish, single(new_long(status)))
+    return keep_if(has_succeeded(outcome), kept)
 
 
 @compiled
@@ -163,7 +182,8 @@ def operand_from(objects: Objects, child: int) -> int:
         length = parcel_at(address).value
         if fits(length, numbers.parcel_bytes):
             return loads(objects, new_bytes(address + PARCEL_HEADER_BYTES, length))
-    return loads(objects, apply_to_pair(objects.receive, new_long(child), new_long(length)))
+    operands = pair(new_long(child), new_long(length))
+    return loads(objects, call_back(objects, objects.receive, operands))
 
 
 @compiled
@@ -174,12 +194,12 @@ def reduce_to_first(objects: Objects, value: int, op: int) -> int:
     if is_a_leaf(rank, numbers.size):
         own = parcel_at(numbers.own)
         has_gone = own.kind != NOT_A_NUMBER or fits(own.value, numbers.parcel_bytes)
-        return value if has_gone else apply(objects.send, value)
+        return value if has_gone else call_back(objects, objects.send, single(value))
     distance = 1
     while rank & distance == 0 and rank + distance < numbers.size and value != RAISED:
         value = apply_to_pair(op, value, operand_from(objects, rank + distance))
         distance *= 2
-    return value if rank == 0 else apply(objects.send, dumps(objects, value))
+    return value if rank == 0 else call_back(objects, objects.send, single(dumps(objects, value)))
 
 
 @compiled
@@ -187,6 +207,9 @@ def allreduce(objects: Objects, value: int, op: int) -> int:
     numbers = objects.numbers
     known_op = find_op(numbers, op)
     if known_op == UNKNOWN_OP or not wrap(numbers, value, numbers.own):
+        if not objects.is_deferring:  # the tree calls back too often to start a thread each time
+            drop(value)
+            return hold(objects.declined)
         value = loads(objects, dumps(objects, value))  # an op may change its operands
         parcel_at(numbers.own).kind = NOT_A_NUMBER
         if is_a_leaf(numbers.rank, numbers.size):
@@ -200,12 +223,15 @@ def allreduce(objects: Objects, value: int, op: int) -> int:
         return unwrap(numbers, 0)
     if are_all_numbers(numbers):
         drop(value)
-        return apply(objects.fold, hold(op))
+        values = new_list(numbers.size)  # a signal's handler may reuse the parcels from now on
+        for rank in range(numbers.size):
+            set_list_item(values, rank, unwrap(numbers, rank))
+        return apply_to_pair(objects.fold, hold(op), values)
     return broadcast(objects, reduce_to_first(objects, value, op), 0)
 
 
 @compiled
-def try_exchange(objects: Objects, given: ObjectArguments) -> int:
+def try_exchange(objects: Objects, given: ObjectArguments, is_deferring: bool) -> int:
     entry = entry_at(objects.entry)
     is_bcast = given.method == objects.bcast
     root = root_of(entry, given.root)
@@ -213,6 +239,7 @@ def try_exchange(objects: Objects, given: ObjectArguments) -> int:
     if not is_ours or engine_at(entry.engine).state == RETIRED:
         return hold(objects.declined)
     is_outermost = take_turn(objects.turns)
+    objects.is_deferring = is_deferring
     value = hold(given.value)
     result = broadcast(objects, value, root) if is_bcast else allreduce(objects, value, given.op)
     if is_outermost:
@@ -220,6 +247,10 @@ def try_exchange(objects: Objects, given: ObjectArguments) -> int:
     return result
 
 
-def exchange(bound_to: int, arguments: int, _count: int) -> int:
-    """exchange(method, value, op, root) returns the call's result, or else `Objects.declined`."""
-    return try_exchange(objects_at(long_as_address(bound_to)), arguments_at(arguments))
+def exchange(bound_to: int, arguments: int, count: int) -> int:
+    """exchange(method, value, op, root) returns the call's result, or else `Objects.declined`.
+
+    One more argument says that the caller has deferred signals.
+    """
+    objects = objects_at(long_as_address(bound_to))
+    return try_exchange(objects, arguments_at(arguments), count > PLAIN_ARGUMENTS)

@@ -5,6 +5,7 @@ other forms, and whatever might be an error.
 """
 
 from hpccoll.engine import takeover_layout
+from hpccoll.engine.compiled.common import DONE
 from hpccoll.engine.compiled.entry import (
     DECLINED,
     array_at,
@@ -23,6 +24,8 @@ from hpccoll.engine.compiled.entry import (
     shortcut_at,
 )
 from hpccoll.engine.compiled.machine import accessor, c_function, compiled, copy, two_stack_words
+from hpccoll.engine.compiled.references import RAISED, has_succeeded
+from hpccoll.engine.compiled.shielding import apply_shielded, single
 from hpccoll.engine.entry_layout import ARRAY_ALIGNED, ARRAY_C_CONTIGUOUS, ARRAY_WRITEABLE
 from hpccoll.engine.takeover_layout import (
     ARRAY_F_CONTIGUOUS,
@@ -188,5 +191,10 @@ def try_call(takeover: Takeover, given: TakeoverArguments) -> int:
 
 
 def take_over(bound_to: int, arguments: int, _count: int) -> int:
-    """take_over(method, sendbuf, recvbuf, op, root) runs the call, if it has a shortcut."""
-    return new_long(try_call(takeover_at(long_as_address(bound_to)), arguments_at(arguments)))
+    """take_over(method, sendbuf, recvbuf, op, root) makes the whole call, or declines it."""
+    takeover = takeover_at(long_as_address(bound_to))
+    status = try_call(takeover, arguments_at(arguments))
+    if status in (DONE, DECLINED):
+        return new_long(status)
+    result = apply_shielded(takeover.thread_function, takeover.finish, single(new_long(status)))
+    return new_long(DONE) if has_succeeded(result) else RAISED
