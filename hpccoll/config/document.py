@@ -13,6 +13,7 @@ VERSION_KEY = "format_version"
 FORMAT_VERSION = 1
 
 _KEYS = (*FIELD_NAMES, VERSION_KEY)
+_CHARACTERS_AT_EACH_END = 400  # of a message that quotes a giant value
 
 
 @contextmanager
@@ -21,7 +22,13 @@ def naming_source(source: object) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        raise ConfigError(f"{source}: {error}") from error.__cause__
+        raise ConfigError(f"{source}: {_abridge(str(error))}") from error.__cause__
+
+
+def _abridge(message: str) -> str:
+    if len(message) <= 2 * _CHARACTERS_AT_EACH_END:
+        return message
+    return f"{message[:_CHARACTERS_AT_EACH_END]} ... {message[-_CHARACTERS_AT_EACH_END:]}"
 
 
 def settings_in(document: Mapping[str, object]) -> dict[str, Any]:

@@ -1,16 +1,14 @@
 """Reading and writing configuration files. Callers add the path to error messages."""
 
-import codecs
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
 from hpccoll.config.formats import format_of
 from hpccoll.errors import ConfigError
-
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def read_document(
@@ -20,11 +18,13 @@ def read_document(
     file = _expand_home(path)
     file_format = format_of(file)
     try:
-        content = file.read_bytes()
+        text = _read_text(file, file_format.most_characters)
     except OSError as error:
         raise ConfigError(f"cannot read the file: {error.strerror}") from error
+    except UnicodeDecodeError:
+        raise ConfigError("cannot decode the file; save it as UTF-8") from None
 
-    document = file_format.parse(_decode(content))
+    document = file_format.parse(text)
     if not isinstance(document, dict):
         raise ConfigError(f"the file must hold one object, such as {example}")
     return document
@@ -59,15 +59,14 @@ def _expand_home(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def _decode(content: bytes) -> str:
-    encoding = "utf-16" if content.startswith(_UTF16_MARKS) else "utf-8-sig"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"cannot decode byte {error.start}; save the file as UTF-8") from None
-    if "\0" in text:
-        raise ConfigError("the file holds NUL characters; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _read_text(file: Path, most_characters: int) -> str:
+    if not stat.S_ISREG(file.stat().st_mode):  # opening a pipe waits for a writer
+        raise ConfigError("not a regular file")
+    with file.open(encoding="utf-8-sig") as stream:
+        text = stream.read(most_characters + 1)
+    if len(text) > most_characters:
+        raise ConfigError(f"the file is too large: it has over {most_characters:,} characters")
+    return text
 
 
 def _draft_beside(file: Path) -> Path:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpccoll.config import limits
 from hpccoll.errors import ConfigError
 
 # tomllib tells the place of an error only in its message.
@@ -21,17 +22,23 @@ class Format:
     loads: Callable[[str], object]
     render: Callable[[Mapping[str, object]], str]
     hint: str
+    most_characters: int
 
     def parse(self, text: str) -> object:
         try:
-            return self.loads(text)
+            document = self.loads(text)
         except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
             cause = f"{error}{_quote_line(text, str(error))}"
-            raise ConfigError(f"not valid {self.name}: {cause} ({self.hint})") from None
+            hint = f"{self.hint}; the file must be UTF-8"
+            raise ConfigError(f"not valid {self.name}: {cause} ({hint})") from None
         except ConfigError:
             raise
-        except (RecursionError, ValueError) as error:  # endless nesting, or an endless number
-            raise ConfigError(f"not valid {self.name}: {error}") from None
+        except RecursionError:
+            raise ConfigError(limits.TOO_DEEP) from None
+        except ValueError:  # Python's own limit on the digits of an integer
+            raise ConfigError(limits.NUMBER_TOO_LONG) from None
+        limits.check_document(document)
+        return document
 
 
 def format_of(path: Path) -> Format:
@@ -53,6 +60,11 @@ def _quote_line(text: str, message: str) -> str:
 
 def _parse_json(text: str) -> object:
     return json.loads(text, object_pairs_hook=_dict_of_unique_keys)
+
+
+def _parse_toml(text: str) -> object:
+    limits.check_dotted_keys(text)
+    return tomllib.loads(text)
 
 
 def _dict_of_unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -81,8 +93,18 @@ def _toml_literal(value: object) -> str:
 
 
 _FORMATS = {
-    ".json": Format("JSON", _parse_json, _render_json, "JSON has no comments or trailing commas"),
+    ".json": Format(
+        "JSON",
+        _parse_json,
+        _render_json,
+        "JSON has no comments or trailing commas",
+        limits.MOST_JSON_CHARACTERS,
+    ),
     ".toml": Format(
-        "TOML", tomllib.loads, _render_toml, 'quote text such as "30s"; give each key once'
+        "TOML",
+        _parse_toml,
+        _render_toml,
+        'quote text such as "30s"; give each key once',
+        limits.MOST_TOML_CHARACTERS,
     ),
 }

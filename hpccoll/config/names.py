@@ -9,6 +9,7 @@ Name = TypeVar("Name", bound=str)
 
 # The least difflib similarity at which one name is taken for a misspelling of another.
 _TYPO_SIMILARITY = 0.75
+_CHARACTERS_COMPARED = 100  # difflib is slow on a giant name
 _SEPARATORS = re.compile(r"[\s_-]+")
 
 
@@ -33,4 +34,5 @@ def is_misspelling(typed: str, name: str) -> bool:
 
 
 def _similarity(first: str, second: str) -> float:
-    return difflib.SequenceMatcher(a=_fold(first), b=_fold(second)).ratio()
+    start = _fold(first[:_CHARACTERS_COMPARED])
+    return difflib.SequenceMatcher(a=start, b=_fold(second)).ratio()

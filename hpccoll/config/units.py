@@ -10,6 +10,7 @@ _Units = dict[tuple[str, ...], Fraction | int]
 _QUANTITY = re.compile(
     r"\+?(?P<number>(\d+(_\d+)*\.?\d*|\.\d+)(e[+-]?\d{1,3})?)\s*(?P<unit>[^\W\d]*)"
 )
+_MOST_CHARACTERS = 400  # the pattern takes quadratic time to refuse a long row of digits
 
 # As in GNU dd, K and KiB are 1024 and KB is 1000. nccl-tests reads K, M and G the same way.
 _BYTES_PER_UNIT: _Units = {
@@ -68,7 +69,8 @@ def parse_seconds(text: str) -> float:
 
 def _read_quantity(text: str, units: _Units) -> Fraction | None:
     """Return number times unit, exactly, so that "100ms" equals 0.1. None if it is unreadable."""
-    match = _QUANTITY.fullmatch(text.strip().casefold())
+    text = text.strip().casefold()
+    match = _QUANTITY.fullmatch(text) if len(text) <= _MOST_CHARACTERS else None
     if match is None:
         return None
     for spellings, scale in units.items():

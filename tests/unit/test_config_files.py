@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import stat
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -49,10 +50,9 @@ def test_a_saved_file_states_its_version_and_serves_from_dict(tmp_path):
 
 @pytest.mark.parametrize("name", SAMPLES)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_byte_order_marks_and_line_ends(tmp_path, name, newline, encoding):
+def test_byte_order_marks_and_line_ends(tmp_path, name, newline):
     path = tmp_path / name
-    path.write_text("\N{BOM}" + SAMPLES[name], encoding=encoding, newline=newline)
+    path.write_text("\N{BOM}" + SAMPLES[name], encoding="utf-8", newline=newline)
     assert CollectiveConfig.load(path) == CollectiveConfig(timeout=300, tuning_file="données.json")
 
 
@@ -65,6 +65,9 @@ def test_byte_order_marks_and_line_ends(tmp_path, name, newline, encoding):
         ("a.json", b'{"timeout": 1, "timeout": 2}', "'timeout' is given twice"),
         ("a.json", b'{"timeout": NaN}', "timeout must be"),
         ("a.json", "{}".encode("utf-16-le"), "UTF-8"),
+        ("a.json", "{}".encode("utf-16"), "save it as UTF-8"),
+        ("a.toml", "timeout = 1".encode("utf-16"), "save it as UTF-8"),
+        ("a.toml", "timeout = 1".encode("utf-16-be"), "must be UTF-8"),
         ("a.toml", b"\ntimeout = 30s", "not valid TOML.*line 2.*'timeout = 30s'"),
         ("a.toml", "timeout =\N{NO-BREAK SPACE}1".encode(), r"timeout =\\xa01"),
         ("a.toml", b"timeout = 1\ntimeout = 2\n", "line 2"),
@@ -83,6 +86,54 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(ConfigError, match=message) as raised:
         CollectiveConfig.load(path)
     assert str(raised.value).startswith(f"{path}: ")
+
+
+ABSURD = {
+    "deep.json": ("[" * 10**6, "nested too deeply"),
+    "barely-parsed.json": ('{"local_reduce": ' + "[" * 800 + "]" * 800 + "}", "nested too deeply"),
+    "long.json": (" " * 2**23 + "{}", "too large"),
+    "many-keys.json": (json.dumps(dict.fromkeys(range(10**5))), "too large"),
+    "long-key.json": (json.dumps({"tree" * 10**6: 1}), "unknown key"),
+    "long-line.json": ('{"timeout": "' + "x" * 10**6, "not valid JSON"),
+    "digits.json": ('{"timeout": ' + "9" * 10**6 + "}", "too many digits"),
+    "quoted-digits.json": (json.dumps({"timeout": "9" * 10**6 + "!"}), "timeout must be"),
+    "deep.toml": ("a = " + "[" * 10**5, "nested too deeply"),
+    "dotted.toml": ("a." * 10**5 + "a = 1", "nested too deeply"),
+    "quoted-dotted.toml": ("[" + '"#".' * 50_000 + "a]", "nested too deeply"),
+    "inline.toml": ("a = {" + "a." * 10**5 + "a = 1}", "nested too deeply"),
+    "long.toml": ("#\n" * 2**20, "too large"),
+    "hexadecimal.toml": ("timeout = 0x" + "f" * 10**5, "too many digits"),
+}
+
+
+@pytest.mark.parametrize("name", ABSURD)
+def test_an_absurd_file_gets_a_quick_and_short_refusal(tmp_path, name):
+    text, cause = ABSURD[name]
+    (tmp_path / name).write_text(text)
+    started = time.process_time()
+    with pytest.raises(ConfigError, match=cause) as raised:
+        CollectiveConfig.load(tmp_path / name)
+    assert time.process_time() - started < 5
+    assert len(str(raised.value)) < 1200
+
+
+def test_an_endless_file_is_refused(tmp_path):
+    (tmp_path / "zero.json").symlink_to("/dev/zero")
+    os.mkfifo(tmp_path / "pipe.toml")
+    for name in ("zero.json", "pipe.toml"):
+        with pytest.raises(ConfigError, match="not a regular file"):
+            CollectiveConfig.load(tmp_path / name)
+    (tmp_path / "sparse.json").touch()
+    os.truncate(tmp_path / "sparse.json", 2**32)
+    with pytest.raises(ConfigError, match="too large"):
+        CollectiveConfig.load(tmp_path / "sparse.json")
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_longest_path_is_within_the_limits(tmp_path, name):
+    config = CollectiveConfig(tuning_file='../"#' * 819)
+    config.save(tmp_path / name)
+    assert CollectiveConfig.load(tmp_path / name) == config
 
 
 def test_a_missing_file_or_folder_is_named(tmp_path):

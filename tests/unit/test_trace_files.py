@@ -1,6 +1,7 @@
 """`hpccoll trace` on stored files: a real trace of format 1, and made-up ones."""
 
 import json
+import os
 import random
 import shutil
 import struct
@@ -18,6 +19,7 @@ from support.traces import merge
 SAMPLE = Path(__file__).parent.parent / "data" / "trace-format-1"
 SECOND = 10**9
 GROUP, BEGIN, END = 1, 2, 3
+RECEIVE_BEGIN, RECEIVE_END = 6, 7
 BARRIER, BROADCAST = 0, 1
 
 
@@ -104,6 +106,83 @@ def test_bad_input_is_named(sample, monkeypatch, capsys, content, flags, message
     with pytest.raises(SystemExit, match="1"):
         main(["trace", ".", *flags])
     assert message in capsys.readouterr().err
+
+
+def change_header(sample, **changes):
+    [path] = sample.glob("*rank1*")
+    magic, header, records = path.read_bytes().split(b"\n", 2)
+    changed = json.dumps(json.loads(header) | changes).encode()
+    path.write_bytes(b"\n".join([magic, changed, records]))
+
+
+def refusal(sample, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["trace", str(sample)])
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"size": 10**12}, "size must be"),
+        ({"rank": 2}, "rank must be"),
+        ({"epoch": 10**400}, "epoch must be"),
+        ({"pid": float("inf")}, "pid must be"),
+        ({"host": "x" * 10**6}, "it is over 65,536 bytes"),
+        ({"signature": {"bits": [["call", 10**12]], "names": {}}}, "a width must be"),
+        ({"signature": {"bits": [["call", 0]] * 1000, "names": {}}}, "only 64 bits"),
+        ({"signature": {"bits": [], "names": {"call": [[]]}}}, "names must be text"),
+        ({"clock": "another", "epoch": -(2**63)}, "centuries apart"),
+    ],
+)
+def test_an_absurd_header_is_refused(sample, capsys, changes, cause):
+    change_header(sample, **changes)
+    assert cause in refusal(sample, capsys)
+
+
+def test_endless_and_deep_files_are_refused(sample, capsys):
+    path = sample / "other.hpctrace"
+    path.write_bytes(b"hpccoll trace 1\n" + b"[" * 50_000 + b"\n")
+    assert "damaged header" in refusal(sample, capsys)
+    path.write_bytes(b"hpccoll trace 1\n")
+    os.truncate(path, 2**32)
+    assert "it is over 65,536 bytes" in refusal(sample, capsys)
+    for make in (os.mkfifo, lambda path: path.symlink_to("/dev/zero")):
+        path.unlink()
+        make(path)
+        assert "not a regular file" in refusal(sample, capsys)
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "text"), [(2**39, b""), (10**5, b"[" * 10**5)], ids=["long", "deep"]
+)
+def test_an_absurd_group_ends_the_reading(sample, nbytes, text):
+    whole = len(merge(sample).of(1))
+    [path] = sample.glob("*rank1*")
+    with path.open("ab") as file:
+        file.write(struct.pack("<8q", GROUP, 0, 1, nbytes, 0, 0, 0, 0) + text)
+        file.truncate(2**40)
+    merged = merge(sample)
+    path.unlink()  # it is sparse, but would alarm whatever copies the folder
+    assert "cut short or damaged" in merged.stderr
+    assert len(merged.of(1)) == whole
+
+
+def test_one_rank_of_millions_opens(tmp_path):
+    write_trace(tmp_path, 5, {1: [5]}, [(1, 1, BARRIER, 0, SECOND)], size=2**24)
+    merged = merge(tmp_path)
+    assert "ranks 0-4, 6-16777215 left no trace" in merged.stderr
+    assert merged.totals("barrier") == (1, 0)
+
+
+def test_thousands_of_messages_under_way_get_a_track_each(tmp_path):
+    write_trace(tmp_path, 0, {1: [0]}, [(1, 1, BARRIER, 0, 1)], size=1)
+    tags = range(10_000)
+    with next(tmp_path.iterdir()).open("ab") as file:
+        for kind, time in ((RECEIVE_BEGIN, 2), (RECEIVE_END, 3), (RECEIVE_BEGIN, 3)):
+            file.writelines(struct.pack(">8q", kind, time, 1, 0, 0, 0, 0, tag) for tag in tags)
+    tracks = [call["track"] for call in merge(tmp_path).calls if call["cat"] == "message"]
+    assert (len(tracks), len(set(tracks))) == (2 * len(tags), len(tags))
 
 
 def test_a_directory_without_traces_is_an_error(tmp_path, capsys):

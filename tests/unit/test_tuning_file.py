@@ -58,12 +58,29 @@ def test_a_bad_value_is_named(tmp_path, change, cause):
 
 
 @pytest.mark.parametrize(
-    "text", ["", '{"format_version": 1, "mp', "[" * 10**5, "9" * 10**4], ids=len
+    ("text", "cause"),
+    [
+        ("", "not valid JSON"),
+        ('{"format_version": 1, "mp', "not valid JSON"),
+        ("[" * 10**5, "nested too deeply"),
+        ("9" * 10**4, "too many digits"),
+        (json.dumps({"rules": {"reduce": [{}] * 10**5}}), "too large"),
+    ],
+    ids=len,
 )
-def test_a_damaged_file_is_named(tmp_path, text):
+def test_a_damaged_file_is_named(tmp_path, text, cause):
     (tmp_path / "t.json").write_text(text)
-    with pytest.raises(ConfigError, match=r"t\.json: not valid JSON"):
+    with pytest.raises(ConfigError, match=rf"t\.json: .*{cause}"):
         load(str(tmp_path / "t.json"))
+
+
+def test_the_file_of_the_largest_machine_opens(tmp_path):
+    adjustments = Adjustments(4096, True, True)
+    rules = [Rule("ring", adjustments, 2**power, 2 ** (power + 1)) for power in range(62)]
+    setting = Setting("MPICH 4.3.0", (256,) * 200_000, True)
+    tuning = Tuning(setting, dict.fromkeys(["all_reduce", "reduce", "all_gather"], rules))
+    save(str(tmp_path / "t.json"), tuning)
+    assert load(str(tmp_path / "t.json")) == tuning
 
 
 def test_only_a_clear_and_steady_gain_wins():

@@ -1,8 +1,8 @@
 """A trace in memory. Times are in nanoseconds, and ranks are world ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,17 +90,27 @@ class Run:
             for index, (identity, members) in enumerate(self.members.items())
         }
 
+    def untraced(self) -> list[range]:
+        """Return the stretches of ranks that left no trace."""
+        bounds = pairwise([-1, *sorted(self.hosts), self.size])
+        return [range(before + 1, after) for before, after in bounds if after > before + 1]
+
     def calls(self) -> Iterable[Call]:
         return (call for process in self.processes for call in process.calls)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """Return, say, "ranks 0-3, 8"."""
-    ordered = sorted(ranks)
-    ranges = []
-    for _, stretch in groupby(enumerate(ordered), key=lambda item: item[1] - item[0]):
-        first, *rest = (rank for _, rank in stretch)
-        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
-    if len(ranges) > MOST_RANGES:
-        ranges[MOST_RANGES:] = [f"... {len(ordered)} in all"]
-    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(ranges)}"
+    stretches = []
+    for _, stretch in groupby(enumerate(sorted(ranks)), key=lambda item: item[1] - item[0]):
+        members = [rank for _, rank in stretch]
+        stretches.append(range(members[0], members[-1] + 1))
+    return name_stretches(stretches)
+
+
+def name_stretches(stretches: Sequence[range]) -> str:
+    count = sum(map(len, stretches))
+    names = [f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in stretches]
+    if len(names) > MOST_RANGES:
+        names[MOST_RANGES:] = [f"... {count} in all"]
+    return f"{'rank' if count == 1 else 'ranks'} {', '.join(names)}"

@@ -1,6 +1,7 @@
 """Reads one process's file, as far as it goes. It decodes by the file's own legend."""
 
 import json
+import stat
 import struct
 from collections import Counter
 from functools import cache
@@ -11,10 +12,16 @@ from hpccoll.cli.trace.model import RECEIVE, SEND, Call, Group, Process, TraceEr
 from hpccoll.engine.trace_format import MAGIC, RECORD_BYTES, VERSION, Kind
 
 FIRST_LINE_BYTES = 32  # at most
+# The records of a long job may be any number. All else has a bound, far above any real trace.
+MOST_HEADER_BYTES = 64 * 2**10
+MOST_RANKS = 2**24
+MOST_GROUP_BYTES = MOST_RANKS * len(f"{MOST_RANKS}, ")
+WORD_BITS = 64
+_WORDS = range(-(2 ** (WORD_BITS - 1)), 2 ** (WORD_BITS - 1))
 _BYTE_ORDERS = {"little": "<", "big": ">"}
 _BEGINNINGS: dict[int, str] = {Kind.SEND_BEGIN: SEND, Kind.RECEIVE_BEGIN: RECEIVE}
 _ENDS: dict[int, str] = {Kind.SEND_END: SEND, Kind.RECEIVE_END: RECEIVE}
-_DAMAGE = (LookupError, TypeError, ValueError, struct.error)
+_DAMAGE = (AttributeError, LookupError, RecursionError, TypeError, ValueError, struct.error)
 
 
 class _Record(NamedTuple):
@@ -30,14 +37,16 @@ class _Record(NamedTuple):
 
 def read(path: Path) -> Process | None:
     """Return None if the file ends before its first record does."""
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe waits for a writer
+        raise TraceError(f"{path} is not a regular file")
     with path.open("rb") as file:
         header = _read_header(file, path)
         if header is None:
             return None
         try:
             reader = _Reader(file, path, json.loads(header))
-        except _DAMAGE:
-            raise TraceError(f"{path} has a damaged header") from None
+        except _DAMAGE as error:
+            raise TraceError(f"{path} has a damaged header: {error}") from None
         process = reader.read_records()
     return process if process.groups else None
 
@@ -54,24 +63,43 @@ def _read_header(file: BinaryIO, path: Path) -> bytes | None:
             f"{path} has trace format {int(version)}, but this hpccoll reads formats up to "
             f"{VERSION}: upgrade hpccoll"
         )
-    header = file.readline()
+    header = file.readline(MOST_HEADER_BYTES + 1)
+    if len(header) > MOST_HEADER_BYTES:
+        raise TraceError(f"{path} has a damaged header: it is over {MOST_HEADER_BYTES:,} bytes")
     return header if header.endswith(b"\n") else None
+
+
+def _integer(name: str, value: object, allowed: range) -> int:
+    if not isinstance(value, int) or value not in allowed:
+        raise ValueError(f"{name} must be an integer from {allowed[0]} to {allowed[-1]}")
+    return value
+
+
+def _check_legend(legend: dict[str, Any]) -> None:
+    widths = [_integer("a width", bits, range(WORD_BITS + 1)) for _, bits in legend["bits"]]
+    if len(widths) > WORD_BITS or sum(widths) > WORD_BITS:
+        raise ValueError(f"a signature has only {WORD_BITS} bits")
+    for names in legend["names"].values():
+        if not all(isinstance(name, str | None) for name in names):
+            raise ValueError("names must be text")
 
 
 class _Reader:
     def __init__(self, file: BinaryIO, path: Path, header: dict[str, Any]) -> None:
         self._file = file
+        size = _integer("size", header["size"], range(1, MOST_RANKS + 1))
         self._process = Process(
             path,
-            rank=int(header["rank"]),
-            size=int(header["size"]),
+            rank=_integer("rank", header["rank"], range(size)),
+            size=size,
             host=str(header["host"]),
-            pid=int(header["pid"]),
+            pid=_integer("pid", header["pid"], _WORDS),
             clock=str(header["clock"]),
-            epoch=int(header["epoch"]),
+            epoch=_integer("epoch", header["epoch"], _WORDS),
         )
         self._words = struct.Struct(f"{_BYTE_ORDERS[header['byte_order']]}{len(_Record._fields)}q")
         self._legend = header["signature"]
+        _check_legend(self._legend)
         self._decode = cache(self._decode_signature)
         self._open: dict[tuple[object, ...], Call] = {}
         self._messages: Counter[tuple[object, ...]] = Counter()
@@ -111,10 +139,14 @@ class _Reader:
             call.end, call.nbytes = record.time, record.nbytes
 
     def _add_group(self, record: _Record) -> None:
-        if not 0 < record.nbytes < self._process.path.stat().st_size:
+        if not 0 < record.nbytes < min(self._process.path.stat().st_size, MOST_GROUP_BYTES):
             raise ValueError
         text = self._file.read(record.nbytes + -record.nbytes % RECORD_BYTES)
-        members = [None if rank is None else int(rank) for rank in json.loads(text)["members"]]
+        ranks = range(self._process.size)
+        members = [
+            None if rank is None else _integer("a member", rank, ranks)
+            for rank in json.loads(text)["members"]
+        ]
         self._process.groups[record.group] = Group(record.time, members)
 
     def _begin(

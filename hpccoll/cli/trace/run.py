@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpccoll.cli.trace import clocks, reader, summary
 from hpccoll.cli.trace.matching import match_collectives
-from hpccoll.cli.trace.model import NANOSECONDS_PER_SECOND, Process, Run, TraceError, name_ranks
+from hpccoll.cli.trace.model import NANOSECONDS_PER_SECOND, Process, Run, TraceError, name_stretches
 from hpccoll.cli.trace.runs import find_runs
 from hpccoll.cli.trace.timeline import write_timeline
 from hpccoll.engine.trace_format import SUFFIX
@@ -21,7 +21,10 @@ def run(directory: Path, output: Path, run_number: int | None) -> None:
         raise TraceError(f"--run must be from 1 to {len(runs)}, not {number}")
     chosen = runs[number - 1]
     collectives = match_collectives(chosen)
-    guessed_hosts = clocks.align(chosen, collectives)
+    try:
+        guessed_hosts = clocks.align(chosen, collectives)
+    except OverflowError:
+        raise TraceError(f"the traces in {directory} hold times that are centuries apart") from None
 
     try:
         _list_runs(runs, number)
@@ -85,8 +88,8 @@ def _warn_of_gaps(run: Run, guessed_hosts: list[str]) -> None:
     for process in run.processes:
         if process.is_cut_short:
             _warn(f"{process.path} is cut short or damaged, and was read as far as it goes")
-    if missing := set(range(run.size)) - run.hosts.keys():
-        _warn(f"{name_ranks(missing)} left no trace, so no wait is put down to them")
+    if missing := run.untraced():
+        _warn(f"{name_stretches(missing)} left no trace, so no wait is put down to them")
     if guessed_hosts:
         hosts = ", ".join(guessed_hosts)
         _warn(f"no call synchronised {hosts} with the others, so the time of day aligns them")

@@ -1,5 +1,6 @@
 """The timeline, as Chrome trace events, which Perfetto opens."""
 
+import heapq
 import itertools
 import json
 from collections import defaultdict
@@ -52,14 +53,29 @@ def _events(run: Run, process: Process, threads: Iterator[int], horizon: int) ->
 def _tracks(run: Run, process: Process) -> dict[str, list[Call]]:
     """A track's events must not overlap, so a group's messages take as many more as they need."""
     tracks: dict[str, list[Call]] = defaultdict(list)
+    message_tracks: dict[int, _MessageTracks] = defaultdict(_MessageTracks)
     for call in process.calls:
         name = run.group_names[call.group]
         if call.is_message:
-            candidates = (f"{name}, messages {index}" for index in itertools.count(1))
-            name = next(each for each in candidates if _is_free(tracks[each], call.begin))
+            name = f"{name}, messages {message_tracks[call.group].place(call)}"
         tracks[name].append(call)
     return tracks
 
 
-def _is_free(track: list[Call], time: int) -> bool:
-    return not track or (track[-1].end is not None and track[-1].end <= time)
+class _MessageTracks:
+    """Heaps, since a rank may have many thousands of messages under way."""
+
+    def __init__(self) -> None:
+        self._unused = itertools.count(1)
+        self._free: list[int] = []
+        self._busy: list[tuple[int, int]] = []  # the end of a track's last message, and its number
+
+    def place(self, message: Call) -> int:
+        """Return the number of the first track that is free when `message` begins."""
+        while self._busy and self._busy[0][0] <= message.begin:
+            _, number = heapq.heappop(self._busy)
+            heapq.heappush(self._free, number)
+        number = heapq.heappop(self._free) if self._free else next(self._unused)
+        if message.end is not None:
+            heapq.heappush(self._busy, (message.end, number))
+        return number
