@@ -1,6 +1,7 @@
 """The system calls that Python's own library lacks, or wraps in a way that does not fit."""
 
 import ctypes
+import errno
 import mmap
 import os
 import weakref
@@ -11,6 +12,30 @@ from hpccoll.engine.layout import IoVector
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _MAP_FAILED = -1
+_MFD_CLOEXEC = 1
+
+
+def os_error(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def memfd_create(name: bytes) -> int:
+    """Pythons that were built against an old C library, as conda's are, have none in `os`."""
+    try:
+        descriptor: int = _libc.memfd_create(name, _MFD_CLOEXEC)
+    except AttributeError:
+        raise os_error(errno.ENOSYS) from None
+    if descriptor < 0:
+        raise os_error(ctypes.get_errno())
+    return descriptor
+
+
+def namespaces() -> tuple[str, ...]:
+    """Name this process's PID and user namespaces, unless /proc is hidden."""
+    try:
+        return tuple(os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "user"))
+    except (FileNotFoundError, PermissionError):
+        return ()
 
 
 class Mapping:
@@ -24,7 +49,7 @@ class Mapping:
             None, length, protection, mmap.MAP_SHARED, descriptor, offset
         )
         if self.address == _MAP_FAILED:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            raise os_error(ctypes.get_errno())
         unmap = weakref.finalize(self, _libc.munmap, ctypes.c_void_p(self.address), length)
         unmap.atexit = False  # other exit handlers may still use it
 

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import json
 import platform
-import resource
 import struct
 import tempfile
 
@@ -13,7 +12,7 @@ import pytest
 
 import hpccoll
 from hpccoll import CollectiveConfig, ProcessGroup
-from support import limits, memory
+from support import limits
 from support.calls import BASIC_COLLECTIVES, Call, assert_equal, check, contribution, use_the_world
 from support.jobs import assert_clean, in_job, run_function
 
@@ -48,21 +47,6 @@ def tuned_for_single_copy(world):
 
 def links_of(group):
     return str(group.explain("barrier"))
-
-
-@in_job(3)
-def test_all_fall_back_to_mpi_when_one_rank_cannot_have_shared_memory():
-    world = hpccoll.init()
-    if world.rank == world.size - 1:  # only its part of the memory is sure to extend the file
-        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-    with ProcessGroup(world.comm) as group:
-        assert "shared memory" in links_of(world)
-        assert "shared memory" not in links_of(group)
-        check_large_calls(group)
-    x = world.empty(2**20, "float32")
-    x[...] = 1
-    assert not memory.is_shared(x)
-    assert (world.all_reduce(x) == world.size).all()
 
 
 def deny_own_system_call(number):

@@ -81,19 +81,6 @@ def test_the_cause_of_no_single_copy(own, words):
     assert words in restrictions.why_no_single_copy(own, [own, Restrictions()]).cause
 
 
-@pytest.mark.parametrize(
-    ("peer", "words"),
-    [
-        (Restrictions(has_memfd=False), "memfd_create"),
-        (Restrictions(namespaces=("another",)), "namespaces"),
-        (Restrictions(file_limit=10), "file sizes"),
-        (Restrictions(file_limit=1000), "cannot reserve 100 bytes"),
-    ],
-)
-def test_the_cause_of_no_shared_memory(peer, words):
-    assert words in restrictions.why_no_sharing([Restrictions(), peer], 100).cause
-
-
 FIRST, SECOND = Gpu("H100", "0:1"), Gpu("H100", "0:2")
 
 

@@ -1,7 +1,5 @@
 """Tries shared memory and single copy on one node, as a group would, and says what forbids them."""
 
-import os
-import resource
 from pathlib import Path
 
 from mpi4py import MPI
@@ -10,8 +8,10 @@ from hpccoll.cli.doctor import restrictions
 from hpccoll.cli.doctor.findings import Findings, ok, warning
 from hpccoll.cli.doctor.restrictions import Restrictions
 from hpccoll.config import CollectiveConfig
+from hpccoll.engine import linux, node
 from hpccoll.engine.mailboxes import bytes_per_rank
-from hpccoll.engine.node import Node, share, this_process
+from hpccoll.engine.node import Node, this_process
+from hpccoll.engine.sharing_failures import Diagnosis
 
 TURNED_OFF = "turned off by the config"
 
@@ -20,13 +20,13 @@ def check_sharing(node_comm: MPI.Intracomm, config: CollectiveConfig) -> Finding
     if not config.shared_memory:
         yield ok(TURNED_OFF)
         return
-    nbytes = bytes_per_rank(node_comm.size)
-    if share(node_comm, _node_of(node_comm), nbytes) is not None:
+    outcome = node.try_to_share(node_comm, _node_of(node_comm), bytes_per_rank(node_comm.size))
+    if isinstance(outcome, Diagnosis):
+        node.is_loss_reported = True  # or the group of the all-reduce would say it again
+        cause, remedy = outcome
+        yield warning(f"unavailable, so the whole job uses MPI's messages instead: {cause}", remedy)
+    else:
         yield ok("works")
-        return
-    everyones = node_comm.allgather(_own_restrictions())
-    cause, remedy = restrictions.why_no_sharing(everyones, nbytes * node_comm.size)
-    yield warning(f"unavailable, so the whole job uses MPI's messages instead: {cause}", remedy)
 
 
 def check_single_copy(node_comm: MPI.Intracomm, config: CollectiveConfig) -> Findings:
@@ -50,26 +50,16 @@ def _node_of(node_comm: MPI.Intracomm) -> Node:
 
 def _own_restrictions() -> Restrictions:
     alone = Node((0,), (this_process(),), oversubscribed=False)
-    file_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     return Restrictions(
         can_read_itself=alone.allows_single_copy(),
         has_seccomp_filter="Seccomp:\t2" in _read("/proc/self/status"),
         yama_scope=int(_read("/proc/sys/kernel/yama/ptrace_scope") or 0),
-        namespaces=(_namespace("pid"), _namespace("user")),
-        file_limit=None if file_limit == resource.RLIM_INFINITY else file_limit,
-        has_memfd=hasattr(os, "memfd_create"),
+        namespaces=linux.namespaces(),
     )
 
 
 def _read(path: str) -> str:
     try:
         return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _namespace(kind: str) -> str:
-    try:
-        return os.readlink(f"/proc/self/ns/{kind}")
     except OSError:
         return ""
