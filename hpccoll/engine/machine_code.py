@@ -1,13 +1,12 @@
 """Where the compiled engine's functions are, and MPI's."""
 
-import ctypes
 import importlib
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from mpi4py import MPI
 
+from hpccoll.engine import mpi_symbols
 from hpccoll.engine.layout import Mpi
 from hpccoll_kernels import native
 
@@ -35,20 +34,13 @@ def transfers_address() -> int:
     return address_of("transfers", "advance")
 
 
-@cache
-def _mpi_function(name: str) -> int:
-    # A look-up in mpi4py's extension module also searches the MPI library that it is linked to.
-    function = ctypes.CDLL(MPI.__file__)[name]
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
-
-
 def mpi_bindings(comm: MPI.Intracomm, status_address: int) -> Mpi:
     return Mpi(
-        isend=_mpi_function("MPI_Isend"),
-        issend=_mpi_function("MPI_Issend"),
-        irecv=_mpi_function("MPI_Irecv"),
-        test=_mpi_function("MPI_Test"),
-        iprobe=_mpi_function("MPI_Iprobe"),
+        isend=mpi_symbols.address_of("MPI_Isend"),
+        issend=mpi_symbols.address_of("MPI_Issend"),
+        irecv=mpi_symbols.address_of("MPI_Irecv"),
+        test=mpi_symbols.address_of("MPI_Test"),
+        iprobe=mpi_symbols.address_of("MPI_Iprobe"),
         comm=comm.handle,
         byte=MPI.BYTE.handle,
         any_source=MPI.ANY_SOURCE,

@@ -8,12 +8,15 @@ from mpi4py import MPI
 import hpccoll
 from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
-from hpccoll.engine import scheduler, shutdown, trace
+from hpccoll.engine import neighbours, scheduler, shutdown, trace
+from hpccoll.engine.layout import FIRST_USER_TAG
 from hpccoll.engine.roster import Roster, identify
 from hpccoll.errors import ConfigError, LaunchError
 from hpccoll.group import assembly, topology, tuning
 from hpccoll.group.topology import Topology
 from hpccoll.group.tuning_file import Tuning
+
+LARGEST_MPI_TAG = FIRST_USER_TAG + neighbours.TAG
 
 
 class Origin(NamedTuple):
@@ -38,6 +41,7 @@ class Foundation(NamedTuple):
 
 def found(user_comm: object, config: object, origin: Origin) -> Foundation:
     checked_comm = _check_comm(user_comm)
+    _check_tags()
     shutdown.advance_unfinished()
     # A bad config is reported after the ranks have met, so that all of them raise it.
     proposal = _resolve(config, origin.is_world)
@@ -76,6 +80,16 @@ def _check_comm(comm: object) -> MPI.Intracomm:
     if comm.Is_inter():
         raise TypeError("comm must be an intracommunicator, not an intercommunicator")
     return MPI.Intracomm(comm)
+
+
+def _check_tags() -> None:
+    """The standard promises only 32767. All ranks have the same bound, so all raise."""
+    bound = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
+    if bound is not None and bound < LARGEST_MPI_TAG:
+        raise LaunchError(
+            f"this MPI's tags end at {bound} (MPI_TAG_UB), and hpccoll needs {LARGEST_MPI_TAG}. "
+            "Give tags more bits in the MPI's settings, or use another transport or another MPI"
+        )
 
 
 def _resolve(config: object, is_world: bool) -> CollectiveConfig | Exception:

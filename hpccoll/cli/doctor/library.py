@@ -1,6 +1,5 @@
 """Which MPI is loaded, and what it can do."""
 
-import ctypes
 import os
 from collections.abc import Iterator
 from importlib import metadata
@@ -10,7 +9,7 @@ from mpi4py import MPI
 
 from hpccoll.cli.doctor.findings import Findings, ok, warning
 from hpccoll.config import CollectiveConfig
-from hpccoll.engine import scheduler
+from hpccoll.engine import dynamic_linker, mpi_symbols, scheduler
 from hpccoll.engine.cuda.awareness import mpi_is_cuda_aware
 from hpccoll.group.launchers import library_name
 
@@ -27,17 +26,6 @@ THREAD_LEVELS = {
     MPI.THREAD_SERIALIZED: "MPI_THREAD_SERIALIZED",
     MPI.THREAD_MULTIPLE: "MPI_THREAD_MULTIPLE",
 }
-
-
-class _SymbolInfo(ctypes.Structure):
-    """The C library's `Dl_info`."""
-
-    _fields_ = (
-        ("file", ctypes.c_char_p),
-        ("file_address", ctypes.c_void_p),
-        ("symbol", ctypes.c_char_p),
-        ("symbol_address", ctypes.c_void_p),
-    )
 
 
 def check_library() -> Findings:
@@ -81,10 +69,8 @@ def check_cuda_awareness(config: CollectiveConfig) -> Findings:
 
 def _library_path() -> Path:
     # Profilers wrap the MPI_ names, but leave the PMPI_ ones to the library.
-    function = ctypes.CDLL(MPI.__file__).PMPI_Get_version
-    info = _SymbolInfo()
-    ctypes.CDLL(None).dladdr(function, ctypes.byref(info))
-    return Path(os.fsdecode(info.file)).resolve()
+    function = mpi_symbols.address_of("PMPI_Get_version")
+    return Path(dynamic_linker.file_holding(function)).resolve()
 
 
 def _wheel_holding(path: Path) -> str | None:

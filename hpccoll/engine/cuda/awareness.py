@@ -6,6 +6,8 @@ from functools import cache
 
 from mpi4py import MPI
 
+from hpccoll.engine import mpi_symbols
+
 # Libraries that have no query, or whose query ignores the variable that switches support on.
 SWITCH_OF_LIBRARY = {
     "CRAY MPICH": "MPICH_GPU_SUPPORT_ENABLED",
@@ -26,5 +28,5 @@ def mpi_is_cuda_aware() -> bool:
     name, version = MPI.get_vendor()
     if name == "Open MPI" and version < FIRST_TRUTHFUL_OPEN_MPI:
         return False
-    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-    return query is not None and query() == 1
+    query = mpi_symbols.address_of("MPIX_Query_cuda_support")
+    return bool(query) and ctypes.CFUNCTYPE(ctypes.c_int)(query)() == 1
