@@ -24,6 +24,7 @@ from hpccoll.group.launchers import OPEN_MPI, SRUN, library_name, srun_plugin_fo
 SRUN_PLUGINS = ("cray_shasta", "pmix", "pmi2")
 TRIAL_SECONDS = 120  # MPI is slow to start on many nodes
 GRACE_SECONDS = 10
+TASK_COUNT_VARIABLES = ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_NTASKS_PER_GPU")
 WRONG_SIZE = "import sys; from mpi4py import MPI; sys.exit(MPI.COMM_WORLD.size != {tasks})"
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -55,9 +56,19 @@ def choose_launcher() -> list[str]:
     )
 
 
+def task_layout(environment: Mapping[str, str]) -> str:
+    """Return the tasks on each node, as SLURM writes them: "4(x2),3".
+
+    Where the job asks for no number, SLURM lists each node's CPUs, but srun starts one task on it.
+    """
+    layout = environment.get("SLURM_TASKS_PER_NODE", "")
+    if any(environment.get(variable) for variable in TASK_COUNT_VARIABLES):
+        return layout
+    return re.sub(r"(^|,)\d+", r"\g<1>1", layout)
+
+
 def count_tasks(environment: Mapping[str, str]) -> int:
-    """SLURM_NTASKS is not always set, but the list of tasks per node is: "4(x2),3" makes 11."""
-    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_TASKS_PER_NODE", ""))
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", task_layout(environment))
     if not groups:
         raise LaunchError("this is not a SLURM job: submit the script with sbatch")
     return sum(int(tasks) * int(nodes or 1) for tasks, nodes in groups)
@@ -94,7 +105,9 @@ def _srun(plugin: str, tasks: int) -> list[str]:
 def _mpiexec(program: str, tasks: int) -> list[str]:
     """The ranks of a node share the job's CPUs there, however many each task was given."""
     # An mpiexec starts one daemon per node with srun, which would bind it like a single task.
-    launcher = ["env", "SLURM_CPU_BIND=none", program, "-n", str(tasks)]
+    # It places the ranks by the layout, and would otherwise fill the first node's CPUs.
+    layout = f"SLURM_TASKS_PER_NODE={task_layout(os.environ)}"
+    launcher = ["env", "SLURM_CPU_BIND=none", layout, program, "-n", str(tasks)]
     if library_name().startswith(OPEN_MPI):
         launcher += ["--bind-to", "none"]
     return launcher

@@ -30,6 +30,8 @@ def library_name() -> str:
 def check_lone_process() -> None:
     """Call it when the world has one rank. Raises if the launcher meant there to be more."""
     launch = find_launch(os.environ)
+    if launch is None or _is_under_torchrun(os.environ):
+        _refuse_torch_workers()
     if launch is not None and launch.processes > 1:
         raise _error(launch, library_name(), "made each of them rank 0 of 1")
 
@@ -37,7 +39,12 @@ def check_lone_process() -> None:
 def check_before_start() -> None:
     """Call it before importing mpi4py.MPI: under PMIx, an MPICH without it aborts in MPI_Init."""
     launch = find_launch(os.environ)
-    if launch is None or launch.processes == 1:
+    if launch is None:
+        return
+    # As in `srun torchrun`: the workers of one task would all claim that task's rank from MPI.
+    if _is_under_torchrun(os.environ) and _count(os.environ, "WORLD_SIZE") != launch.processes:
+        _refuse_torch_workers()
+    if launch.processes == 1:
         return
     offers_only_pmix = "PMIX_RANK" in os.environ and "PMI_SIZE" not in os.environ
     if offers_only_pmix and (library := _mpich_without_pmix()):
@@ -65,6 +72,24 @@ def find_launch(environment: Mapping[str, str]) -> Launch | None:
 
 def srun_plugin_for(library: str) -> str:
     return "pmix" if library.startswith(OPEN_MPI) else "pmi2"
+
+
+def _is_under_torchrun(environment: Mapping[str, str]) -> bool:
+    """RANK and WORLD_SIZE do not tell, since MPI jobs set them too, for torch.distributed."""
+    return "TORCHELASTIC_RUN_ID" in environment
+
+
+def _refuse_torch_workers() -> None:
+    """Raise if this is one of several processes that only torch.distributed can join."""
+    workers = _count(os.environ, "WORLD_SIZE")
+    if workers <= 1 or "RANK" not in os.environ:
+        return
+    is_torchrun = _is_under_torchrun(os.environ)
+    launcher = "torchrun" if is_torchrun else "a launcher that set RANK and WORLD_SIZE"
+    raise LaunchError(
+        f"{launcher} started {workers} processes, which MPI cannot join into one world. "
+        f"Use mpiexec -n {workers} python PROGRAM instead, or srun with one task for each process"
+    )
 
 
 def _error(launch: Launch, library: str, fault: str) -> LaunchError:

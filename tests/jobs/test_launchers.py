@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from hpccoll import LaunchError
+from hpccoll.engine.cuda.devices import launcher_local_rank
 from hpccoll.group import job_step, launchers
 from support import launch
 
@@ -16,6 +17,9 @@ PMIX_STEP = STEP | {"PMIX_RANK": "0"}
 TERMINAL = {"SLURM_PTY_PORT": "4000"}
 HYDRA = {"PMI_SIZE": "6", "PMI_FD": "9", "MPI_LOCALNRANKS": "3"}
 PRTE = {"OMPI_COMM_WORLD_SIZE": "6", "PMIX_RANK": "0"}
+TORCH = {"RANK": "0", "WORLD_SIZE": "6"}
+TORCHRUN = TORCH | {"TORCHELASTIC_RUN_ID": "none"}
+PRINT_SIZE = "import hpccoll; print(f'size {hpccoll.init().size}')"
 
 
 @pytest.fixture
@@ -63,12 +67,53 @@ def test_the_error_names_launcher_library_and_remedy(pretend, library, variables
         pytest.param(STEP | HYDRA | {"PMI_SIZE": "1"}, id="Hydra -n 1, over srun"),
         pytest.param(STEP | PRTE | {"OMPI_COMM_WORLD_SIZE": "1"}, id="Open MPI -n 1, over srun"),
         pytest.param({"PMI_SIZE": "²", "SLURM_STEP_NUM_TASKS": ""}, id="not numbers"),
+        pytest.param(TORCHRUN | {"WORLD_SIZE": "1"}, id="torchrun with one worker"),
+        pytest.param(TORCH | HYDRA | {"PMI_SIZE": "1"}, id="Hydra -n 1, with torch's variables"),
     ],
 )
 def test_a_process_that_is_meant_to_be_alone_passes(pretend, variables):
     pretend(MPICH, variables)
     launchers.check_before_start()
     launchers.check_lone_process()
+
+
+@pytest.mark.parametrize(
+    ("variables", "launcher"),
+    [
+        (TORCHRUN, "torchrun"),
+        (TORCH, "a launcher that set RANK and WORLD_SIZE"),
+        # Under srun, MPI would abort or hang as it starts: nothing answers on this PMI_FD.
+        (TORCHRUN | PMI2_STEP, "torchrun"),
+        (TORCHRUN | PMI2_STEP | {"SLURM_STEP_NUM_TASKS": "1", "PMI_SIZE": "1"}, "torchrun"),
+    ],
+)
+def test_torchrun_is_refused(variables, launcher):
+    job = launch.run([sys.executable, "-c", PRINT_SIZE], env=launch.ALWAYS | variables)
+    assert (job.status, job.stdout) == (1, ""), job
+    assert f"LaunchError: {launcher} started 6 processes" in job.stderr, job
+    assert "Use mpiexec -n 6 python" in job.stderr, job
+
+
+@pytest.mark.slow
+def test_the_real_torchrun_is_refused():
+    pytest.importorskip("torch")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    job = launch.run([*torchrun, sys.executable, "-c", PRINT_SIZE], env=launch.ALWAYS)
+    assert "LaunchError: torchrun started 2 processes" in job.stderr, job
+    assert "size" not in job.stdout, job
+
+
+@pytest.mark.parametrize("variables", [TORCH, TORCHRUN | {"WORLD_SIZE": "2"}])
+def test_an_mpi_job_may_set_torchs_variables(variables):
+    job = launch.mpiexec(2, "-c", PRINT_SIZE, env=variables)
+    assert (job.status, job.stdout.count("size 2")) == (0, 2), job
+
+
+@pytest.mark.parametrize("variable", ["FLUX_TASK_LOCAL_ID", "JSM_NAMESPACE_LOCAL_RANK"])
+def test_flux_and_jsrun_give_the_local_rank_even_inside_slurm(pretend, variable):
+    pretend(MPICH, {variable: "3", "SLURM_LOCALID": "0"})
+    assert launcher_local_rank() == 3
 
 
 def test_only_mpich_is_refused_pmix_before_it_starts():
@@ -88,7 +133,16 @@ def test_only_mpich_is_refused_pmix_before_it_starts():
 
 @pytest.mark.parametrize(("layout", "tasks"), [("1", 1), ("2(x2)", 4), ("12(x10),3,4(x2)", 131)])
 def test_tasks_are_counted_from_their_layout(layout, tasks):
-    assert job_step.count_tasks({"SLURM_TASKS_PER_NODE": layout}) == tasks
+    variables = {"SLURM_TASKS_PER_NODE": layout, "SLURM_NTASKS": str(tasks)}
+    assert job_step.count_tasks(variables) == tasks
+
+
+def test_a_job_that_asks_for_no_tasks_has_one_on_each_node():
+    cpus = {"SLURM_TASKS_PER_NODE": "128(x10),64,32(x2)"}
+    assert job_step.task_layout(cpus) == "1(x10),1,1(x2)"
+    assert job_step.count_tasks(cpus) == 13
+    asked = {"SLURM_TASKS_PER_NODE": "4(x2)", "SLURM_NTASKS_PER_NODE": "4"}
+    assert job_step.count_tasks(asked) == 8
 
 
 def test_a_job_script_that_is_run_by_hand_says_to_submit_it():

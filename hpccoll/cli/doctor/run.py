@@ -15,8 +15,11 @@ from hpccoll.cli.doctor.report import Report
 from hpccoll.engine.cuda.devices import launcher_local_rank
 from hpccoll.errors import LaunchError
 
-# SLURM's comes last: under an mpiexec inside a job, it numbers the launcher's daemons.
-RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
+# Under an mpiexec or Flux inside a job, SLURM's numbers the launcher's daemons. RANK is torchrun's.
+RANK_VARIABLES = (
+    *("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID"),
+    *("FLUX_TASK_RANK", "JSM_NAMESPACE_RANK", "SLURM_PROCID", "RANK"),
+)
 PACKAGES = ("mpi4py", "numpy", "numba")
 
 LOAD_REMEDY = (
@@ -56,7 +59,7 @@ def run(seconds: float) -> int:
 def _launcher_rank() -> int:
     """Tell processes apart where MPI cannot."""
     values = (os.environ.get(variable, "") for variable in RANK_VARIABLES)
-    return next((int(value) for value in values if value.isdigit()), 0)
+    return next((int(value) for value in values if value.isdecimal()), 0)
 
 
 def _start_mpi() -> Finding | None:
