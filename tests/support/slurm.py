@@ -52,7 +52,10 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
 KillWait=5
 {nodes}
-PartitionName=all Nodes=ALL Default=YES
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=all Nodes=ALL Default=YES PriorityTier=1 GraceTime=60
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
@@ -76,6 +79,22 @@ class Cluster(NamedTuple):
             self.run("scancel", "--me")
             raise launch.JobError(f"{error}\n{_text(stdout)}\n{_text(stderr)}") from None
         return launch.Job(submission.status, _text(stdout), _text(stderr) + submission.stderr)
+
+    @contextlib.contextmanager
+    def submitted(self, output, *arguments, env=None):
+        """Submit a job without waiting, and yield its number. It is cancelled afterwards."""
+        output.touch()
+        submission = self.run("sbatch", "--parsable", f"--output={output}", *arguments, env=env)
+        assert submission.status == 0, submission
+        number = submission.stdout.strip()
+        try:
+            yield number
+        finally:
+            self.run("scancel", number)
+
+    def state_of(self, number):
+        options = ["--noheader", "--states=all", "--format=%T", f"--jobs={number}"]
+        return self.run("squeue", *options).stdout.strip()
 
     def processes(self):
         return set().union(*(node.processes() for node in self.rig.nodes))
@@ -152,7 +171,8 @@ def _daemon(cluster, node, program, *options):
 
 
 def _is_idle(cluster):
-    states = cluster.run("sinfo", "--noheader", "--Node", "--format=%t", timeout=START_SECONDS)
+    options = ["--Node", "--partition=all", "--format=%t"]
+    states = cluster.run("sinfo", "--noheader", *options, timeout=START_SECONDS)
     return states.stdout.split() == ["idle"] * len(cluster.rig.nodes)
 
 
