@@ -18,6 +18,7 @@ from jobs.test_doctor import said
 from jobs.test_environments import check_large_calls, deny_own_system_call, links_of
 from support import launch, memory
 from support.jobs import assert_finished, in_job, run_function
+from support.two_nodes import BLOCK
 
 MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}.get(platform.machine())
 CLONE_NEWNS = 0x20000
@@ -176,6 +177,22 @@ def cut_into_nodes_and_fail():
 
 def test_all_fall_back_together_and_a_host_of_two_declared_nodes_speaks_once():
     assert_one_notice(run_function(4, cut_into_nodes_and_fail), 4, "ulimit -f")
+
+
+def fail_on_the_last_node():
+    world = hpccoll.init()
+    if world.rank == world.size - 1:
+        limit_file_sizes()
+    for _ in range(2):
+        assert world.split(0).all_reduce(1.0) == world.size
+
+
+def test_only_the_node_at_fault_speaks(rig):
+    with rig.placing(BLOCK):
+        job = run_function(BLOCK.ranks, fail_on_the_last_node)
+    assert_finished(job, BLOCK.ranks)
+    assert len(notices(job)) == 1, job
+    assert f" on {rig.nodes[-1].name}," in notices(job)[0], job
 
 
 def allocate_without_shared_memory():
