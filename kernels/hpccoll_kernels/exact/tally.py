@@ -11,6 +11,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from hpccoll_kernels.float_mode import in_default_mode
+
 Tally: TypeAlias = NDArray[np.int64]
 
 NANS, POSITIVE_INFINITIES, NEGATIVE_INFINITIES, FIRST_LIMB = range(4)
@@ -30,6 +32,7 @@ def words_for(factors: int) -> int:
     return FIRST_LIMB + math.ceil((factors * SPAN_BITS + HEADROOM_BITS) / DIGIT_BITS)
 
 
+@in_default_mode
 def rounded(tally: Tally, factors: int) -> float:
     """Return the double nearest to a sum of carried tallies, ties to even."""
     nans, positive, negative = tally[:FIRST_LIMB].tolist()

@@ -8,6 +8,7 @@ from numba import types
 
 from hpccoll_kernels.cpu.intrinsics import CpuLanes, keep_loops_rolled
 from hpccoll_kernels.cpu.kernel import pack_lengths
+from hpccoll_kernels.float_control import enter_default_mode, restore_mode
 from hpccoll_kernels.lanes import Lanes
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.rows import bodies
@@ -41,12 +42,14 @@ def weighted_sum(reduction: Reduction) -> Any:
         target: int, starts: int, sources: int, weights: int, count: int, width: int
     ) -> None:
         keep_loops_rolled()  # a row has too few terms to repay unrolling
+        mode = enter_default_mode()
         for index in range(count):
             row = target + index * width * itemsize
             first, stop = look_up(starts, index), look_up(starts, index + 1)
             done = wide(0, width, row, sources, weights, first, stop)
             done = narrow(done, width, row, sources, weights, first, stop)
             single(done, width, row, sources, weights, first, stop)
+        restore_mode(mode)
 
     return _c_function(kernel)
 
@@ -59,8 +62,10 @@ def dots(reduction: Reduction) -> Any:
 
     def kernel(target: int, left: int, right: int, count: int, width: int) -> None:
         keep_loops_rolled()
+        mode = enter_default_mode()
         for index in range(count):
             store(target, index, dot(look_up(left, index), look_up(right, index), 0, width))
+        restore_mode(mode)
 
     return _c_function(kernel)
 
