@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 from hpccoll_kernels.user_op import UserOp
@@ -11,7 +10,8 @@ from hpccoll_kernels.user_op import UserOp
 def reduction(f: Callable[[Any, Any], Any]) -> UserOp:
     """Return an op for an associative, commutative `f(a, b)` on two elements.
 
-    Numba compiles `f` when it is first used on each dtype, and its result is cast to that dtype.
+    The op keeps the values that `f`'s globals and closure have now. Numba compiles it when it is
+    first used on each dtype, and its result is cast to that dtype.
     """
     if not callable(f):
         raise TypeError(f"f must be a function of two numbers, not {type(f).__name__}")
@@ -20,8 +20,4 @@ def reduction(f: Callable[[Any, Any], Any]) -> UserOp:
             inspect.signature(f).bind("a", "b")
         except TypeError as error:
             raise TypeError(f"f must be a function of two numbers: {error}") from None
-    return _op_of(f)
-
-
-# Calling `reduction(f)` in a loop then compiles nothing anew.
-_op_of = lru_cache(UserOp)
+    return UserOp(f)

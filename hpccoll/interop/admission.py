@@ -17,6 +17,8 @@ from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
 from hpccoll.engine import shutdown
 from hpccoll.engine.polling import poll
+from hpccoll_kernels.compile_client import CompileError
+from hpccoll_kernels.os_errors import ignoring_os_errors
 
 if TYPE_CHECKING:
     from hpccoll.group.membership import Membership
@@ -28,12 +30,14 @@ REPAYING_USE = 16384
 MOST_GROUPS = 16  # each takes one of MPI's contexts, and 6 MiB of shared memory per rank
 MOST_PRIVATE_COPIES = 64  # each takes one of MPI's contexts
 CONTEXTS_NEEDED = 4  # for a moment, during the set-up
-DESCRIPTORS_NEEDED = 8
+DESCRIPTORS_NEEDED = 12
 RELEASE_SECONDS = 0.05  # that `Free` waits for the other ranks; the rest then happens later
 
 REASONS = (
     NO_OBJECTION := "",
     NO_RESOURCES := "resources ran out",
+    NO_COMPILER := "the engine is not in the compile cache, and Numba cannot compile it",
+    NO_ENGINE := "the engine cannot be loaded into this Python",
     TOO_MANY := "too many accelerated communicators are in use",
     ON_DEVICE := "the communicator carries device buffers",
 )
@@ -114,9 +118,10 @@ def _found(comm: MPI.Intracomm) -> Membership | str:
             for _ in range(CONTEXTS_NEEDED):
                 contexts.append(comm.Split())
                 scaffolding.callback(contexts[-1].free)
-        is_ready = len(contexts) == CONTEXTS_NEEDED and _has_descriptors() and _has_engine()
-        if _vote(comm, NO_OBJECTION if is_ready else NO_RESOURCES)[0]:
-            return NO_RESOURCES
+        has_resources = len(contexts) == CONTEXTS_NEEDED and _has_descriptors()
+        objection, _ = _vote(comm, _load_engine() if has_resources else NO_RESOURCES)
+        if objection:
+            return objection
         for spare in contexts[1:]:
             spare.Free()
         from hpccoll.group.founding import Origin
@@ -158,22 +163,29 @@ def _returning_errors(comm: MPI.Intracomm) -> Iterator[None]:
 
 
 def _has_descriptors() -> bool:
-    with contextlib.ExitStack() as opened, contextlib.suppress(OSError):
+    with contextlib.ExitStack() as opened, ignoring_os_errors():
         for _ in range(DESCRIPTORS_NEEDED):
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
         return True
     return False
 
 
-def _has_engine() -> bool:
+def _load_engine() -> str:
     """Load NumPy and the rest before the vote, since that can fail, as it does late in the exit."""
-    with contextlib.suppress(ImportError, MemoryError, OSError):
-        importlib.import_module("hpccoll.interop.objects")
-        from hpccoll.engine import machine_code
-        from hpccoll.engine.shortcuts import array_header_is_as_expected
+    try:
+        with ignoring_os_errors():
+            importlib.import_module("hpccoll.interop.objects")
+            from hpccoll.engine import machine_code
+            from hpccoll.engine.shortcuts import array_header_is_as_expected
 
-        machine_code.run_address()
-        machine_code.address_of("takeover", "take_over")
-        machine_code.address_of("objects", "exchange")
-        return array_header_is_as_expected()
-    return False
+            machine_code.run_address()
+            machine_code.address_of("takeover", "take_over")
+            machine_code.address_of("objects", "exchange")
+            return NO_OBJECTION if array_header_is_as_expected() else NO_ENGINE
+    except CompileError:
+        return NO_COMPILER
+    except ImportError:
+        return NO_ENGINE
+    except MemoryError:
+        return NO_RESOURCES
+    return NO_RESOURCES

@@ -22,6 +22,10 @@ class Element:
     quiet_nan: int | None = None
     components: int = 1
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It goes to the compile server by name, since operators cannot be pickled."""
+        return _named, (self.name,)
+
     @property
     def itemsize(self) -> int:
         return self.components * self.bits.itemsize
@@ -91,6 +95,10 @@ BY_NAME = {
         _complex("complex128", FLOAT64),
     )
 }
+
+
+def _named(name: str) -> Element:
+    return BY_NAME[name]
 
 
 def element_of(dtype: np.dtype[Any]) -> Element:

@@ -1,15 +1,15 @@
 """Combines two packs with a user's function, one element at a time."""
 
-import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core.cpu import CPUContext
 
 from hpccoll_kernels.elements import BOOL, Element
+from hpccoll_kernels.user_functions.jitting import compilable
 from hpccoll_kernels.user_op import UserOp
 
 _INDEX = ir.IntType(32)
@@ -25,13 +25,8 @@ def scalar_type(element: Element) -> Any:
 
 @cache
 def _compilable(op: UserOp, is_for_cpu: bool, is_integral: bool) -> Callable[[Any, Any], Any]:
-    function = op.function
-    if inspect.isfunction(function):
-        if not is_for_cpu:
-            return function
-        # A division by zero gives an infinity or a NaN, as on a GPU. Integers have neither.
-        function = njit(function, error_model="python" if is_integral else "numpy")
-    return lambda a, b: function(a, b)
+    # A division by zero gives an infinity or a NaN, as on a GPU. Integers have neither.
+    return compilable(op.snapshot.root, is_for_cpu, "python" if is_integral else "numpy")
 
 
 def combine(context: Any, builder: Any, op: UserOp, element: Element, left: Any, right: Any) -> Any:

@@ -55,6 +55,18 @@ def test_a_division_by_zero_gives_what_numpys_does(world):
     assert world.all_reduce(float(world.rank), parallel_resistance) == 0
 
 
+def test_an_op_keeps_its_closure_and_may_be_made_unevenly(world):
+    def capped(a, b):
+        return min(a + b, cap)
+
+    ops = {}
+    for cap in (*range(world.rank), 5.0, 1000.0):  # so that each rank's ops have other names
+        ops[cap] = hpccoll.reduction(capped)
+    for limit in (5.0, 1000.0):
+        expected = min(10.0 * world.size, limit) if world.size > 1 else 10.0
+        assert world.all_reduce(10.0, ops[limit]) == expected
+
+
 def test_bad_functions_are_refused(world):
     for bad in (3, lambda a: a):
         with pytest.raises(TypeError, match="function of two numbers"):

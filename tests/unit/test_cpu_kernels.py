@@ -1,5 +1,7 @@
 """The CPU kernels against NumPy, bit for bit."""
 
+import functools
+import os
 import platform
 import re
 import subprocess
@@ -65,10 +67,19 @@ def test_rounding_to_half_is_to_nearest_even(half):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 may lack the instructions")
-def test_float16_on_a_processor_without_instructions_for_it(tmp_path):
-    selection = "every_half_widens or rounding_to_half"
+def test_float16_on_a_processor_without_instructions_for_it():
     baseline = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
-    run_isolated(__file__, "-k", selection, timeout=120, HPCCOLL_CACHE_DIR=tmp_path, **baseline)
+    run_isolated(__file__, "-k", "compiled_here", timeout=120, **baseline)
+
+
+@pytest.mark.skipif("NUMBA_CPU_NAME" not in os.environ, reason="the test above runs it")
+def test_float16_compiled_here(monkeypatch):
+    """The compile server would ignore the processor that Numba has been given."""
+    build = functools.cache(lambda *case: kernel.build(Reduction.of(*case)))
+    monkeypatch.setattr(cpu, "reduction_kernel", lambda *case: build(*case).address)
+    test_every_half_widens_exactly(FLOAT16)
+    test_rounding_to_half_is_to_nearest_even(FLOAT16)
+    assert "x half>" not in build("sum", FLOAT16, FLOAT32).inspect_llvm()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Reduction kernels for the CPU, as C functions."""
 
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -29,25 +28,12 @@ def reduction_kernel(op: str, source: np.dtype[Any], target: np.dtype[Any]) -> i
     one of the sources, but must not partly overlap one. Only "mean" uses `divisor`.
 
     It returns 1. If a user's function raises, it prints the exception, leaves the targets half
-    written, and returns 0.
+    written, and returns 0. The thread's floating-point mode has no effect on it, and is kept.
     """
     reduction = Reduction.of(op, source, target)
-
-    def build() -> Any:
-        from hpccoll_kernels.cpu import kernel  # imports Numba, which a warm cache does without
-
-        return kernel.build(reduction)
-
-    if isinstance(op, UserOp):  # nothing tells when all that its function refers to is unchanged
-        _user_kernels.append(_build_for_user(op, reduction, build))
+    if isinstance(op, UserOp):
+        build = f"{__name__}.kernel:build_for_user"
+        _user_kernels.append(op.compile(source.name, build, reduction))
         return int(_user_kernels[-1].address)
-    return native.load(reduction.name, [Path(__file__).parent], build)
-
-
-def _build_for_user(op: UserOp, reduction: Reduction, build: Callable[[], Any]) -> Any:
-    try:
-        return build()
-    except Exception as error:  # Numba's own have no common base
-        raise TypeError(
-            f"Numba cannot compile {op!r} for two {reduction.source.name} numbers: {error}"
-        ) from error
+    build = f"{__name__}.kernel:build"
+    return native.load(reduction.name, [Path(__file__).parent], build, reduction)

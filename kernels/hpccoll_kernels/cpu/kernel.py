@@ -7,6 +7,7 @@ import numba
 from numba import types
 
 from hpccoll_kernels.cpu.intrinsics import CpuLanes, keep_loops_rolled
+from hpccoll_kernels.float_control import enter_default_mode, restore_mode
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.steps import steps_for
 from hpccoll_kernels.user_op import UserOp
@@ -27,17 +28,39 @@ def build(reduction: Reduction) -> Any:
     wide_sweep, narrow_sweep, scalar_sweep = (
         _sweep(reduction, length) for length in pack_lengths(reduction)
     )
+    sets_mode = reduction.source.accumulator.kind == "f" and not isinstance(reduction.op, UserOp)
 
     def kernel(
         sources: Any, source_count: int, targets: Any, target_count: int, count: int, divisor: int
     ) -> int:
         keep_loops_rolled()  # those over sources and targets are too short to repay unrolling
+        mode = enter_default_mode() if sets_mode else 0
         done = wide_sweep(0, count, sources, source_count, targets, target_count, divisor)
         done = narrow_sweep(done, count, sources, source_count, targets, target_count, divisor)
         scalar_sweep(done, count, sources, source_count, targets, target_count, divisor)
+        if sets_mode:
+            restore_mode(mode)
         return FINISHED
 
-    return numba.cfunc(SIGNATURE)(kernel)
+    return numba.cfunc(SIGNATURE, debug=False)(kernel)
+
+
+def build_for_user(reduction: Reduction) -> Any:
+    """A user's function may raise, so the mode is set around the C function that catches that."""
+    catching = build(reduction)
+    reduce = catching.ctypes
+
+    def kernel(
+        sources: Any, source_count: int, targets: Any, target_count: int, count: int, divisor: int
+    ) -> int:
+        mode = enter_default_mode()
+        status: int = reduce(sources, source_count, targets, target_count, count, divisor)
+        restore_mode(mode)
+        return status
+
+    compiled = numba.cfunc(SIGNATURE, debug=False)(kernel)
+    compiled.callee = catching  # whose machine code lives only as long as it does
+    return compiled
 
 
 def pack_lengths(reduction: Reduction) -> tuple[int, int, int]:

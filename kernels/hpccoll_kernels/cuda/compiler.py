@@ -2,13 +2,14 @@
 
 import contextlib
 import inspect
+import pkgutil
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from cuda.core import Linker, LinkerOptions, ObjectCode
-from numba import cuda, types
+from numba import config, cuda, types
 
 from hpccoll_kernels.cuda import kernel
 from hpccoll_kernels.cuda.intrinsics import ElementLanes, PackLanes
@@ -16,6 +17,12 @@ from hpccoll_kernels.cuda.launch import Capability
 from hpccoll_kernels.cuda.packs import Packing
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.steps import steps_for
+
+
+def cubin(build: tuple[Any, ...], capability: Capability, name: str) -> bytes:
+    """Compile and assemble a `driver.Kernel`."""
+    function, *arguments = build
+    return assemble(pkgutil.resolve_name(function)(*arguments, capability, name), capability)
 
 
 def compile_ptx(reduction: Reduction, capacity: int, capability: Capability, name: str) -> str:
@@ -33,6 +40,8 @@ def compile_ptx(reduction: Reduction, capacity: int, capability: Capability, nam
 def ptx_of(
     function: Callable[..., None], signature: tuple[Any, ...], capability: Capability, name: str
 ) -> str:
+    if config.ENABLE_CUDASIM:  # in the program's own process, which compiles only its ops
+        raise RuntimeError("a reduction(f) cannot run on a GPU while NUMBA_ENABLE_CUDASIM is set")
     with _row_stack_restored():
         ptx, _ = cuda.compile_ptx(function, signature, cc=capability)
     [mangled_name] = re.findall(r"\.entry (\w+)", ptx)

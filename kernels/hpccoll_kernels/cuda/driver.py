@@ -1,7 +1,7 @@
 """Loads and launches kernels with the CUDA driver.
 
 Numba's own launcher takes several times as long as a small kernel runs, and keeps its own idea of
-the current device. Going round it also means that Numba is not imported when the cache is warm.
+the current device. Going round it also means that the program need not import Numba.
 """
 
 import contextlib
@@ -9,13 +9,13 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver
 
-from hpccoll_kernels import native, store
+from hpccoll_kernels import compile_client, native, store
 from hpccoll_kernels.cuda.launch import Capability, Launch
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.user_op import UserOp
@@ -28,13 +28,12 @@ NO_EXTRA_OPTIONS = 0
 
 @cache
 def launcher(reduction: Reduction, capacity: int) -> Launch:
-    def compile_ptx(capability: Capability, name: str) -> str:
-        from hpccoll_kernels.cuda import compiler  # imports Numba
-
-        return compiler.compile_ptx(reduction, capacity, capability, name)
-
-    is_stored = not isinstance(reduction.op, UserOp)
-    return Kernel(f"{reduction.name}_from_{capacity}", compile_ptx, is_stored=is_stored).launch
+    name = f"{reduction.name}_from_{capacity}"
+    build = (f"{__package__}.compiler:compile_ptx", reduction, capacity)
+    if isinstance(reduction.op, UserOp):
+        compile_here = partial(reduction.op.compile, reduction.source.name)
+        return Kernel(name, build, compile_here=compile_here).launch
+    return Kernel(name, build).launch
 
 
 @contextlib.contextmanager
@@ -50,20 +49,21 @@ def scratch(size: int, stream: int) -> Iterator[int]:
 class Kernel:
     """A kernel that is compiled only if the cache lacks it, and loaded once for each context.
 
-    `compile_ptx` is given the capability and the entry's name. `sources` are the files and folders
-    beyond this one that define the kernel.
+    `build` is a function as "module:name", and its first arguments. It is also given the capability
+    and the entry's name, and returns PTX. `sources` are the files and folders beyond this one that
+    define the kernel. `compile_here` takes the place of the cache and the compile server.
     """
 
     def __init__(
         self,
         name: str,
-        compile_ptx: Callable[[Capability, str], str],
+        build: tuple[Any, ...],
         *sources: Path,
-        is_stored: bool = True,
+        compile_here: Callable[..., bytes] | None = None,
     ) -> None:
         self._name = f"hpccoll_{name}"
-        self._compile_ptx = compile_ptx
-        self._is_stored = is_stored
+        self._build = build
+        self._compile_here = compile_here
         self._sources = (Path(__file__).parent, *sources)
         self._functions: dict[int, Any] = {}  # by context
 
@@ -91,17 +91,14 @@ class Kernel:
         return self._functions[context]
 
     def _cubin(self, capability: Capability) -> bytes:
-        def build() -> bytes:
-            from hpccoll_kernels.cuda import compiler  # imports Numba
-
-            return compiler.assemble(self._compile_ptx(capability, self._name), capability)
-
-        if not self._is_stored:
-            return build()
+        build = (f"{__package__}.compiler:cubin", self._build, capability, self._name)
+        if self._compile_here is not None:
+            return self._compile_here(*build)
         major, minor = capability
         platform = f"sm_{major}{minor}-driver_{_result(driver.cuDriverGetVersion())}"
         version = native.version_of(*self._sources)
-        return store.fetch(f"{self._name}-{platform}-{version}.cubin", build)
+        file_name = f"{self._name}-{platform}-{version}.cubin"
+        return store.fetch(file_name, partial(compile_client.run, *build))
 
 
 class _ParameterBlock:

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -48,10 +47,6 @@ class Accumulator:
 
 @cache
 def _kernel(formats: tuple[Format, ...]) -> Callable[..., None]:
-    def build() -> Any:
-        from hpccoll_kernels.exact import cpu_kernels  # imports Numba; a warm cache does without
-
-        return cpu_kernels.define(formats)
-
-    address = native.load(kernel_name(formats), (Path(__file__).parent,), build)
+    build = f"{__package__}.cpu_kernels:define"
+    address = native.load(kernel_name(formats), (Path(__file__).parent,), build, formats)
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * KERNEL_PARAMETERS)(address)

@@ -5,7 +5,7 @@ import math
 from functools import cache
 from pathlib import Path
 
-from hpccoll_kernels.cuda.launch import Capability, Launch
+from hpccoll_kernels.cuda.launch import Launch
 from hpccoll_kernels.exact.formats import Format, kernel_name
 from hpccoll_kernels.exact.walk import Axis
 
@@ -34,9 +34,5 @@ def launcher(formats: tuple[Format, ...]) -> Launch:
     """All that exact kernels ask of a GPU."""
     from hpccoll_kernels.cuda import driver  # needs the CUDA extras
 
-    def compile_ptx(capability: Capability, name: str) -> str:
-        from hpccoll_kernels.exact import cuda_kernels  # imports Numba; a warm cache does without
-
-        return cuda_kernels.compile_ptx(formats, capability, name)
-
-    return driver.Kernel(kernel_name(formats), compile_ptx, Path(__file__).parent).launch
+    build = (f"{__package__}.cuda_kernels:compile_ptx", formats)
+    return driver.Kernel(kernel_name(formats), build, Path(__file__).parent).launch

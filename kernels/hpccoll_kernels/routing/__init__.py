@@ -155,12 +155,8 @@ def plan_arrivals(
 
 @cache
 def _planner(name: str) -> Callable[..., int]:
-    def build() -> Any:
-        from hpccoll_kernels.routing import planners  # imports Numba
-
-        return planners.build(name)
-
-    address = native.load(f"plan_{name}", [Path(__file__).parent], build)
+    build = f"{__name__}.planners:build"
+    address = native.load(f"plan_{name}", [Path(__file__).parent], build, name)
     numbers, arrays = ARGUMENT_COUNTS[name]
     parameters = [ctypes.c_int64] * numbers + [ctypes.py_object] * arrays
     return ctypes.CFUNCTYPE(ctypes.c_int64, *parameters)(address)

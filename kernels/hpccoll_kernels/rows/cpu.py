@@ -66,10 +66,6 @@ def _dots(dtype: np.dtype[Any]) -> Callable[..., None]:
 
 
 def _load(kernel: str, reduction: Reduction, parameter_count: int) -> Callable[..., None]:
-    def build() -> Any:
-        from hpccoll_kernels.rows import cpu_kernels  # imports Numba; a warm cache does without
-
-        return getattr(cpu_kernels, kernel)(reduction)
-
-    address = native.load(arithmetic.kernel_name(kernel, reduction), _SOURCES, build)
+    build = f"{__package__}.cpu_kernels:{kernel}"
+    address = native.load(arithmetic.kernel_name(kernel, reduction), _SOURCES, build, reduction)
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * parameter_count)(address)

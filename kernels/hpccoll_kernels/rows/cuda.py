@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hpccoll_kernels.cuda.launch import Capability, Launch
+from hpccoll_kernels.cuda.launch import Launch
 from hpccoll_kernels.cuda.packs import Packing
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.rows import arithmetic
@@ -57,13 +57,9 @@ def launcher(kernel: str, reduction: Reduction) -> Launch:
     """All that row kernels ask of a GPU."""
     from hpccoll_kernels.cuda import driver  # needs the CUDA extras
 
-    def compile_ptx(capability: Capability, name: str) -> str:
-        from hpccoll_kernels.rows import cuda_kernels  # imports Numba; a warm cache does without
-
-        return cuda_kernels.compile_ptx(kernel, reduction, capability, name)
-
+    build = (f"{__package__}.cuda_kernels:compile_ptx", kernel, reduction)
     name = arithmetic.kernel_name(kernel, reduction)
-    return driver.Kernel(name, compile_ptx, Path(__file__).parent).launch
+    return driver.Kernel(name, build, Path(__file__).parent).launch
 
 
 @cache
