@@ -1,6 +1,6 @@
 """What ranks must agree on about a call, packed in one word, and put back into words."""
 
-import zlib
+import hashlib
 from typing import Any, NamedTuple
 
 from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType, named
@@ -27,6 +27,10 @@ _ALGORITHMS = (
 # From the lowest bits up. The root comes last, and has the 24 bits that remain.
 _FIELD_BITS = {"counts": 8, "call": 5, "op": 4, "algorithm": 5, "on_device": 1, "dtype": 16}
 _OTHER_DTYPE_CODES = (1 << _FIELD_BITS["dtype"]) - len(REDUCIBLE.names)
+_TYPES_DIGEST_BYTES = 7  # so that it fits a signed word
+_LONGEST_DTYPE_NAME = 400  # characters
+
+_other_dtypes: dict[int, set[str]] = {}  # the names of those that this process has used, by code
 
 
 class CallRecord(NamedTuple):
@@ -36,9 +40,23 @@ class CallRecord(NamedTuple):
     nbytes: int
     signature: int
     digest: int
+    dtype_name: str = ""  # of one that cannot be reduced. Only the rank that made the call has it
 
     def __str__(self) -> str:
-        return _describe(self.signature, self.nbytes)
+        return _describe(self.signature, self.nbytes, self.dtype_name)
+
+    @property
+    def is_abridged(self) -> bool:
+        """Whether the signature has only some bits of the call's op or dtype."""
+        codes = _decode(self.signature)
+        return codes["dtype"] >= len(REDUCIBLE.names) or _OPS[codes["op"]] == _USER_OP
+
+    def as_own(self) -> "CallRecord":
+        """Add what this process knows of a call that it has made."""
+        if not _other_dtypes:
+            return self
+        names = _other_dtypes.get(_decode(self.signature)["dtype"], ())
+        return self._replace(dtype_name=" or ".join(sorted(names)))
 
 
 def encode(
@@ -50,7 +68,7 @@ def encode(
     on_device: bool = False,
 ) -> int:
     codes: dict[str, int] = {
-        "counts": _few_bits(op.digest) if isinstance(op, UserOp) else 0,
+        "counts": _few_bits(types_digest(op, None)) if isinstance(op, UserOp) else 0,
         "call": CALLS.index(call),
         "op": _OPS.index(_USER_OP if isinstance(op, UserOp) else op),
         "algorithm": _ALGORITHMS.index(algorithm),
@@ -61,6 +79,20 @@ def encode(
     for field, bits in reversed(_FIELD_BITS.items()):
         signature = signature << bits | codes[field]
     return signature
+
+
+def types_digest(op: str | None, dtype: DType | None) -> int:
+    """Hash a user's op, or a dtype that cannot be reduced, for the call's fingerprint.
+
+    The signature has too few bits of either to be relied on. For all other calls this is 0.
+    """
+    if isinstance(op, UserOp):
+        digest = op.snapshot.digest
+    elif dtype is None or dtype in REDUCIBLE:
+        return 0
+    else:
+        digest = hashlib.sha256(repr(_structure_of(dtype)).encode()).digest()
+    return int.from_bytes(digest[:_TYPES_DIGEST_BYTES])
 
 
 def with_counts(signature: int, detail: int) -> int:
@@ -84,26 +116,42 @@ def legend() -> dict[str, Any]:
 def _dtype_code(dtype: DType) -> int:
     if dtype in REDUCIBLE:
         return REDUCIBLE.names.index(dtype.name)
-    # Field names are left out: only the layout of the bytes has to agree.
-    return len(REDUCIBLE.names) + zlib.crc32(_shape_of(dtype).encode()) % _OTHER_DTYPE_CODES
+    code = len(REDUCIBLE.names) + types_digest(None, dtype) % _OTHER_DTYPE_CODES
+    name = str(dtype)
+    is_long = len(name) > _LONGEST_DTYPE_NAME
+    name = f"{name[:_LONGEST_DTYPE_NAME]}... #{code:x}" if is_long else name
+    _other_dtypes.setdefault(code, set()).add(name)
+    return code
 
 
-def _shape_of(dtype: DType) -> str:
-    if dtype.fields is not None:
-        return str([(_shape_of(field[0]), field[1]) for field in dtype.fields.values()])
-    return f"{_shape_of(dtype.base)}{dtype.shape}" if dtype.shape else dtype.name
+def _structure_of(dtype: DType) -> object:
+    """Return all that NumPy compares, but for the byte order: elements travel in the native one."""
+    if dtype.fields is not None and dtype.names is not None:
+        fields = [
+            (str(name), _structure_of(dtype[name]), dtype.fields[name][1:])  # offset and title
+            for name in dtype.names
+        ]
+        return dtype.itemsize, fields
+    return (_structure_of(dtype.base), dtype.shape) if dtype.shape else dtype.name
 
 
-def _describe(signature: int, nbytes: int) -> str:
+def _decode(signature: int) -> dict[str, int]:
     codes = {}
     for field, bits in _FIELD_BITS.items():
         signature, codes[field] = divmod(signature, 2**bits)
+    return codes | {"root_plus_one": signature}
+
+
+def _describe(signature: int, nbytes: int, dtype_name: str) -> str:
+    codes = _decode(signature)
     call: str = CALLS[codes["call"]]
     if call == REFUSED:
         return call
     if call in _EXACT:  # how their tallies travel is nothing that the caller chose
         return f"{call}()"
-    details = [_describe_array(call, codes["dtype"], nbytes)] if call in _WITH_ARRAYS else []
+    details = []
+    if call in _WITH_ARRAYS:
+        details.append(_describe_array(call, codes["dtype"], nbytes, dtype_name))
     if codes["counts"]:
         is_user_op = _OPS[codes["op"]] == _USER_OP
         subject = "function, counts and shape" if is_user_op else "counts and shape"
@@ -112,16 +160,16 @@ def _describe(signature: int, nbytes: int) -> str:
         details.append("on the GPU")
     if op := _OPS[codes["op"]]:
         details.append(f"op={op}")
-    if root_plus_one := signature:
+    if root_plus_one := codes["root_plus_one"]:
         details.append(f"root={root_plus_one - 1}")
     if call in _WITH_ARRAYS:
         details.append(f"algorithm={_ALGORITHMS[codes['algorithm']]}")
     return f"{call}({', '.join(details)})"
 
 
-def _describe_array(call: str, code: int, nbytes: int) -> str:
+def _describe_array(call: str, code: int, nbytes: int, dtype_name: str) -> str:
     if code >= len(REDUCIBLE.names):
-        length, dtype_name = f"{nbytes} bytes of", f"dtype #{code:x}"
+        length, dtype_name = f"{nbytes} bytes of", dtype_name or f"dtype #{code:x}"
     else:
         dtype_name = REDUCIBLE.names[code]
         length = f"{nbytes // named(dtype_name).itemsize} x"

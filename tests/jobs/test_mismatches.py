@@ -1,10 +1,13 @@
 """Ranks that disagree are told so, on both links, and no array is overrun."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import hpccoll
 from hpccoll import CollectiveConfig, GroupBrokenError, MismatchError, ProcessGroup
+from hpccoll.engine import signature
 from support.calls import assert_usable
 from support.jobs import assert_finished, in_job
 
@@ -89,6 +92,77 @@ def test_the_error_shows_each_sides_call(shared_memory):
                 later_call(group)
         group.close()
     assert_usable(hpccoll.init())
+
+
+POINT = [("x", "f4"), ("y", "f4")]
+DIFFERENT_DTYPES = [
+    (POINT, POINT[::-1]),
+    (POINT, [("x", "f4"), ("z", "f4")]),
+    (POINT, [("x", "f4"), ("y", "i4")]),
+    (POINT, {"names": ["x", "y"], "formats": ["f4", "f4"], "offsets": [4, 0]}),
+    ([("p", POINT)], [("p", POINT[::-1])]),
+    ([("p", POINT, (2, 3))], [("p", POINT, (3, 2))]),
+    ([("t", "M8[s]")], [("t", "M8[ms]")]),
+    ("m8[s]", "m8[10s]"),
+    ("S8", "U2"),
+    ("V8", POINT),
+]
+MOVES = [
+    lambda g, x: g.all_gather(x),
+    lambda g, x: g.broadcast(x),
+    lambda g, x: g.all_to_all(x),
+    lambda g, x: g.gather(x, counts="auto"),
+    lambda g, x: g.recv(x, 0) if g.rank else g.send(x, 1),
+]
+
+
+@pytest.mark.parametrize("shared_memory", [True, pytest.param(False, marks=pytest.mark.slow)])
+@in_job(2, check=assert_finished)
+def test_the_error_shows_both_dtypes(shared_memory):
+    first, *others = (tuple(map(np.dtype, pair)) for pair in DIFFERENT_DTYPES)
+    for move, pair in [*((move, first) for move in MOVES), *zip(itertools.cycle(MOVES), others)]:
+        group = new_group(shared_memory=shared_memory)
+        x = np.zeros(2, pair[group.rank])
+        message = error_of(group, lambda g, move=move, x=x: move(g, x))
+        assert all(str(dtype) in message for dtype in pair), message
+
+
+def look_alikes(make, encode):
+    """Return two things that differ, yet give a call the same signature."""
+    seen = {}
+    for number in itertools.count():
+        if (earlier := seen.setdefault(encode(make(number)), number)) != number:
+            return make(earlier), make(number)
+    return None
+
+
+@in_job(2, check=assert_finished)
+def test_ops_and_dtypes_are_told_apart_by_more_than_the_signature():
+    ops = look_alikes(
+        lambda cap: hpccoll.reduction(lambda a, b: min(a + b, cap)),
+        lambda op: signature.encode("all_reduce", op),
+    )
+    dtypes = look_alikes(
+        lambda number: np.dtype([(f"field{number}", "f8")]),
+        lambda dtype: signature.encode("broadcast", dtype=dtype),
+    )
+    for call in (
+        lambda g: g.all_reduce(ones(), ops[g.rank]),
+        lambda g: g.all_reduce_many([ones()], ops[g.rank]),
+        lambda g: g.reduce_scatter(ones(), ops[g.rank]),
+        lambda g: g.plan("all_reduce", ones(), ops[g.rank]),
+        lambda g: g.broadcast(np.zeros(2, dtypes[g.rank])),
+        lambda g: g.all_gather(np.zeros(2, dtypes[g.rank])),
+    ):
+        assert "disagree about" in error_of(new_group(), call)
+
+
+@in_job(2)
+def test_records_may_differ_in_byte_order_and_in_how_they_were_spelt():
+    world = hpccoll.init()
+    swapped = np.dtype([("x", ">f4"), ("y", ">f4")], align=True, metadata={"unit": "m"})
+    x = np.array([(world.rank, 5)], swapped if world.rank else POINT)
+    assert world.all_gather(x).tolist() == [(0, 5), (1, 5)]
 
 
 @both_links
