@@ -1,10 +1,13 @@
+import grp
 import os
+import pwd
 import signal
 import stat
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import machinery
+from types import SimpleNamespace
 
 import pytest
 
@@ -139,6 +142,17 @@ def test_a_folder_that_others_can_change_is_not_used(tmp_path, capfd, name, mode
 def test_a_parent_may_be_sticky_as_tmp_is(tmp_path):
     (tmp_path / "real/parent").chmod(0o1777)
     assert store.fetch("f.o", lambda: b"own") == b"planted"
+
+
+@pytest.mark.usefixtures("linked_cache")
+@pytest.mark.parametrize(("members", "content"), [([], b"planted"), (["another"], b"own")])
+def test_a_parent_may_be_writable_by_a_group_of_one(tmp_path, monkeypatch, members, content):
+    parent = tmp_path / "real/parent"
+    parent.chmod(0o775)
+    os.chown(parent, -1, os.getegid() or ANOTHER_USER)  # root's group never counts as private
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_name="me"))
+    monkeypatch.setattr(grp, "getgrgid", lambda _: SimpleNamespace(gr_name="me", gr_mem=members))
+    assert store.fetch("f.o", lambda: b"own") == content
 
 
 def replace_by_link(path):

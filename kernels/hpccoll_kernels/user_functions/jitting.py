@@ -32,10 +32,10 @@ def compilable(root: Any, is_for_cpu: bool, error_model: str) -> Callable[[Any, 
     """Return a Python function of two numbers that calls a snapshot's `root`."""
 
     def decorate(function: FunctionType, frozen: FrozenFunction) -> Any:
-        if frozen.overloads:
+        if frozen.overloads or frozen.is_chooser:
             return function
-        if not is_for_cpu:  # for any other kind of function, Numba would ask the driver for a GPU
-            return extending.register_jitable(function)
+        if not is_for_cpu:
+            return _for_gpu(function, frozen, is_root=frozen is root)
         if frozen is root:
             return numba.njit(function, error_model=error_model)
         if frozen.jit is UNDECORATED and not _calls_itself(frozen):
@@ -43,14 +43,25 @@ def compilable(root: Any, is_for_cpu: bool, error_model: str) -> Callable[[Any, 
         return numba.njit(function, locals=frozen.jit.local_types, **frozen.jit.options)
 
     revival = Revival(decorate)
-    function = revival.of(root)
+    function: Callable[[Any, Any], Any] = revival.of(root)
     _add_overloads(revival)
     for frozen, dispatcher in revival.functions.items():
         if is_for_cpu and frozen.jit.signatures:
             for signature in frozen.jit.signatures:
                 dispatcher.compile(signature)
             dispatcher.disable_compile()
+    if isinstance(root, FrozenFunction) and not (is_for_cpu or root.defaults or root.overloads):
+        return function
     return lambda a, b: function(a, b)
+
+
+def _for_gpu(function: FunctionType, frozen: FrozenFunction, is_root: bool) -> Any:
+    from numba import cuda
+
+    if is_root and not frozen.defaults:
+        return function
+    # Numba would ask the driver for a GPU to compile a device function that it does not inline.
+    return cuda.jit(function, device=True, inline="never" if _calls_itself(frozen) else "always")
 
 
 def _calls_itself(frozen: FrozenFunction) -> bool:

@@ -27,6 +27,7 @@ class FrozenFunction:
     defaults: tuple[Any, ...] = ()
     keyword_defaults: dict[str, Any] = field(default_factory=dict)
     overloads: list[tuple["FrozenFunction", dict[str, Any]]] = field(default_factory=list)
+    is_chooser: bool = False  # of an overload, which Numba runs as Python
 
 
 @dataclass(eq=False)
@@ -137,7 +138,9 @@ class Snapshot:
         frozen.keyword_defaults = dict(self._freeze(keyword_defaults))
         for chooser, options in overloads_of(original):
             self._note("overload", options["jit_options"].get("fastmath", False))
-            frozen.overloads.append((self._freeze_function(chooser, chooser, jit), options))
+            frozen_chooser = self._freeze_function(chooser, chooser, jit)
+            frozen_chooser.is_chooser = True
+            frozen.overloads.append((frozen_chooser, options))
         return frozen
 
     def _follow(self, path: Path, namespace: dict[str, Any], copies: dict[str, Any]) -> None:
