@@ -1,5 +1,6 @@
 """Copies all that a function refers to, and digests it."""
 
+import builtins
 import enum
 import hashlib
 import struct
@@ -128,7 +129,7 @@ class Snapshot:
         self._attribute_names += references.attributes
         for path in references.globals:
             is_global = path[0] in function.__globals__
-            namespace = function.__globals__ if is_global else function.__builtins__
+            namespace = function.__globals__ if is_global else vars(builtins)
             self._follow(path, namespace, frozen.globals)
         cells = dict(_cells_of(function))
         for path in references.cells:
