@@ -20,6 +20,8 @@ class LaunchError(HpccollError):
 class MismatchError(HpccollError):
     """Ranks disagree about a call."""
 
+    _peer_to_ask: int | None = None  # who can say more of its call than its fingerprint does
+
 
 class CollectiveTimeout(HpccollError, TimeoutError):  # noqa: N818
     """A rank waited without progress for longer than the configured timeout."""

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import FLOATS
+from hpccoll_kernels.float_mode import in_default_mode
 
 ARRAY_CLASSES = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor"}
 
@@ -85,6 +86,11 @@ def new_zeros(like: Any, shape: tuple[int, ...]) -> Any:
     array = new_empty(like, shape)
     array[...] = 0
     return array
+
+
+@in_default_mode
+def divide_in_place(array: Any, divisor: int) -> None:
+    array /= divisor
 
 
 def cast(array: Any, dtype: Any) -> Any:

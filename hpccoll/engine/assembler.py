@@ -60,6 +60,7 @@ class HostProgram:
             instructions=ctypes.addressof(self.instructions),
             end=ctypes.addressof(self.instructions) + ctypes.sizeof(self.instructions),
             signature=task.signature,
+            detail=task.types_digest,
             itemsize=task.dtype.itemsize,
             widest_itemsize=task.partial_dtype.itemsize,
             chunk_count=placement.chunk_count,
@@ -73,7 +74,7 @@ class HostProgram:
         """Return a copy of the header that describes one call. `extent` must outlive it."""
         header = Program.from_buffer_copy(self._header)
         header.signature = extent.sign(header.signature)
-        header.detail = extent.detail
+        header.detail ^= extent.detail
         if (blocks := extent.blocks) is not None:
             header.input_bounds = ctypes.addressof(blocks.input_bounds)
             header.output_bounds = ctypes.addressof(blocks.output_bounds)

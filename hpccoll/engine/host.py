@@ -39,7 +39,9 @@ _RunFunction = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
 
 
 def copy_record(fingerprint: Fingerprint) -> CallRecord:
-    return CallRecord(*(getattr(fingerprint, field) for field in CallRecord._fields))
+    return CallRecord(
+        fingerprint.number, fingerprint.nbytes, fingerprint.signature, fingerprint.digest
+    )
 
 
 class HostEngine:
@@ -109,7 +111,7 @@ class HostEngine:
             self.trace.call(Kind.CALL_END, self.state.fingerprint, 0)
 
     def recent_calls(self) -> list[CallRecord]:
-        return sorted(copy_record(entry) for entry in self._history if entry.number > 0)
+        return sorted(copy_record(entry).as_own() for entry in self._history if entry.number > 0)
 
     def awaited(self) -> set[int]:
         """Return the peers that the call under way cannot go on without."""

@@ -1,8 +1,6 @@
 """Where the compiled engine's functions are, and MPI's."""
 
-import importlib
 from pathlib import Path
-from typing import Any
 
 from mpi4py import MPI
 
@@ -12,18 +10,13 @@ from hpccoll_kernels import native
 
 _HERE = Path(__file__).parent
 SOURCES = (_HERE / "compiled", _HERE / "trace_format.py", *sorted(_HERE.glob("*layout.py")))
+BUILD = f"{__package__}.compiled.exports:build"
 
 
 def address_of(module: str, function: str) -> int:
     """Return a function of the package `compiled`, as C code."""
-
-    def build() -> Any:
-        from hpccoll.engine.compiled import machine
-
-        source = importlib.import_module(f"{machine.__package__}.{module}")
-        return machine.export(getattr(source, function))
-
-    return native.load(f"{module}_{function}", SOURCES, build)
+    source = f"{__package__}.compiled.{module}"
+    return native.load(f"{module}_{function}", SOURCES, BUILD, source, function)
 
 
 def run_address() -> int:

@@ -21,6 +21,7 @@ class Task:
     op: str | None  # None when data only moves, and is counted in bytes
     dtype: DType
     signature: int
+    types_digest: int = 0  # of an op or dtype that the signature has only some bits of
 
     @cached_property
     def partial_dtype(self) -> DType:

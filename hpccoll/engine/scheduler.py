@@ -16,6 +16,7 @@ from mpi4py import MPI
 from hpccoll.engine import signals
 from hpccoll.engine.entry_layout import Process
 from hpccoll.engine.layout import BRIEF_NANOSECONDS, PATIENCE_NANOSECONDS
+from hpccoll_kernels import notices
 
 NANOSECONDS = 1e9
 PATIENCE_SECONDS = PATIENCE_NANOSECONDS / NANOSECONDS
@@ -28,6 +29,7 @@ BACKGROUND_PAUSE_SECONDS = 0.001
 LOOK_EVERY_SECONDS = 0.02
 IDLE_LOOKS = 50  # after which it ends
 UNMATCHED_SECONDS_AT_EXIT = 2.0
+LONGEST_SLEEP_SECONDS = 0.3  # short of the time in which a peer's question must be answered
 
 process = Process(patience=PATIENCE_NANOSECONDS)
 
@@ -90,6 +92,7 @@ def check_thread() -> None:
 
 def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> None:
     """If it blocks, it returns early when a signal's handler is due."""
+    awake_since = time.monotonic()
     process.threads_inside += 1
     try:
         while not (block and is_done()):
@@ -101,6 +104,9 @@ def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> 
                 os.sched_yield()
             if not block or signals.are_due():
                 return
+            if time.monotonic() - awake_since >= PATIENCE_SECONDS and not is_done():
+                notices.sleep_while_a_rank_compiles(LONGEST_SLEEP_SECONDS)
+                awake_since = time.monotonic()
     finally:
         process.threads_inside -= 1
 

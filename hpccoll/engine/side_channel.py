@@ -16,6 +16,7 @@ from mpi4py import MPI
 
 from hpccoll.engine.layout import WATCH_TAG
 from hpccoll.engine.mismatch import find_mismatch
+from hpccoll.engine.polling import poll
 from hpccoll.engine.reports import Notice, Purpose, Report, Wait, last_number
 from hpccoll.engine.roster import Roster
 from hpccoll.engine.signature import CallRecord
@@ -142,12 +143,25 @@ class SideChannel:
 
     def announce(self, error: BaseException) -> None:
         """Tell all other ranks why this one has stopped, unless one of them has already."""
+        if isinstance(error, MismatchError) and error._peer_to_ask is not None:
+            self._complete(error, error._peer_to_ask)
         self.retire()
         if self._was_notified:
             return
         missing = error.missing_ranks if isinstance(error, CollectiveTimeout) else []
         number = last_number(self.recent_calls())
         self._send(Notice(number, type(error).__name__, str(error), missing), self.roster.peers)
+
+    def _complete(self, error: MismatchError, peer: int) -> None:
+        """Put the peer's own account of its call in the message, if it answers soon."""
+
+        def has_answer() -> bool:
+            self.answer()
+            return self._failure is not None
+
+        self.ask([peer])
+        if poll(has_answer, ANSWER_SECONDS) and isinstance(self._failure, MismatchError):
+            error.args = self._failure.args
 
     def _read_messages(self) -> None:
         while not self._was_notified and (received := self._receive()):

@@ -4,6 +4,7 @@ import hashlib
 from typing import Any, NamedTuple
 
 from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType, named
+from hpccoll.engine.number_layout import NUMBER
 from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES
 from hpccoll_kernels.user_op import UserOp
 
@@ -26,7 +27,8 @@ _ALGORITHMS = (
 
 # From the lowest bits up. The root comes last, and has the 24 bits that remain.
 _FIELD_BITS = {"counts": 8, "call": 5, "op": 4, "algorithm": 5, "on_device": 1, "dtype": 16}
-_OTHER_DTYPE_CODES = (1 << _FIELD_BITS["dtype"]) - len(REDUCIBLE.names)
+_NUMBER_CODE = (1 << _FIELD_BITS["dtype"]) - 1
+_OTHER_DTYPE_CODES = _NUMBER_CODE - len(REDUCIBLE.names)
 _TYPES_DIGEST_BYTES = 7  # so that it fits a signed word
 _LONGEST_DTYPE_NAME = 400  # characters
 
@@ -49,7 +51,9 @@ class CallRecord(NamedTuple):
     def is_abridged(self) -> bool:
         """Whether the signature has only some bits of the call's op or dtype."""
         codes = _decode(self.signature)
-        return codes["dtype"] >= len(REDUCIBLE.names) or _OPS[codes["op"]] == _USER_OP
+        return (
+            len(REDUCIBLE.names) <= codes["dtype"] < _NUMBER_CODE or _OPS[codes["op"]] == _USER_OP
+        )
 
     def as_own(self) -> "CallRecord":
         """Add what this process knows of a call that it has made."""
@@ -116,6 +120,8 @@ def legend() -> dict[str, Any]:
 def _dtype_code(dtype: DType) -> int:
     if dtype in REDUCIBLE:
         return REDUCIBLE.names.index(dtype.name)
+    if dtype == NUMBER:
+        return _NUMBER_CODE
     code = len(REDUCIBLE.names) + types_digest(None, dtype) % _OTHER_DTYPE_CODES
     name = str(dtype)
     is_long = len(name) > _LONGEST_DTYPE_NAME
@@ -168,6 +174,8 @@ def _describe(signature: int, nbytes: int, dtype_name: str) -> str:
 
 
 def _describe_array(call: str, code: int, nbytes: int, dtype_name: str) -> str:
+    if code == _NUMBER_CODE:
+        return "a number"
     if code >= len(REDUCIBLE.names):
         length, dtype_name = f"{nbytes} bytes of", dtype_name or f"dtype #{code:x}"
     else:

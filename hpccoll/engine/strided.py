@@ -80,11 +80,5 @@ def _lines_of(target: Buffer, source: Buffer, in_order_of: Side) -> NDArray[Any]
 
 def load_kernel(name: str) -> Callable[[int, int], int]:
     """Return a function of `halo_kernels.py`."""
-
-    def build() -> Any:
-        from hpccoll.engine import halo_kernels
-        from hpccoll.engine.compiled import machine
-
-        return machine.export(getattr(halo_kernels, name))
-
-    return _Kernel(native.load(f"halo_{name}", SOURCES, build))
+    source = f"{__package__}.halo_kernels"
+    return _Kernel(native.load(f"halo_{name}", SOURCES, machine_code.BUILD, source, name))

@@ -6,6 +6,7 @@ from typing import Any
 from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import check_writable
+from hpccoll.arrays.libraries import divide_in_place
 from hpccoll.engine.work import Work
 from hpccoll.experts.arguments import check_shape
 from hpccoll.experts.expert import Expert
@@ -62,5 +63,5 @@ def aggregate(
     outcome = group.all_reduce_many(shared, "mean" if average else "sum", async_op=async_op)
     if average:
         for array in unshared:
-            array /= group.size
+            divide_in_place(array, group.size)
     return outcome if async_op else None

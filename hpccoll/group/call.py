@@ -140,7 +140,8 @@ class EngineCall(Call):
 
     def fingerprint(self) -> int:
         task = self.program.task
-        return detail_of(task.signature, self._extent.agreed_bytes(task), self._extent.detail)
+        nbytes = self._extent.agreed_bytes(task)
+        return detail_of(task.signature, task.types_digest, nbytes, self._extent.detail)
 
 
 def resolve(resolution: Resolution) -> Generator[Operation, None, Call]:

@@ -11,6 +11,7 @@ from hpccoll.engine.endpoint import Endpoint
 from hpccoll.engine.extent import detail_of
 from hpccoll.engine.layout import BUCKET_BYTES
 from hpccoll.engine.operation import Job
+from hpccoll.engine.signature import types_digest
 from hpccoll.engine.staging import Stage
 from hpccoll.group.call import Call
 from hpccoll.group.elementwise import Elementwise
@@ -55,7 +56,10 @@ class FusedCall(Call):
 
     def fingerprint(self) -> int:
         sizes = [buffer.size for buffer in self._distinct]
-        return detail_of(sizes, [(request.dtype.name, request.op) for request in self._requests])
+        kinds = [
+            (each.dtype.name, types_digest(each.op, None) or each.op) for each in self._requests
+        ]
+        return detail_of(sizes, kinds)
 
     def _run(self, stage: Stage) -> Job:
         yield from stage.ready()

@@ -38,6 +38,7 @@ from hpccoll.group.call import Call, job_of
 from hpccoll.group.elementwise import Elementwise
 from hpccoll.group.request import Request, check_request
 from hpccoll.group.rows import Rows
+from hpccoll_kernels.float_mode import in_default_mode
 from hpccoll_kernels.user_op import UserOp
 
 Record: TypeAlias = NDArray[np.void]
@@ -141,6 +142,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+@in_default_mode
 def _fold(op: str, values: list[Any]) -> Any:
     """Combine neighbours level by level, which is the order of `reproducible`."""
     count, widest = len(values), max(map(type, values), key=KINDS.__getitem__)

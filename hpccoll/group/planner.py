@@ -72,6 +72,7 @@ class Planner:
             op,
             BYTE if op is None else dtype,
             signature.encode(call, op, dtype, root, algorithm.name, on_device),
+            signature.types_digest(op, dtype),
         )
 
     def counts_like(self, request: Request, count: int) -> range:

@@ -17,6 +17,7 @@ from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
 from hpccoll.engine import shutdown
 from hpccoll.engine.polling import poll
+from hpccoll.errors import LaunchError
 from hpccoll_kernels.compile_client import CompileError
 from hpccoll_kernels.os_errors import ignoring_os_errors
 
@@ -42,6 +43,7 @@ REASONS = (
     ON_DEVICE := "the communicator carries device buffers",
 )
 NO_SHARED_MEMORY = "the ranks share no memory"
+UNSUITABLE_MPI = "this MPI has too few tags"
 
 _use_needed = FIRST_USE  # it grows in a program that frees communicators before they have repaid
 _lock = threading.RLock()
@@ -127,7 +129,10 @@ def _found(comm: MPI.Intracomm) -> Membership | str:
         from hpccoll.group.founding import Origin
         from hpccoll.group.membership import Membership
 
-        group = Membership(MPI.Intracomm(contexts[0]), config, Origin())
+        try:
+            group = Membership(MPI.Intracomm(contexts[0]), config, Origin())
+        except LaunchError:  # on all ranks, before any has sent anything
+            return UNSUITABLE_MPI
     if config.shared_memory and not group.endpoint.links.shared_memory:
         group.endpoint.close()
         return NO_SHARED_MEMORY

@@ -31,6 +31,7 @@ from hpccoll.group.messaging import Messaging
 from hpccoll.interop.buffers import Buffers
 from hpccoll.interop.pickling import NO_RESULT, PICKLE, REDUCES_BY_TREE
 from hpccoll.interop.shielding import thread_function
+from hpccoll_kernels.float_mode import in_default_mode
 
 # In the orders of `PythonKind` and `Fold`.
 PYTHON_TYPES = (float, int, bool, type(None))
@@ -122,6 +123,7 @@ class _Parcels:
         )
 
 
+@in_default_mode  # every rank folds, and all must get the same bits
 def _fold(op: Any, values: list[Any]) -> Any:
     """Reduce all ranks' numbers up mpi4py's binomial tree."""
     distance, size = 1, len(values)

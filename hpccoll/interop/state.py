@@ -188,8 +188,10 @@ class AllreduceState(State):
             with self._turn:
                 if self.reason is WARMING_UP:
                     tally.count("allreduce", WARMING_UP)
-                    self._warm_up(comm)  # first, as only some ranks may fail to unpickle
-                    return MPI.Comm.allreduce(comm, sendobj, op)
+                    try:
+                        return MPI.Comm.allreduce(comm, sendobj, op)
+                    finally:
+                        self._warm_up(comm)  # on all ranks, though only some may fail to unpickle
         reason = self._reason_now() if REDUCES_BY_TREE else OTHER_ORDER
         tally.count("allreduce", reason)
         if reason:

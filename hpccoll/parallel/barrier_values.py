@@ -13,6 +13,7 @@ from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.kinds import template_of
+from hpccoll_kernels.float_mode import in_default_mode
 
 
 class Contribution(NamedTuple):
@@ -21,6 +22,7 @@ class Contribution(NamedTuple):
     deliver: Callable[[NDArray[np.float32]], Any]  # to the caller's library and device
 
 
+@in_default_mode
 def contribution_of(local: Any) -> Contribution:
     is_listed = isinstance(local, list | tuple)
     array: Any = np.asarray(local) if is_listed else scalars.as_array(local)
@@ -51,6 +53,7 @@ def _to_cupy(values: NDArray[np.float32], device: Any) -> Any:
         return sys.modules["cupy"].asarray(values, blocking=True)
 
 
+@in_default_mode
 def add_up(contributions: Iterable[Contribution]) -> NDArray[np.float64]:
     """Add in the order of their bytes, so that rounding cannot depend on who came first."""
     first, *others = sorted(contribution.content for contribution in contributions)
@@ -61,6 +64,7 @@ def add_up(contributions: Iterable[Contribution]) -> NDArray[np.float64]:
     return total
 
 
+@in_default_mode
 def result_for(caller: Contribution, total: NDArray[np.float64], divisor: int) -> Any:
     with np.errstate(all="ignore"):
         rounded = (total / divisor).astype(np.float32)

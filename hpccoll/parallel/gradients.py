@@ -6,6 +6,7 @@ from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import check_writable
 from hpccoll.arrays.dtypes import COMPLEXES, FLOATS
+from hpccoll.arrays.libraries import divide_in_place
 from hpccoll.group.mesh import Mesh, default_mesh
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.parallel.arguments import keyed
@@ -34,7 +35,7 @@ def sync_gradients(
     expert_ranks = mesh.shape.get("ep", 1)
     if average and expert_ranks > 1:
         for array in expert_gradients.arrays:
-            array /= expert_ranks
+            divide_in_place(array, expert_ranks)
 
 
 class _Gradients:

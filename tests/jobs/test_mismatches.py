@@ -39,7 +39,8 @@ DISAGREEMENTS = [
     (all_reduce, lambda g: g.close(), ["all_reduce(", "close()"]),
     (all_reduce, lambda g: g.split(0), ["all_reduce(", "split()"]),
     (all_reduce, refused, ["call 3"]),
-    (lambda g: g.all_reduce(0), lambda g: g.all_reduce(0.5), ["int64", "float64"]),
+    (lambda g: g.all_reduce(0), lambda g: g.all_reduce(ones(1)), ["a number", "1 x float32"]),
+    (lambda g: g.all_reduce(np.int8(0)), lambda g: g.all_reduce(np.int64(0)), ["int8 and int64"]),
     (
         lambda g: g.all_reduce(ones(), algorithm="ring"),
         lambda g: g.all_reduce(ones(), algorithm="tree"),

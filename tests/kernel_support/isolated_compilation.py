@@ -3,6 +3,7 @@
 import re
 import subprocess
 
+import numba
 import numpy as np
 import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
@@ -97,6 +98,21 @@ def test_a_users_op(dtype):
     ptx = compiler.compile_ptx(Reduction.of(op, *[np.dtype(dtype)] * 2), 2, (9, 0), "kernel")
     check_wide_accesses(ptx)
     assert compiler.assemble(ptx, (9, 0)).startswith(b"\x7fELF")
+
+
+def test_a_users_op_has_the_values_of_when_it_was_made():
+    cap = 1234567
+
+    @numba.njit
+    def capped(total):
+        return min(total, cap)
+
+    op = UserOp(lambda a, b, more=7654321: capped(a + b) + more)
+    cap = 0
+    reduction = Reduction.of(op, *[np.dtype("int64")] * 2)
+    ptx = op.compile("int64", f"{compiler.__name__}:compile_ptx", reduction, 2, (9, 0), "kernel")
+    assert "1234567" in ptx
+    assert "7654321" in ptx
 
 
 def check_exact_kernel(*dtypes):

@@ -8,6 +8,7 @@ from cuda.bindings import driver
 
 from hpccoll_kernels import cuda
 from hpccoll_kernels.rows import cuda as rows
+from hpccoll_kernels.user_op import UserOp
 from kernel_support.cases import FLOAT32
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -78,6 +79,12 @@ def test_launch_gives_each_pack_a_thread_and_passes_64_bit_parameters(fake):
     assert (launch.threads, launch.stream) == (packs, STREAM)
     scalars = [len(SOURCES), TARGET, body_stop + tail, head, body_stop, DIVISOR]
     assert launch.parameters == [*SOURCES, 0, 0, 0, 0, 0, *scalars]
+
+
+def test_a_users_op_is_compiled_and_launched(fake):
+    op = UserOp(lambda a, b: max(a, b))
+    cuda.reduce(op, FLOAT32, FLOAT32, SOURCES, TARGET, 1, DIVISOR, STREAM)
+    assert len(fake.launches) == len(fake.cubins) == 1
 
 
 def test_nothing_is_launched_for_no_elements(fake):

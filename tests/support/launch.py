@@ -15,6 +15,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from hpccoll_kernels import notices
+
 TESTS = Path(__file__).parent.parent
 PROGRAMS = str(Path(sys.executable).parent)  # an MPI wheel puts its launcher here
 DEFAULT_SECONDS = 120  # leaves room for a cold compile cache
@@ -37,6 +39,8 @@ WHEN_OVERSUBSCRIBED = {
 # Open MPI's launcher and its child both make the child's process group. On a busy machine the
 # launcher may come second, and says so, although nothing is wrong.
 LOST_RACE = re.compile(r"^\[\S+\] plm:ssh: Warning: setpgid\(.*\n", re.MULTILINE)
+# Whether a job has to compile, and how long that takes, depends on the tests before and beside it.
+SLOW_COMPILATION = f"hpccoll: {notices.SLOW_COMPILATION}\n"
 
 
 class JobError(Exception):
@@ -47,6 +51,7 @@ class Job(NamedTuple):
     status: int
     stdout: str
     stderr: str
+    slow_compilations: int = 0  # the lines that said so, which are left out of `stderr`
 
     def __repr__(self):
         return f"exit status {self.status}\n--- stdout\n{self.stdout}\n--- stderr\n{self.stderr}"
@@ -89,7 +94,14 @@ def run(command, *, env=None, timeout=DEFAULT_SECONDS, capture=True, meanwhile=N
         except BaseException:
             _end(process)
             raise
-    return Job(process.returncode, stdout, stderr and LOST_RACE.sub("", stderr))
+    return job_of(process.returncode, stdout, stderr)
+
+
+def job_of(status, stdout, stderr):
+    if stderr is None:
+        return Job(status, stdout, stderr)
+    rest = LOST_RACE.sub("", stderr).replace(SLOW_COMPILATION, "")
+    return Job(status, stdout, rest, stderr.count(SLOW_COMPILATION))
 
 
 @functools.cache

@@ -78,7 +78,7 @@ class Cluster(NamedTuple):
         except launch.JobError as error:
             self.run("scancel", "--me")
             raise launch.JobError(f"{error}\n{_text(stdout)}\n{_text(stderr)}") from None
-        return launch.Job(submission.status, _text(stdout), _text(stderr) + submission.stderr)
+        return launch.job_of(submission.status, _text(stdout), _text(stderr) + submission.stderr)
 
     @contextlib.contextmanager
     def submitted(self, output, *arguments, env=None):

@@ -8,7 +8,7 @@ from hpccoll.cli.doctor.findings import Finding, Findings, failure, ok, warning
 from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
 from hpccoll.errors import ConfigError
-from hpccoll_kernels import store
+from hpccoll_kernels import cache_folder, store
 
 
 class Reading(NamedTuple):
@@ -47,10 +47,11 @@ def _changes(config: CollectiveConfig, base: CollectiveConfig) -> str:
 def check_cache() -> Findings:
     folder = store.directory()
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Permissions alone would not show a full disk or an exhausted quota.
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        with cache_folder.opened(folder), tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"hpccoll")
+    except cache_folder.UntrustedError as error:
+        yield warning(f"{error}, so the cache is not used and every job compiles", store.REMEDY)
     except OSError as error:
         yield warning(
             f"cannot write to {folder} ({error.strerror}), so every rank of every job compiles "

@@ -15,6 +15,7 @@ from hpccoll.engine.number_layout import (
     UNSETTLED,
     Number,
 )
+from hpccoll_kernels.float_control import enter_default_mode, restore_mode
 
 Value: TypeAlias = tuple[int, float, float, int]  # the fields of a `Number`
 
@@ -160,12 +161,14 @@ def _kernel(
         sources: int, source_count: int, targets: int, target_count: int, count: int, divisor: int
     ) -> int:
         if count > 0:  # a call has one number, so most chunks have none
+            mode = enter_default_mode()
             total = read(load(sources, 0))
             for source in range(1, source_count):
                 total = combine(total, read(load(sources, source)))
             total = finish(total, divisor)
             for target in range(target_count):
                 write(load(targets, target), total)
+            restore_mode(mode)
         return FINISHED
 
     return kernel

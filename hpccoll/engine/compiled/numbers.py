@@ -19,6 +19,7 @@ from hpccoll.engine.takeover_layout import (
     Numbers,
     PythonKind,
 )
+from hpccoll_kernels.float_control import enter_default_mode, restore_mode
 
 FLOAT = PythonKind.FLOAT.value
 INT = PythonKind.INT.value
@@ -116,6 +117,7 @@ def combine(op: int, left: float, right: float) -> float:
 @compiled
 def fold(numbers: Numbers, op: int) -> None:
     """Reduce the parcels into the first, up mpi4py's binomial tree."""
+    mode = enter_default_mode()  # every rank folds, and all must get the same bits
     distance = 1
     while distance < numbers.size:
         for rank in range(0, numbers.size - distance, 2 * distance):
@@ -127,3 +129,4 @@ def fold(numbers: Numbers, op: int) -> None:
                 total = combine(op, parcel_at(left).value, parcel_at(right).value)
                 parcel_at(left).value = int(total)
         distance *= 2
+    restore_mode(mode)

@@ -32,7 +32,8 @@ class Messenger(Requests):
         nbytes = traced_bytes = extent.agreed_bytes(task)
         if extent.blocks is not None and program.cutting is Cutting.RAGGED:
             traced_bytes = extent.blocks.input_bounds[-1] * task.dtype.itemsize
-        self._host.begin_elsewhere(extent.sign(task.signature), nbytes, extent.detail, traced_bytes)
+        detail = task.types_digest ^ extent.detail
+        self._host.begin_elsewhere(extent.sign(task.signature), nbytes, detail, traced_bytes)
 
         def fingerprint(span: Span) -> Fingerprint:
             ours = Fingerprint.from_buffer_copy(self._host.state.fingerprint)

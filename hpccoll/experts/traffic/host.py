@@ -18,6 +18,7 @@ from hpccoll.experts.traffic.memory import (
     numpy_dtype,
 )
 from hpccoll.experts.traffic.pool import Pool
+from hpccoll_kernels.float_mode import in_default_mode
 from hpccoll_kernels.routing import address_of
 from hpccoll_kernels.rows import cpu
 
@@ -48,6 +49,7 @@ class NumpyMemory(Memory):
     def export(self, array: Any) -> Any:
         return array
 
+    @in_default_mode
     def upload(self, values: NDArray[np.float64], like: Any) -> Any:
         return self.export(values.astype(numpy_dtype(like.dtype)))
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import FLOAT32, FLOATS, HALVES, DType, named
 from hpccoll.arrays.libraries import is_tensor
+from hpccoll_kernels.float_mode import in_default_mode
 
 Addresses = NDArray[np.int64]
 Weights = NDArray[np.floating[Any]] | None  # in the dtype of the sum, or None for all ones
@@ -51,6 +52,7 @@ def accumulator_of(dtype: DType) -> DType:
     return FLOAT32 if dtype in HALVES else dtype
 
 
+@in_default_mode
 def on_host(array: Any, dtype: type[np.generic]) -> NDArray[Any]:
     """Return a routing's values as a plain NumPy array."""
     if not isinstance(array, np.ndarray):

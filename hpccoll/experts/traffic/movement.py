@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from hpccoll.arrays.dtypes import DType
 from hpccoll.experts.traffic.handle import Route
 from hpccoll.experts.traffic.memory import Addresses, Rows, accumulator_of
+from hpccoll_kernels.float_mode import in_default_mode
 from hpccoll_kernels.routing import Sums, addresses_of
 from hpccoll_kernels.routing.records import WIRE
 
@@ -82,7 +83,7 @@ class Mover:
         def add_up(target: Rows, sums: Sums) -> None:
             starts, terms = sums
             sources = addresses_of(terms, arrays, width * dtype.itemsize)
-            weights = terms["weight"].astype(wide) if weighted else None
+            weights = _weights_of(terms, wide) if weighted else None
             memory.weighted_sum(target, starts, sources, weights, dtype)
 
         add_up(leaving, arrivals.partial_sums)
@@ -124,7 +125,7 @@ class Mover:
         sources, _keep_alive = yield from self.outward(route, grad_y)
         grad_outputs = memory.empty(len(sources), width, dtype)
         one_each = np.arange(len(sources) + 1)
-        weights = arrivals.origins["weight"].astype(accumulator_of(dtype))
+        weights = _weights_of(arrivals.origins, accumulator_of(dtype))
         memory.weighted_sum(grad_outputs, one_each, sources, weights, dtype)
 
         output_rows = np.empty(len(sources), np.int64)
@@ -157,3 +158,8 @@ def _separate(sums: Sums) -> tuple[Sums, Sums]:
     wire_starts = np.concatenate([[0], np.cumsum(is_wire)])[sums.starts]
     local = Sums(sums.starts - wire_starts, sums.terms[~is_wire])
     return local, Sums(wire_starts, sums.terms[is_wire])
+
+
+@in_default_mode
+def _weights_of(terms: NDArray[np.void], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return terms["weight"].astype(dtype)
