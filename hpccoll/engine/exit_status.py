@@ -1,54 +1,55 @@
-"""The status that this process is leaving with, which Python does not tell exit handlers.
-
-The interpreter reads an uncaught SystemExit's `code` just before it runs them, and that read is
-watched here. A trace function would slow the program, a wrapper of `sys.exit` misses earlier
-look-ups and `raise SystemExit`, and C's `on_exit` runs only after the wait for the other ranks.
-"""
+"""How this process's program has ended, as far as Python shows it, and the status that follows."""
 
 import ctypes
-import gc
+import dis
+import signal
 import sys
-from functools import cache
-
-from hpccoll.engine import lazy_exit
+from types import FrameType
 
 FAILURE = 1
-
-_requested: int | None = None  # until a SystemExit goes uncaught
-
-
-@cache
-def observe() -> None:
-    """Put a property in front of `SystemExit.code`. Its values stay where they were."""
-    [attributes] = gc.get_referents(vars(SystemExit))  # the dict behind the read-only view
-    slot = attributes["code"]
-    current_frame = sys._getframe  # a finalizer may read a code after the globals are cleared
-
-    def read_code(error: SystemExit) -> object:
-        global _requested
-        code = slot.__get__(error)
-        if current_frame().f_back is None:  # no code of the program is left to catch it
-            _requested = code if isinstance(code, int) else int(code is not None)
-        return code
-
-    attributes["code"] = property(read_code, slot.__set__, slot.__delete__, slot.__doc__)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
-    if lazy_exit.IS_LAZY:
-        lazy_exit.make_eager()
+INTERRUPTED = 128 + signal.SIGINT  # as a shell reports it
+STATUSES = 256
+# The outermost function of a script or a command, and that of `python -m`.
+ENTRY_POINTS = ("<module>", "_run_module_as_main")
 
 
-def has_crashed() -> bool:
-    """An uncaught exception sets `last_value`. So do pytest and consoles, which then exit."""
-    return hasattr(sys, "last_value") and _requested != 0
+def uncaught_exception() -> BaseException | None:
+    """Return the exception that ended the program. Call it once the program has ended.
+
+    Consoles and pytest also set `last_value`, but their tracebacks stop short of the entry point.
+    """
+    trace = getattr(sys, "last_traceback", None)
+    if trace is None or sys.flags.inspect or hasattr(sys, "ps1"):  # a prompt has handled it
+        return None
+    frame = trace.tb_frame
+    is_outermost = frame.f_back is None and frame.f_code.co_name in ENTRY_POINTS
+    return getattr(sys, "last_value", None) if is_outermost and not has_returned(frame) else None
 
 
-def requested() -> int:
-    return _requested or int(has_crashed())
+def has_returned(frame: FrameType) -> bool:
+    """Return whether a frame that has finished did so without an exception."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+
+
+def status_of(error: BaseException | None) -> int:
+    """Return the status of a program that ends with `error`."""
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return error.code % STATUSES
+        return 0 if error.code is None else FAILURE
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED
+    return 0 if error is None else FAILURE
 
 
 def force_failure() -> None:
     """Change the status only after Python and MPI have finished, so that no output is lost."""
     libc = ctypes.CDLL(None)
     # glibc lets a handler call exit() again, and goes on with the remaining handlers.
-    leave = libc.exit if hasattr(libc, "gnu_get_libc_version") else libc._exit
-    libc["__cxa_atexit"](leave, ctypes.c_void_p(FAILURE), None)
+    call_at_c_exit("exit" if hasattr(libc, "gnu_get_libc_version") else "_exit", FAILURE)
+
+
+def call_at_c_exit(function: str, argument: int) -> None:
+    """Have C's `exit` call a function of libc. The latest is called first."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc[function], ctypes.c_void_p(argument), None)

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from hpccoll.engine.roster import Identity
-from hpccoll.engine.signature import CallRecord
+from hpccoll.engine.signature import CallRecord, encode
 
 CREATING = "the creation of a group"
 EXITING = "its exit"
@@ -43,7 +43,17 @@ class Notice(NamedTuple):
     kind: str
     message: str
     missing: Sequence[int]
+    is_departure: bool
+    closed_at: int | None
 
 
 def last_number(calls: Sequence[CallRecord]) -> int:
     return calls[-1].number if calls else 0
+
+
+def has_closed(calls: Sequence[CallRecord]) -> bool:
+    return bool(calls) and calls[-1].signature == encode("close")
+
+
+def before_close(calls: Sequence[CallRecord]) -> Sequence[CallRecord]:
+    return calls[:-1] if has_closed(calls) else calls

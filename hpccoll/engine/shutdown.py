@@ -1,43 +1,46 @@
 """What outlives a group: unfinished farewells, broken groups' memory, forks and the exit."""
 
 import atexit
-import contextlib
 import ctypes
 import itertools
+import math
 import os
 import signal
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import deque
 from functools import cache
-from typing import NoReturn, Protocol
+from typing import Protocol
 
 from mpi4py import MPI
 
-from hpccoll.engine import exit_status, scheduler
+from hpccoll.engine import exit_status, forks, job_end, open_files, scheduler
+from hpccoll.engine.exit_barrier import ExitBarrier
 from hpccoll.engine.operation import Steps, has_finished
 
+# These limit the wait for farewells that may never finish. MPI_Finalize then does the waiting.
 HASTY_EXIT_SECONDS = 1.0
-FAILED_EXIT_SECONDS = 5.0  # that the other ranks get to reach their own exits
-FINALIZE_SECONDS = 10
-# An abort can overtake the output that the launcher has yet to forward.
-OUTPUT_GRACE_SECONDS = 0.1
+FAREWELL_SECONDS = 10.0
+FINALIZE_SECONDS = 10  # the shortest limit on MPI_Finalize
+LONGEST_ALARM_SECONDS = 2**31 - 1
+SHORT_WAIT_SECONDS = 0.2  # ranks that exit together have met by then
+NOTICE_SECONDS = 1.0  # before a rank that has failed says that it waits
 POLL_SECONDS = 0.001
-EXIT_STATUSES = 256
+LONG_POLL_SECONDS = 0.02
 
 
 class Tracked(Protocol):
     is_closed: bool
 
-    def abandon(self, *, speaks_for_exit: bool) -> None: ...
+    def abandon(self, exception: str | None = None, speaks_for_exit: bool = False) -> None: ...
 
     def forget(self) -> None: ...
 
 
 must_finalize = False  # set by whoever starts MPI behind mpi4py's back
-owns_job = False  # set by `init`: a library must not decide how its host program ends
 has_unraised_failure = False
 is_winding_down = False
 is_leaving_early = False  # without waiting for the other ranks
@@ -48,16 +51,18 @@ _serial_numbers = itertools.count()
 _broken: list[object] = []  # MPI cannot take a message back, so their buffers are never freed
 _broke_first = False  # then this rank speaks for the others
 _unfinished: deque[Steps] = deque()
+_longest_timeout = 0.0
+_group_warns_until = -math.inf
 
 
 def track(endpoint: Tracked) -> None:
-    _watch_for_the_end()
+    watch_for_the_end()
     _endpoints[next(_serial_numbers)] = endpoint
 
 
 def keep_broken(remains: object, is_relayed: bool = False) -> None:
     global _broke_first
-    _watch_for_the_end()
+    watch_for_the_end()
     _broke_first |= not is_relayed
     _broken.append(remains)
 
@@ -86,105 +91,240 @@ def advance_unfinished() -> bool:
     return not _unfinished
 
 
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+def note_timeout(seconds: float) -> None:
+    """Where hpccoll is only a library, its groups' timeouts are all that it knows of the job's."""
+    global _longest_timeout
+    _longest_timeout = max(_longest_timeout, seconds)
 
 
-def end_job(status: int) -> NoReturn:
-    status = status % EXIT_STATUSES or exit_status.FAILURE
-    flush_output()
-    try:
-        time.sleep(OUTPUT_GRACE_SECONDS)
-    finally:
-        MPI.COMM_WORLD.Abort(status)
-        os._exit(status)
+def leave_warning_to_group() -> None:
+    """A group that is waiting for the exit can name all the ranks that are absent."""
+    global _group_warns_until
+    _group_warns_until = time.monotonic() + NOTICE_SECONDS
 
 
 @cache
-def _watch_for_the_end() -> None:
+def watch_for_the_end() -> None:
     # MPI deletes the attributes of COMM_SELF first thing in an explicit MPI_Finalize.
-    key = MPI.Comm.Create_keyval(delete_fn=lambda *_: _wind_down(is_exiting=False))
+    key = MPI.Comm.Create_keyval(delete_fn=_before_finalize)
     MPI.COMM_SELF.Set_attr(key, None)
+    watch_for_the_exit()
+
+
+@cache
+def watch_for_the_exit() -> None:
     atexit.register(id, _AfterExitHandlers())
-    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _before_finalize(*_attribute: object) -> None:
+    _wind_down(is_exiting=False)
 
 
 class _AfterExitHandlers:
     """Python drops the handlers' arguments once all have run. Any of them may still use a group."""
 
     def __del__(self) -> None:
-        if os.getpid() == _pid and not MPI.Is_finalized():
-            _wind_down(is_exiting=True)
-            if must_finalize:
+        if os.getpid() == _pid and MPI.Is_initialized() and not MPI.Is_finalized():
+            is_aborting = _wind_down(is_exiting=True)
+            if must_finalize and not is_aborting:
                 MPI.Finalize()
 
 
-def _wind_down(is_exiting: bool) -> None:
-    """Say farewell in every group, since peers may be waiting in a call or in `close()`."""
+def _wind_down(is_exiting: bool) -> bool:
+    """Leave every group, and wait for the other ranks. Return whether the job is to be aborted."""
     global is_winding_down
     if is_winding_down:
-        return
+        return False
     is_winding_down = True
-    # After an error, or where mpi4py is about to abort the job, peers may never come.
-    is_hasty = (exit_status.has_crashed() and not owns_job) or "mpi4py.run" in sys.modules
-    deadline = time.monotonic() + FAILED_EXIT_SECONDS
+    leaving = _Exit(is_exiting)
+    if job_end.is_aborting:
+        try:
+            job_end.finish_crash()
+        finally:
+            leaving.abort()
+        return True
+    while True:
+        try:
+            job_end.stop_watchdog()
+            return leaving.run()
+        except SystemExit as request:  # a signal reaches the ranks that have left already, too
+            leaving.note_signal(request)
+        except BaseException as error:
+            if not job_end.is_in_charge():
+                raise
+            traceback.print_exception(error)
+            job_end.say(f"{job_end.describe(error)}, so the job is ending")
+            job_end.abort(exit_status.status_of(error))
 
-    def end_job_if_failed() -> None:
-        """The others may be waiting in MPI's own calls, where nothing would tell them."""
-        status = exit_status.requested()
-        if owns_job and status and time.monotonic() > deadline:
-            rank = MPI.COMM_WORLD.rank
-            sys.stderr.write(f"hpccoll: rank {rank} exited with status {status}; ending the job\n")
-            end_job(status)
 
-    if not exit_status.has_crashed():
-        scheduler.finish_all(end_job_if_failed)
-    still_open = [endpoint for endpoint in list(_endpoints.values()) if not endpoint.is_closed]
-    for endpoint in still_open:
-        endpoint.abandon(speaks_for_exit=endpoint is still_open[0])
-    started = time.monotonic()
-    while not advance_unfinished():
-        end_job_if_failed()
-        if (is_hasty or _broken) and time.monotonic() - started > HASTY_EXIT_SECONDS:
-            _leave_early()
-            break
-        time.sleep(POLL_SECONDS)
-    if owns_job and has_unraised_failure and not exit_status.requested():
-        exit_status.force_failure()
-    if _broke_first:
-        sys.stderr.write(
-            f"hpccoll: world rank {MPI.COMM_WORLD.rank} is finishing with a broken group; "
-            f"the job will be ended if MPI_Finalize takes over {FINALIZE_SECONDS} s\n"
-        )
-    if _broken or (owns_job and exit_status.requested()):
-        _limit_finalize(is_exiting)
+class _Exit:
+    """This rank's wait for the others, at the process's exit or in an explicit MPI_Finalize."""
+
+    def __init__(self, is_exiting: bool) -> None:
+        self._is_exiting = is_exiting
+        self._is_in_charge = job_end.is_in_charge()
+        self._failure = job_end.failure or exit_status.uncaught_exception()
+        if not is_exiting and exit_status.status_of(sys.exception()):  # in a `finally` clause
+            self._failure = sys.exception()
+        self._must_fail = False
+        self._started = time.monotonic()
+        self._has_saved_files = self._has_given_notice = self._has_warned = False
+
+    def run(self) -> bool:
+        """Return whether the job is to be aborted. It can be resumed after an exception."""
+        self._leave_groups()
+        if job_end.barrier is None:
+            # After an error, or where mpi4py is about to abort the job, peers may never come.
+            is_hasty = self._failure is not None or "mpi4py.run" in sys.modules
+            self._finish_farewells(HASTY_EXIT_SECONDS if is_hasty else math.inf)
+        elif self._meet(job_end.barrier):
+            self._finish_farewells(FAREWELL_SECONDS)
+        else:
+            self.abort()
+            return True
+        if self._is_in_charge and (self._must_fail or has_unraised_failure) and not self._failure:
+            exit_status.force_failure()
+        if _broken or (self._is_in_charge and self._failure):
+            self._limit_finalize()
+        return False
+
+    def note_signal(self, request: SystemExit) -> None:
+        if self._failure is None and exit_status.status_of(request):
+            self._must_fail = True
+
+    def abort(self) -> None:
+        status = exit_status.status_of(self._failure) or exit_status.FAILURE
+        if self._is_exiting:
+            job_end.abort_after_shutdown(status)
+        else:
+            job_end.abort(status)
+
+    def _has_raised(self) -> bool:
+        return self._failure is not None and not isinstance(self._failure, SystemExit)
+
+    def _leave_groups(self) -> None:
+        """Peers may be waiting in any of them, in a call or in `close()`."""
+        still_open = [endpoint for endpoint in list(_endpoints.values()) if not endpoint.is_closed]
+        has_raised = self._has_raised() and self._is_exiting
+        exception = type(self._failure).__name__ if has_raised else None
+
+        def abandon_all() -> None:
+            for endpoint in still_open:
+                endpoint.abandon(exception, speaks_for_exit=endpoint is still_open[0])
+
+        abandon_all()
+        if self._is_in_charge or not has_raised:
+            scheduler.finish_all(self._take_turn)
+            abandon_all()  # those that had work unfinished
+
+    def _meet(self, barrier: ExitBarrier) -> bool:
+        """Return False if this rank has failed, and the others have not come within the timeout."""
+        while job_end.has_threads_at_work() or not barrier.have_all_arrived():
+            self._take_turn()
+            waited = time.monotonic() - self._started
+            trouble = self._trouble()
+            if trouble and waited > job_end.timeout():
+                job_end.say(f"{trouble} and has waited {waited:.1f} s, so the job is ending")
+                return False
+            if trouble and waited > NOTICE_SECONDS and not self._has_given_notice:
+                self._has_given_notice = True
+                limit = job_end.config.timeout
+                bound = "" if limit is None else f", for up to {limit:g} s"
+                job_end.say(f"{trouble}, and waits for the other ranks to finish{bound}")
+            self._warn_if_due(barrier, waited)
+            self._sleep()
+        return True
+
+    def _trouble(self) -> str:
+        if self._failure is not None:
+            return job_end.describe(self._failure)
+        return "is finishing with a broken group" if _broke_first else ""
+
+    def _warn_if_due(self, barrier: ExitBarrier, waited: float) -> None:
+        """Of a run of ranks that are waiting, only the first speaks."""
+        warn_after = job_end.config.warn_after
+        if self._has_warned or warn_after is None or waited < max(warn_after, SHORT_WAIT_SECONDS):
+            return
+        self._has_warned = True
+        if time.monotonic() > _group_warns_until and not barrier.has_predecessor_arrived():
+            job_end.say(
+                f"has waited {waited:.1f} s for rank {barrier.predecessor} in its exit\n"
+                "  this is harmless if the ranks that are still running have work to finish"
+            )
+
+    def _finish_farewells(self, seconds: float) -> None:
+        started = time.monotonic()
+        while not advance_unfinished():
+            self._take_turn()
+            if time.monotonic() - started > (HASTY_EXIT_SECONDS if _broken else seconds):
+                _leave_early()
+                return
+            self._sleep()
+
+    def _take_turn(self) -> None:
+        if self._is_long() and not self._has_saved_files and not job_end.has_threads_at_work():
+            self._save_files()
+        advance_unfinished()
+
+    def _save_files(self) -> None:
+        """Another rank's crash, or the scheduler, may kill this one while it waits."""
+        if self._is_exiting:
+            open_files.complete(finalizers_will_run=True)
+        else:
+            open_files.flush()
+        self._has_saved_files = True
+
+    def _is_long(self) -> bool:
+        return time.monotonic() - self._started > SHORT_WAIT_SECONDS
+
+    def _sleep(self) -> None:
+        time.sleep(LONG_POLL_SECONDS if self._is_long() else POLL_SECONDS)
+
+    def _limit_finalize(self) -> None:
+        """Have the kernel end this process, and so the launcher the job, if MPI_Finalize hangs."""
+        limit = job_end.timeout() if self._is_in_charge else _longest_timeout
+        if not self._is_in_charge and job_end.is_crash(self._failure):
+            limit = 0
+        if limit > LONGEST_ALARM_SECONDS:
+            return
+        seconds = max(math.ceil(limit), FINALIZE_SECONDS)
+        if _broke_first and job_end.barrier is None:
+            job_end.say(
+                "is finishing with a broken group; "
+                f"the job will be ended if MPI_Finalize takes over {seconds} s"
+            )
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(seconds)
+        if not self._is_exiting:
+            threading.Thread(target=_lift_limit_once_finalized, daemon=True).start()
 
 
 def _leave_early() -> None:
     global is_leaving_early
     is_leaving_early = True
     advance_unfinished()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unfinished))  # MPI may yet write to their buffers
+    _keep_for_ever(list(_unfinished))  # MPI may yet write to their buffers
 
 
-def _limit_finalize(is_exiting: bool) -> None:
-    """Have the kernel end this process, and so the launcher the job, if MPI_Finalize hangs."""
+def _keep_for_ever(remains: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(remains))
 
-    def lift_limit() -> None:
-        while not MPI.Is_finalized():
-            time.sleep(POLL_SECONDS)
-        signal.alarm(0)
 
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(FINALIZE_SECONDS)
-    if not is_exiting:
-        threading.Thread(target=lift_limit, daemon=True).start()
+def _lift_limit_once_finalized() -> None:
+    while not MPI.Is_finalized():
+        time.sleep(POLL_SECONDS)
+    signal.alarm(0)
 
 
 def _after_fork() -> None:
+    """The child must leave its parent's messages alone."""
+    _keep_for_ever(list(_unfinished))
+    _unfinished.clear()
     scheduler.forget_all()
     for endpoint in _endpoints.values():
         endpoint.forget()
+    forks.detach_from_mpi()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -17,7 +17,15 @@ from mpi4py import MPI
 from hpccoll.engine.layout import WATCH_TAG
 from hpccoll.engine.mismatch import find_mismatch
 from hpccoll.engine.polling import poll
-from hpccoll.engine.reports import Notice, Purpose, Report, Wait, last_number
+from hpccoll.engine.reports import (
+    Notice,
+    Purpose,
+    Report,
+    Wait,
+    before_close,
+    has_closed,
+    last_number,
+)
 from hpccoll.engine.roster import Roster
 from hpccoll.engine.signature import CallRecord
 from hpccoll.errors import CollectiveTimeout, GroupBrokenError, HpccollError, MismatchError
@@ -150,7 +158,11 @@ class SideChannel:
             return
         missing = error.missing_ranks if isinstance(error, CollectiveTimeout) else []
         number = last_number(self.recent_calls())
-        self._send(Notice(number, type(error).__name__, str(error), missing), self.roster.peers)
+        is_departure, closed_at = True, None  # by the program's own exception, such as SystemExit
+        if isinstance(error, MismatchError | CollectiveTimeout):
+            is_departure, closed_at = error._is_departure, error._closed_at
+        notice = Notice(number, type(error).__name__, str(error), missing, is_departure, closed_at)
+        self._send(notice, self.roster.peers)
 
     def _complete(self, error: MismatchError, peer: int) -> None:
         """Put the peer's own account of its call in the message, if it answers soon."""
@@ -174,10 +186,7 @@ class SideChannel:
 
     def _take(self, report: Report, peer: int) -> None:
         rank = self.roster.rank
-        mismatch = find_mismatch(rank, self.recent_calls(), peer, report.calls)
-        if mismatch is not None and report.exception is not None:
-            mismatch = MismatchError(f"{mismatch}\n  rank {peer} left after {report.exception}")
-        self._failure = self._failure or mismatch
+        self._failure = self._failure or self._compare(report, peer)
         self.reports[peer] = report
         self.heard_at[peer] = now = time.monotonic()
         if report.purpose is Purpose.ANSWER:
@@ -190,6 +199,30 @@ class SideChannel:
             self.roll_call_at = now
             if peer < rank:
                 self.senior_roll_call_at = now
+
+    def _compare(self, report: Report, peer: int) -> MismatchError | None:
+        rank, ours, theirs = self.roster.rank, self.recent_calls(), report.calls
+        mismatch = find_mismatch(rank, ours, peer, theirs)
+        closes = [last_number(calls) for calls in (ours, theirs) if has_closed(calls)]
+        latest = max(last_number(ours), last_number(theirs))
+        if mismatch is None and closes and min(closes) < latest:  # too long ago to be remembered
+            mismatch = MismatchError(
+                f"ranks {rank} and {peer} disagree about call {min(closes)}: "
+                f"one called close(), and the other has gone on to call {latest}"
+            )
+        if mismatch is None:
+            return None
+        if report.exception is not None:
+            mismatch = MismatchError(f"{mismatch}\n  rank {peer} left after {report.exception}")
+        if closes and not find_mismatch(rank, before_close(ours), peer, before_close(theirs)):
+            self._mark_departure(mismatch, min(closes))
+        return mismatch
+
+    def _mark_departure(self, error: HpccollError, closed_at: int | None) -> None:
+        """The ranks that went on report it, so that the one that left keeps its exit status."""
+        error._is_departure, error._closed_at = True, closed_at
+        if closed_at is not None:
+            error._is_relayed = last_number(before_close(self.recent_calls())) < closed_at
 
     def _send(self, message: Report | Notice, peers: Iterable[int]) -> None:
         for peer in peers:
@@ -216,4 +249,6 @@ class SideChannel:
             cause = f"{notice.kind}: {notice.message}".removesuffix(": ")
             error = GroupBrokenError(f"rank {peer} left call {notice.number} with {cause}")
         error._is_relayed = True
+        if notice.is_departure:
+            self._mark_departure(error, notice.closed_at)
         return error

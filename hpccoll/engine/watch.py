@@ -13,13 +13,12 @@ import time
 from collections.abc import Callable
 
 from hpccoll.config import CollectiveConfig
-from hpccoll.engine import shutdown, side_channel
+from hpccoll.engine import job_end, shutdown, side_channel
 from hpccoll.engine.diagnosis import Diagnosis, Stall
 from hpccoll.engine.operation import Operation
-from hpccoll.engine.reports import EXITING, Purpose, Wait
+from hpccoll.engine.reports import EXITING, Purpose, Wait, has_closed
 from hpccoll.engine.roster import Identity
 from hpccoll.engine.side_channel import SideChannel
-from hpccoll.engine.signature import encode
 from hpccoll.engine.vigil import FIRST_QUESTION_SECONDS, Vigil
 from hpccoll.errors import CollectiveTimeout, GroupBrokenError, MismatchError
 
@@ -42,6 +41,7 @@ class Watch:
         self._roster = channel.roster
         self._config = config
         self._has_sent_in = has_sent_in
+        shutdown.note_timeout(limit_of(config.timeout))
 
     def look(self, vigil: Vigil) -> None:
         """Talk to peers about a call that is taking long, and warn or raise when it is time."""
@@ -107,9 +107,9 @@ class Watch:
             return
         for peer in stall.awaited & self._channel.reports.keys():
             report = self._channel.reports[peer]
-            if report.calls and report.calls[-1].signature == encode("close"):
+            if has_closed(report.calls):
                 cause = f", after {report.exception}" if report.exception else ""
-                raise MismatchError(
+                raise departure(
                     f"rank {self._roster.rank} waits in {stall.label} for rank {peer}, "
                     f"which has closed the group or exited{cause}"
                 )
@@ -125,6 +125,10 @@ class Watch:
     def _keep_deadlines(self, vigil: Vigil, stall: Stall) -> None:
         vigil.has_warned |= self._channel.warning_at > vigil.first_look
         timeout = limit_of(None if stall.label == EXITING else self._config.timeout)
+        if job_end.is_aborting:
+            timeout = min(timeout, job_end.COLLECTIVE_SECONDS)
+        if stall.label == EXITING and self._config.warn_after is not None:
+            shutdown.leave_warning_to_group()
         warn_after = limit_of(None if vigil.has_warned else self._config.warn_after)
         if not self._has_called_roll(vigil, min(warn_after, timeout)):
             return
@@ -166,6 +170,13 @@ def attend_to_other_groups() -> None:
     """Their ranks may be waiting for this one, and want to know what is keeping it."""
     side_channel.answer_everywhere()
     shutdown.advance_if_allowed()
+
+
+def departure(message: str) -> MismatchError:
+    """Return the error of a rank that waits for one that has left."""
+    error = MismatchError(message)
+    error._is_departure = True
+    return error
 
 
 def warn(message: str) -> None:

@@ -3,6 +3,7 @@
 A window has the same slot in all the processes that map it, so a slot and an offset name an
 address to any of them. Dropping an array frees its pages at once, but its process keeps the
 mapping until the peers have dropped theirs, since they may still send references into it.
+An array that a forked child may hold keeps its pages until no process maps the window.
 """
 
 import ctypes
@@ -25,6 +26,7 @@ class _NodeWindow:
     def __init__(self, memory: SharedMemory, node: Node) -> None:
         self.memory = memory
         self.members = frozenset(node.processes)
+        self.is_inherited = False
 
     def _dropped_flag(self, index: int) -> ctypes.c_bool:
         return ctypes.c_bool.from_address(self.memory.mapping.address + self.memory.offsets[index])
@@ -33,10 +35,12 @@ class _NodeWindow:
         return all(self._dropped_flag(index) for index in range(len(self.members)))
 
     def drop(self, index: int, owner_pid: int) -> None:
-        if os.getpid() == owner_pid:  # a forked child must not free its parent's pages
+        if os.getpid() != owner_pid:  # a forked child must not free its parent's pages
+            return
+        if not self.is_inherited:
             start = self.memory.offsets[index] + HEADER_BYTES
             self.memory.mapping.discard(start, self.memory.offsets[index + 1] - start)
-            self._dropped_flag(index).value = True
+        self._dropped_flag(index).value = True
 
 
 class _Part:
@@ -78,6 +82,14 @@ class WindowTable:
 _lock = threading.Lock()
 _windows: dict[int, _NodeWindow] = {}
 _tables: weakref.WeakSet[WindowTable] = weakref.WeakSet()
+
+
+def _note_fork() -> None:
+    for window in list(_windows.values()):
+        window.is_inherited = True
+
+
+os.register_at_fork(before=_note_fork)
 
 
 def allocate(comm: MPI.Intracomm, node: Node, nbytes: int) -> NDArray[np.uint8] | None:

@@ -2,21 +2,16 @@
 
 import contextlib
 import io
-import os
-import socket
 import sys
-import time
 from functools import cache
 from types import TracebackType
 
 from mpi4py import MPI
 
-from hpccoll.engine import exit_status, shutdown, side_channel
+from hpccoll.config import CollectiveConfig
+from hpccoll.engine import job_end, shutdown
 from hpccoll.errors import LaunchError
-from hpccoll.group import forks, launchers
-
-# The rank that raised an error first gets this long to end the job, before the rest repeat it.
-ECHO_SECONDS = 1.0
+from hpccoll.group import launchers
 
 
 def start() -> MPI.Intracomm:
@@ -28,35 +23,32 @@ def start() -> MPI.Intracomm:
     if MPI.COMM_WORLD.size == 1:
         launchers.check_lone_process()
     else:
-        _take_charge_of_failures()
-    forks.protect_parent()
+        job_end.take_charge()
+        shutdown.watch_for_the_end()
+        _wrap_excepthook()
     return MPI.COMM_WORLD
 
 
-@cache
-def _take_charge_of_failures() -> None:
-    print_exception = sys.excepthook
-    pid = os.getpid()
+def connect(config: CollectiveConfig) -> None:
+    """Collective. It has no timeout of its own, so call it when the ranks have just met."""
+    if MPI.COMM_WORLD.size > 1:
+        job_end.config = config
+        job_end.connect()
 
-    def abort(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if os.getpid() != pid or MPI.Is_finalized():
+
+@cache
+def _wrap_excepthook() -> None:
+    """The hook ends nothing: consoles call it too, and another may hold back what it prints."""
+    print_exception = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        job_end.check_before_joining_threads()
+        if print_exception is not sys.__excepthook__ or sys.stderr is None:
             print_exception(kind, error, trace)
             return
         # Collected first, since launchers interleave the ranks' writes.
-        text = io.StringIO()
-        try:
-            if side_channel.is_relayed(error):
-                shutdown.flush_output()
-                time.sleep(ECHO_SECONDS)
-            rank, host = MPI.COMM_WORLD.rank, socket.gethostname()
-            text.write(f"hpccoll: rank {rank} failed on {host}, so the job is ending\n")
-            with contextlib.redirect_stderr(text):
-                print_exception(kind, error, trace)
-        finally:
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                sys.stderr.write(text.getvalue())
-            shutdown.end_job(exit_status.FAILURE)
+        with contextlib.redirect_stderr(io.StringIO()) as text:
+            print_exception(kind, error, trace)
+        sys.stderr.write(text.getvalue())
 
-    sys.excepthook = abort
-    shutdown.owns_job = True
-    exit_status.observe()
+    sys.excepthook = hook

@@ -41,6 +41,7 @@ def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> Proc
     from hpccoll.group.founding import Origin
 
     current = ProcessGroup._create(launch.start(), config, Origin(is_world=True))
+    launch.connect(current.config)
     return current
 
 

@@ -135,32 +135,11 @@ def test_many_waiting_ranks_give_one_warning():
     assert f"rank 0 on {HOST}" in job.stderr, job
 
 
-def fail_while_the_peer_is_in_mpi(how):
-    from hpccoll.engine import shutdown
-
-    shutdown.FAILED_EXIT_SECONDS, shutdown.FINALIZE_SECONDS = 1.5, 1
-    world = hpccoll.init()
-    if how == "after close":
-        world.close()
-    if world.rank == 1 and how == "own hook":
-        sys.excepthook = sys.__excepthook__
-        raise RuntimeError
-    if world.rank == 1:
-        sys.exit(256)  # which a shell would see as 0
-    stay_away(world)
-
-
-@pytest.mark.parametrize("how", ["exit", "own hook", "after close"])
-def test_a_failed_exit_ends_a_job_that_waits_outside_hpccoll(how):
-    job = run_function(2, fail_while_the_peer_is_in_mpi, how)
-    assert job.status != 0, job
-    assert "rank 1 exited with status" in job.stderr or how == "after close", job
-
-
 def receive_from_a_distant_rank_that_has_left():
     import mpi4py.run  # noqa: F401  (under it, a rank does not stay to answer questions)
+    from mpi4py import MPI
 
-    world = hpccoll.init(CollectiveConfig(timeout=30))
+    world = ProcessGroup(MPI.COMM_WORLD, CollectiveConfig(timeout=30))
     if world.rank == 0:
         time.sleep(2)
         world.recv(None, 2)
@@ -172,9 +151,6 @@ def test_a_rank_that_leaves_in_haste_tells_all_the_others():
 
 
 def finish_long_before_the_peer():
-    from hpccoll.engine import shutdown
-
-    shutdown.FAILED_EXIT_SECONDS = 0.1
     world = hpccoll.init(CollectiveConfig(warn_after=0.5, timeout=1))
     with pytest.raises(SystemExit):
         sys.exit(9)
@@ -201,9 +177,6 @@ def test_a_mismatch_that_shows_only_at_the_exit_fails_the_job():
 
 @in_job(2, check=assert_finished)
 def test_making_a_group_with_a_rank_that_has_left_is_a_mismatch():
-    from hpccoll.engine import shutdown
-
-    shutdown.FINALIZE_SECONDS = 1
     world = hpccoll.init()
     if world.rank == 0:
         with pytest.raises(MismatchError, match="rank 1, which is exiting"):

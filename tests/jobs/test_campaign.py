@@ -11,7 +11,7 @@ from support.scenarios import Scenario
 
 SEEDS_PER_SURVIVABLE_KIND = 16
 SEEDS_PER_FATAL_KIND = 3
-SLOW_RANKS = 12
+SEEDS_PER_HARMLESS_KIND = 8
 
 
 def cases(kinds, seeds):
@@ -20,8 +20,12 @@ def cases(kinds, seeds):
 
 def test_a_slice_of_the_campaign():
     seeds = range(1000, 1002)  # the whole campaign has others
-    planted = campaign.run(cases([*faults.SURVIVABLE, faults.SLOW], seeds))
-    assert planted == dict.fromkeys([*faults.SURVIVABLE, faults.SLOW], len(seeds))
+    planted = campaign.run(cases([*faults.SURVIVABLE, *faults.HARMLESS], seeds))
+    assert planted == dict.fromkeys([*faults.SURVIVABLE, *faults.HARMLESS], len(seeds))
+
+
+def test_a_deliberate_exit():
+    assert campaign.run(cases(["sys.exit(143)"], [1000])) == {"sys.exit(143)": 1}
 
 
 @pytest.mark.slow
@@ -29,10 +33,11 @@ def test_two_hundred_faults():
     planted = campaign.run(
         cases(faults.SURVIVABLE, range(SEEDS_PER_SURVIVABLE_KIND))
         + cases(faults.FATAL, range(SEEDS_PER_FATAL_KIND))
-        + cases([faults.SLOW], range(SLOW_RANKS))
+        + cases(faults.HARMLESS, range(SEEDS_PER_HARMLESS_KIND))
     )
     print(dict(planted))
-    assert planted.pop(faults.SLOW) == SLOW_RANKS
+    for kind in faults.HARMLESS:
+        assert planted.pop(kind) == SEEDS_PER_HARMLESS_KIND
     assert planted.keys() == {*faults.SURVIVABLE, *faults.FATAL}
     assert planted.total() >= 200
 

@@ -117,7 +117,8 @@ def finalize_and_carry_on():
     from mpi4py import MPI
 
     MPI.Finalize()
-    time.sleep(LONGER_THAN_ANY_TEST)
+    time.sleep(1)
+    sys.exit()
 
 
 TOLD_OF_THE_EXIT = ("rank 1", "call 2", "all_reduce(")
@@ -162,41 +163,6 @@ def test_a_rank_that_vanishes_with_status_zero_fails_the_job(request):
     if launch.is_hydra():
         request.applymarker(pytest.mark.xfail(strict=True, reason="the launcher reports success"))
     assert job.status != 0, job
-
-
-# Rank 1 leaves at once, and rank 0 does `{rest}` first.
-SCRIPT = """
-import sys, time
-import hpccoll
-
-def main():
-    world = hpccoll.init()
-    from hpccoll.engine import shutdown
-    shutdown.FAILED_EXIT_SECONDS = 0.1
-    if world.rank == 1:
-        return {status}
-    {rest}
-    print({finished!r})
-
-{last_line}
-"""
-SYS_EXIT, RAISE = "sys.exit(main())", "raise SystemExit(main())"
-
-
-def run_script(last_line, status, rest):
-    script = SCRIPT.format(last_line=last_line, status=status, rest=rest, finished=FINISHED)
-    return launch.mpiexec(2, "-c", script)
-
-
-@pytest.mark.parametrize("last_line", [SYS_EXIT, slow(RAISE)])
-def test_a_script_that_fails_ends_a_job_that_waits_in_mpi(last_line):
-    job = run_script(last_line, 3, "world.comm.Barrier()")
-    assert job.status != 0, job
-    assert_shown(job, "rank 1 exited with status 3")
-
-
-def test_a_script_that_succeeds_lets_the_others_compute():
-    assert_clean(run_script(SYS_EXIT, 0, "time.sleep(0.5)"), ranks=1)
 
 
 def wait_for_ever(folder, links):

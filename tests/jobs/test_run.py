@@ -203,9 +203,9 @@ def test_a_failing_rank_ends_the_job(write, tmp_path, failure, status):
             {failure}
         MPI.COMM_WORLD.recv(source=1)
     """
-    job = launch.mpiexec(2, *RUN, write(program))
+    job = launch.mpiexec(2, *RUN, write(program), env={"HPCCOLL_TIMEOUT": "1"})
     assert job.status == status, job
-    assert "hpccoll: rank 1 failed" in job.stderr
+    assert re.search(r"hpccoll: rank 1 .*, so the job is ending", job.stderr), job
     assert ("ZeroDivisionError" in job.stderr) == (status == 1)
     assert (tmp_path / "log").read_text() == "never closed"
 

@@ -59,15 +59,17 @@ def test_a_waiting_rank_says_once_whom_it_waits_for():
     assert len(re.findall(r"rank 0 has waited .* for rank 1 in call 1, barrier", job.stderr)) == 1
 
 
-def finish_with_a_broken_group(explicitly):
+def finish_with_a_broken_group(explicitly, is_library):
     from mpi4py import MPI
 
     from hpccoll.engine import shutdown
 
     shutdown.FINALIZE_SECONDS = 1
-    world = hpccoll.init()
-    group = ProcessGroup(world.comm, CollectiveConfig(timeout=0.2, shared_memory=False))
-    if world.rank == 1:
+    if not is_library:
+        hpccoll.init(CollectiveConfig(timeout=2))
+    MPI.COMM_WORLD.Barrier()
+    group = ProcessGroup(MPI.COMM_WORLD, CollectiveConfig(timeout=0.5, shared_memory=False))
+    if group.rank == 1:
         time.sleep(LONGER_THAN_ANY_TEST)
     with pytest.raises(CollectiveTimeout):
         group.broadcast(np.ones(2**20))
@@ -75,9 +77,17 @@ def finish_with_a_broken_group(explicitly):
         MPI.Finalize()
 
 
-@pytest.mark.parametrize("explicitly", [False, True])
-def test_a_broken_group_never_hangs_in_finalize(explicitly):
-    job = run_function(2, finish_with_a_broken_group, explicitly)
+@pytest.mark.parametrize(
+    ("explicitly", "is_library"),
+    [
+        (False, True),
+        (True, False),
+        pytest.param(False, False, marks=pytest.mark.slow),
+        pytest.param(True, True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_broken_group_never_hangs_in_finalize(explicitly, is_library):
+    job = run_function(2, finish_with_a_broken_group, explicitly, is_library)
     assert job.status != 0, job
     assert "rank 0 is finishing with a broken group" in job.stderr, job
 

@@ -3,14 +3,19 @@
 To run cases again: PYTHONPATH=tests python -m support.campaign KIND SEED...
 """
 
+import atexit
 import contextlib
+import multiprocessing
 import os
 import random
 import re
+import shutil
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -29,6 +34,9 @@ from support.scenarios import Trial
 HANG_SECONDS = 60  # a group's timeout: a fault that only this finds counts as a hang
 JOB_SECONDS = 300
 SLOW_SECONDS = 2 * FIRST_QUESTION_SECONDS  # long enough for peers to compare their calls
+CHECKPOINT_SECONDS = 3  # longer than a rank takes to abort the job
+CHILD_STATUS = 3
+SAVED = "<saved>"
 WRONG_RESULT = "<wrong result>"
 PLANTED = re.compile(r"<planted (.*?) (\d+)>")
 
@@ -72,6 +80,8 @@ def _run_fatal(case):
         assert job.status != 0 or (case.kind == "os._exit(0)" and launch.is_hydra()), job
         assert WRONG_RESULT not in job.stdout, job
         assert "CollectiveTimeout" not in job.stderr, job
+        if case.kind in faults.EXITS:
+            assert job.stdout.count(SAVED) == case.size, job
         if case.kind == "uncaught exception":
             assert "PlantedError" in job.stderr, job
             assert f"rank {case.culprit}" in job.stderr, job
@@ -118,8 +128,8 @@ def _survive_all(names):
 
 
 def _judge(case, outcomes):
-    if case.kind == faults.SLOW:
-        assert outcomes == [None] * case.size, f"a slow rank was taken for a fault: {outcomes}"
+    if case.kind in faults.HARMLESS:
+        assert outcomes == [None] * case.size, f"it was taken for a fault: {outcomes}"
         return
     assert None not in outcomes, f"a rank closed the group without an error: {outcomes}"
     messages = [str(error) for error in outcomes if isinstance(error, MismatchError)]
@@ -133,8 +143,17 @@ def _die_of(kind, seed):
     case = faults.draw(kind, seed)
     with _config_for(case) as config:
         world = hpccoll.init(config)
+    if case.kind in faults.EXITS:
+        # One rank is slow to save, while the rest die of the exit around it.
+        is_slow = world.rank == (case.culprit + 1) % case.size
+        atexit.register(_save, CHECKPOINT_SECONDS * is_slow)
     _Player(case, world).play()
     world.close()
+
+
+def _save(seconds):
+    time.sleep(seconds)
+    _say(SAVED)
 
 
 @contextlib.contextmanager
@@ -155,6 +174,42 @@ def _say(line):
     sys.stdout.flush()
 
 
+def _fork(group, ending, status):
+    """The child unwinds through the case's `with` blocks, and shuts its interpreter down."""
+    path = Path(tempfile.mkdtemp(), "log")
+    if (child := os.fork()) == 0:
+        sys.stderr = path.open("w")  # which it never closes
+        sys.stderr.write(SAVED)
+        _expect_refusal(group)
+        raise ending
+    try:
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == status, path.read_text()
+        assert path.read_text().startswith(SAVED)
+    finally:
+        shutil.rmtree(path.parent)
+
+
+def _start_process(group):
+    child = multiprocessing.get_context("fork").Process(target=_expect_refusal, args=[group])
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def _expect_refusal(group):
+    with pytest.raises(GroupBrokenError, match="forked"):
+        group.barrier()
+
+
+# What each of `faults.HARMLESS` does, given the group. Earlier calls may still be unfinished.
+INTERLUDES = {
+    "slow rank": lambda _group: time.sleep(SLOW_SECONDS),
+    "forked child exits": lambda group: _fork(group, SystemExit(CHILD_STATUS), CHILD_STATUS),
+    "forked child raises": lambda group: _fork(group, LookupError("in the child"), 1),
+    "multiprocessing child": _start_process,
+}
+
+
 class _Player:
     """One rank's run through a case."""
 
@@ -169,8 +224,8 @@ class _Player:
         is_culprit = self._group.rank == case.culprit
         try:
             for position, step in enumerate(steps):
-                if is_culprit and case.kind == faults.SLOW and position == case.place:
-                    time.sleep(SLOW_SECONDS)
+                if is_culprit and case.kind in faults.HARMLESS and position == case.place:
+                    INTERLUDES[case.kind](self._group)
                 self._start(position, step)
                 while self._unfinished and self._dice.random() < 0.3:
                     self._finish_any()
@@ -230,8 +285,8 @@ class _Player:
             os.kill(os.getpid(), signal.SIGKILL)
         elif kind == "os._exit(0)":
             os._exit(0)
-        elif kind.startswith("sys.exit"):
-            sys.exit(0 if kind == "sys.exit(0)" else 1)
+        elif kind in faults.EXITS:
+            sys.exit(faults.EXITS[kind])
         raise PlantedError
 
 

@@ -35,8 +35,10 @@ WRONG_ARGUMENTS = {
     "refused": COLLECTIVES,
 }
 SURVIVABLE = (*WRONG_ARGUMENTS, "skipped call", "extra call", "caught exception")
-FATAL = ("kill", "uncaught exception", "sys.exit(0)", "sys.exit(1)", "os._exit(0)")
-SLOW = "slow rank"  # not a fault
+EXITS = {"sys.exit(0)": 0, "sys.exit(1)": 1, "sys.exit(143)": 143}  # the others get to finish
+FATAL = ("kill", "uncaught exception", "os._exit(0)", *EXITS)
+# These happen on one rank just before a step, and every call must still return the right result.
+HARMLESS = ("slow rank", "forked child exits", "forked child raises", "multiprocessing child")
 LEAVING = ("caught exception", *FATAL)
 
 

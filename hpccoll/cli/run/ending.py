@@ -1,15 +1,13 @@
-"""What follows the program: the report, and the end of the job if this rank has failed."""
+"""What follows the program: the report, and this rank's part in the end of the job."""
 
 import contextlib
 import functools
 import os
 import sys
-import time
+from collections.abc import Callable
 from typing import Any
 
 MPI_MODULE = "mpi4py.MPI"
-# Often all ranks exit with a failure, and only one says why. It gets this long to do so.
-LAST_WORDS_SECONDS = 1.0
 
 
 class Ending:
@@ -18,29 +16,31 @@ class Ending:
         self._pid = os.getpid()
         self._mpi: Any = None
         self._rank: int | None = None
-        self._failure: BaseException | None = None
 
     def watch(self, mpi: Any) -> None:
         """Call it when the program has imported MPI, which may not have been started yet."""
-        self._mpi = mpi
-        if not self._with_report:
-            return
+        from hpccoll.config.environment import config_from_environment
+        from hpccoll.engine import job_end, shutdown
         from hpccoll.interop import tally
 
-        tally.enable()
-        self._note_rank()
-        finalize = mpi.Finalize
-
-        @functools.wraps(finalize)
-        def finalize_knowing_rank() -> None:
-            self._note_rank()
-            finalize()
-
-        mpi.Finalize = finalize_knowing_rank
+        self._mpi = mpi
+        job_end.take_charge()
+        # The accelerated calls have no deadlines by default, but the exit has.
+        job_end.config = config_from_environment(with_layout=False)
+        shutdown.watch_for_the_exit()  # a C library may start MPI, unseen
+        if self._with_report:
+            tally.enable()
+        if mpi.Is_initialized():
+            self._connect()
+        else:
+            mpi.Init = self._then_connect(mpi.Init)
+            mpi.Init_thread = self._then_connect(mpi.Init_thread)
 
     def note(self, error: BaseException) -> None:
-        if not (isinstance(error, SystemExit) and error.code in (None, 0)):
-            self._failure = error
+        if self._mpi is not None:
+            from hpccoll.engine import job_end
+
+            job_end.note(error)
 
     def finish(self) -> None:
         if os.getpid() != self._pid:  # a forked child speaks neither for the rank nor for the job
@@ -48,8 +48,27 @@ class Ending:
         self._note_rank()
         if self._with_report and self._rank in (0, None):
             _say(self._report())
-        if self._failure is not None and self._mpi_is_running() and self._mpi.COMM_WORLD.size > 1:
-            self._end_job(self._failure)
+
+    def _then_connect(self, start_mpi: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(start_mpi)
+        def start_and_connect(*args: Any, **kwargs: Any) -> Any:
+            thread_level = start_mpi(*args, **kwargs)
+            self._connect()
+            return thread_level
+
+        return start_and_connect
+
+    def _connect(self) -> None:
+        from hpccoll.engine import job_end, shutdown
+
+        self._note_rank()
+        if job_end.is_in_charge():
+            shutdown.watch_for_the_end()
+            job_end.connect()
+
+    def _note_rank(self) -> None:
+        if self._mpi is not None and self._mpi.Is_initialized() and not self._mpi.Is_finalized():
+            self._rank = self._mpi.COMM_WORLD.rank
 
     def _report(self) -> list[str]:
         if self._mpi is None:
@@ -59,21 +78,6 @@ class Ending:
         lines = tally.lines() or ["none"]
         heading = "hpccoll: rank 0's calls of the kinds that can be taken over"
         return [heading, *(f"  {line}" for line in lines)]
-
-    def _end_job(self, failure: BaseException) -> None:
-        """mpi4py aborts in place of finalizing, once Python has closed the program's files."""
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(failure)
-        _say([f"hpccoll: rank {self._rank} failed, so the job is ending"])
-        time.sleep(LAST_WORDS_SECONDS)
-
-    def _mpi_is_running(self) -> bool:
-        return self._mpi is not None and self._mpi.Is_initialized() and not self._mpi.Is_finalized()
-
-    def _note_rank(self) -> None:
-        if self._mpi_is_running():
-            self._rank = self._mpi.COMM_WORLD.rank
 
 
 def _say(lines: list[str]) -> None:

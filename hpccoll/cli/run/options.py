@@ -11,7 +11,7 @@ def add_command(commands: Any) -> None:
         help="run an mpi4py program, unedited, with hpccoll's collectives",
         usage="%(prog)s [-h] [--report] (script | -m module) [args ...]",
         description="Run a program as `python` would, with MPI.COMM_WORLD accelerated. "
-        "A rank that fails ends the job.",
+        "An uncaught exception ends the job.",
         allow_abbrev=False,
     )
     parser.set_defaults(command=partial(_run, parser))

@@ -16,8 +16,8 @@ def run(start: Callable[[], None], *, with_report: bool) -> None:
     ending = Ending(with_report)
 
     def take_over(mpi: Any) -> None:
-        ending.watch(mpi)
         mpi.COMM_WORLD = hpccoll.accelerate(mpi.COMM_WORLD)
+        ending.watch(mpi)
 
     atexit.register(ending.finish)  # first, so that it runs after the program's own handlers
     after_import(MPI_MODULE, take_over)
@@ -35,7 +35,7 @@ def _hide_our_frames() -> None:
 
     def trim(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         sys.excepthook = print_exception
-        sys.last_traceback = trace = _after_our_frames(trace)
+        trace = _after_our_frames(trace)
         print_exception(kind, error.with_traceback(trace), trace)
 
     sys.excepthook = trim
