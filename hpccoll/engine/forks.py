@@ -10,16 +10,27 @@ import inspect
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from mpi4py import MPI
 
-from hpccoll.engine import exit_status
+from hpccoll.engine import exit_status, open_files
 
 ALL_STREAMS = 0  # the null pointer, to fflush
 
 _exit_request: SystemExit | None = None
+
+
+class _HandlerArgument:
+    """Python releases it once all the exit handlers have run."""
+
+    on_release: Callable[[], None] | None = None
+
+    def __del__(self) -> None:
+        if self.on_release is not None:
+            self.on_release()
 
 
 def detach_from_mpi() -> None:
@@ -30,7 +41,7 @@ def detach_from_mpi() -> None:
     if any(frame.f_globals.get("__name__") == "multiprocessing.popen_fork" for frame in frames):
         return  # it will leave by os._exit
     atexit.unregister(MPI.Finalize)
-    atexit.register(_leave_before_finalize)
+    atexit.register(_leave_before_finalize, _HandlerArgument())
     # Exit handlers are not told the status, but a SystemExit must pass the outermost frame.
     outermost = frames[-1]
     outermost.f_trace, outermost.f_trace_lines = _note_exit_request, False
@@ -46,7 +57,9 @@ def _note_exit_request(frame: FrameType, event: str, argument: Any) -> Any:
     return _note_exit_request
 
 
-def _leave_before_finalize() -> None:
+def _leave_before_finalize(argument: _HandlerArgument) -> None:
+    # Python's shutdown may close a file before the compressed stream that writes to it.
+    argument.on_release = open_files.close_compressed
     error = exit_status.uncaught_exception() or _exit_request
     # Python's last hooks take no argument, so the hook is `exit`, and the status is given to the
     # handlers that it runs first. The older ones, which include MPI's, are never reached.

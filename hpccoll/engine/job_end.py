@@ -116,7 +116,7 @@ def stop_watchdog() -> None:
 
 def _check_for_failure() -> None:
     """The program has ended. Python will join its threads, and then run the exit handlers."""
-    global failure, is_aborting, _main_module, _watchdog, _writers
+    global failure, is_aborting, _watchdog, _writers
     if _watchdog is not None or not is_in_charge():
         return
     failure = exit_status.uncaught_exception() or failure
@@ -134,8 +134,6 @@ def _check_for_failure() -> None:
             barrier.tell_all(Tag.CRASHED)
     if not isinstance(failure, SystemExit):
         open_files.flush()
-        # Threads keep the program's globals alive. Python clears those only if their module lives.
-        _main_module = sys.modules.get("__main__")
         _writers = live_threads.Writers(STALL_SECONDS)
         live_threads.limit_join(THREAD_SECONDS)
 
@@ -183,7 +181,11 @@ def abort(status: int) -> NoReturn:
 
 def abort_after_shutdown(status: int) -> None:
     """Let Python run the program's finalizers first, since they close other kinds of file."""
+    global _main_module
     MPI._set_abort_status(status)
+    if threading.active_count() > 1:
+        # Threads keep the program's globals alive. Python clears those only if their module lives.
+        _main_module = sys.modules.get("__main__")
     exit_after(STALL_SECONDS)
     open_files.complete(finalizers_will_run=True)
     time.sleep(OUTPUT_SECONDS)

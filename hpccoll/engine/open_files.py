@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 # These are unreadable until they are closed. An archive may lie in a compressed stream.
 ARCHIVES = {"zipfile": "ZipFile", "tarfile": "TarFile"}
 COMPRESSED = {
@@ -28,7 +29,7 @@ def flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with _skipping_unusable():
             stream.flush()
-    for file in _instances_of((io.IOBase,)):
+    for file in _instances_of(BUFFERED):
         with _skipping_unusable():
             if _is_written_to_disk(file):
                 file.flush()
@@ -37,16 +38,27 @@ def flush() -> None:
 
 def complete(*, finalizers_will_run: bool) -> None:
     """Also close the files that need a trailer, unless a finalizer may have more to write."""
+    _close(_loaded(ARCHIVES), finalizers_will_run)
+    close_compressed(finalizers_will_run)
+
+
+def close_compressed(finalizers_will_run: bool = True) -> None:
     flush()
-    unfinished = _instances_of(_loaded(ARCHIVES)) + _instances_of(_loaded(COMPRESSED))
+    if _close(_loaded(COMPRESSED), finalizers_will_run):
+        flush()  # the files under them
+
+
+def _close(classes: tuple[type, ...], finalizers_will_run: bool) -> bool:
+    """Return whether there were any such files."""
+    unfinished = _instances_of(classes) if classes else []
     if not unfinished:
-        return
+        return False
     left_open = _held_for_finalizers() if finalizers_will_run else set()
     for file in unfinished:
         if id(file) not in left_open:
             with _skipping_unusable():
                 file.close()
-    flush()
+    return True
 
 
 def _loaded(classes: dict[str, str]) -> tuple[type, ...]:
@@ -84,5 +96,5 @@ def _skipping_unusable() -> Iterator[None]:
         yield
     except TimeoutError:  # from a signal handler
         raise
-    except (AttributeError, OSError, ValueError):
+    except (AttributeError, NotImplementedError, OSError, ValueError):
         pass

@@ -196,8 +196,10 @@ class _Exit:
         status = exit_status.status_of(self._failure) or exit_status.FAILURE
         if self._is_exiting:
             job_end.abort_after_shutdown(status)
-        else:
-            job_end.abort(status)
+            return
+        if self._has_raised() and not job_end.is_aborting:  # it has yet to leave the program
+            traceback.print_exception(self._failure)
+        job_end.abort(status)
 
     def _has_raised(self) -> bool:
         return self._failure is not None and not isinstance(self._failure, SystemExit)
