@@ -19,6 +19,7 @@ class Wait(NamedTuple):
     culprits: frozenset[Identity] = frozenset()  # where those waits lead, as far as it has heard
     warn_after: float | None = None
     waited: float = 0.0
+    is_exiting: bool = False  # so it will start no more calls
 
 
 class Purpose(Enum):

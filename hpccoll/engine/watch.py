@@ -28,6 +28,9 @@ SHORTEST_ROLL_CALL_SECONDS = 0.25
 STAGGER_SECONDS = 0.05
 DEFERENCE_SECONDS = 2.5  # that another rank's roll call is given to end
 DEATH_SECONDS = 1.0  # a peer's last messages have arrived by then
+DEADLOCK_SECONDS = 3.0  # without progress on either side, where one rank is exiting
+
+_collective_stalled_at = -math.inf  # in any group
 
 
 class Watch:
@@ -45,9 +48,13 @@ class Watch:
 
     def look(self, vigil: Vigil) -> None:
         """Talk to peers about a call that is taking long, and warn or raise when it is time."""
+        global _collective_stalled_at
         stall = self._stall(vigil)
+        if vigil.operation.label is None:
+            _collective_stalled_at = time.monotonic()
         if vigil.is_waited_for and not stall.is_collective:
             self._check_still_open(vigil.operation, stall)
+            self._check_can_finish_at_exit(vigil.operation, stall)
         if vigil.is_waited_for:
             side_channel.publish(self._wait(stall), self._channel)
         try:
@@ -84,7 +91,12 @@ class Watch:
         culprits -= roster.identities_of(waiting)
         awaited = roster.identities_of(stall.awaited)
         return Wait(
-            stall.label, awaited, frozenset(culprits), self._config.warn_after, stall.waited
+            stall.label,
+            awaited,
+            frozenset(culprits),
+            self._config.warn_after,
+            stall.waited,
+            is_exiting=shutdown.is_winding_down,
         )
 
     def _own_timeout(self, stall: Stall, relayed: CollectiveTimeout) -> CollectiveTimeout:
@@ -112,6 +124,24 @@ class Watch:
                 raise departure(
                     f"rank {self._roster.rank} waits in {stall.label} for rank {peer}, "
                     f"which has closed the group or exited{cause}"
+                )
+
+    def _check_can_finish_at_exit(self, operation: Operation, stall: Stall) -> None:
+        """A message keeps its group open, so a peer that never takes it would wait for ever."""
+        if not shutdown.is_winding_down or operation.can_be_dropped:
+            return
+        # A collective that is unfinished here may yet let the peer go on.
+        if min(stall.waited, time.monotonic() - _collective_stalled_at) < DEADLOCK_SECONDS:
+            return
+        roster = self._roster
+        for peer in stall.awaited:
+            wait = self._channel.wait_of(peer)
+            if wait is None or wait.waited < DEADLOCK_SECONDS:
+                continue
+            if wait.is_exiting or roster.rank in roster.ranks_of(wait.awaited | wait.culprits):
+                raise departure(
+                    f"rank {roster.rank} has exited with {stall.label} unfinished, "
+                    f"and rank {peer} waits in {wait.label} instead"
                 )
 
     def _check_alive(self, stall: Stall) -> None:

@@ -1,5 +1,6 @@
 """A rank that exits on purpose leaves the others time to finish."""
 
+import bz2
 import gzip
 import re
 import textwrap
@@ -55,6 +56,7 @@ DEPARTURES = {
     "with": ("with world: sys.exit(3)", "wait_for_all()"),
     "close": ("try: sys.exit(3)\nfinally: world.close()", "wait_for_all()"),
     "wrapped": ("sys.exit(3)", "try: wait_for_all()\nexcept Exception: raise KeyError"),
+    "unreceived": ("world.send(bytearray(2**24), 1, async_op=True); sys.exit(3)", "wait_for_all()"),
     "signal": (
         "signal.signal(signal.SIGALRM, lambda *_: sys.exit(3))\n"
         "signal.setitimer(signal.ITIMER_REAL, 0.2)\nworld.recv(None, 1)",
@@ -81,7 +83,33 @@ def test_a_peer_that_dies_of_it_does_not_cut_a_third_rank_short(tmp_path, way, h
     assert_saved(tmp_path, job)
 
 
-def test_nor_does_a_chain_of_such_peers(tmp_path):
+@pytest.mark.slow
+def test_ranks_that_exit_with_sends_to_each_other_do_not_wait_for_ever(tmp_path):
+    body = """
+        world.send(bytearray(2**24), (rank + 1) % 3, async_op=True)
+        sys.exit(143)
+    """
+    job = run_program(tmp_path, "init", 3, body)
+    assert job.status != 0, job
+    assert "has exited with send(tag=0) unfinished" in job.stderr, job
+
+
+@pytest.mark.slow
+def test_a_send_is_kept_for_a_peer_that_waits_for_a_slow_rank(tmp_path):
+    body = """
+        if rank == 0:
+            world.send(bytearray(2**24), 1, async_op=True)
+        elif rank == 1:
+            world.recv(None, 2)
+            assert len(world.recv(None, 0)) == 2**24
+        else:
+            time.sleep(7)
+            world.send(bytearray(1), 1)
+    """
+    assert run_program(tmp_path, "init", 3, body) == (0, "", "")
+
+
+def test_a_chain_of_dying_peers_does_not_cut_the_last_rank_short(tmp_path):
     body = """
         first, second = world.split(rank // 2), world.split((rank + 1) // 2)
         if rank == 0:
@@ -94,6 +122,7 @@ def test_nor_does_a_chain_of_such_peers(tmp_path):
     assert_saved(tmp_path, job)
 
 
+@pytest.mark.slow
 def test_a_peer_that_has_run_far_ahead_fails_too(tmp_path):
     body = """
         if rank == 1:
@@ -116,6 +145,22 @@ def test_a_peer_that_dies_of_it_lets_its_own_thread_finish(tmp_path):
     """
     job = run_program(tmp_path, "init", 2, body, before=checkpoint(LONG))
     assert job.status != 0, job
+    assert_saved(tmp_path, job)
+
+
+@pytest.mark.slow
+def test_a_peer_that_dies_of_it_is_not_kept_alive_by_an_idle_thread(tmp_path):
+    body = """
+        from hpccoll.engine import job_end
+        job_end.THREAD_SECONDS, job_end.STALL_SECONDS = 0.2, 1
+        if rank == 1:
+            threading.Thread(target=threading.Event().wait).start()
+            wait_for_all()
+        if rank == 2:
+            checkpoint()
+    """
+    job = run_program(tmp_path, "init", 3, body, before=checkpoint(BRIEFLY + 1))
+    assert job.status == 1, job
     assert_saved(tmp_path, job)
 
 
@@ -146,11 +191,14 @@ def test_the_leaver_sleeps_with_its_files_complete(tmp_path, way):
     assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"packed"
 
 
+@pytest.mark.slow
 def test_a_finalizer_can_still_write_after_the_wait(tmp_path):
     body = """
+        import bz2
+
         class Log:
             def __init__(self):
-                self.file = gzip.open(f"{rank}.gz", "wt")
+                self.file = bz2.open(f"{rank}.bz2", "wt")
 
             def __del__(self):
                 self.file.write("last words")
@@ -162,7 +210,7 @@ def test_a_finalizer_can_still_write_after_the_wait(tmp_path):
     """
     job = run_program(tmp_path, "init", 2, body)
     assert (job.status, job.stderr) == (0, ""), job
-    assert gzip.decompress((tmp_path / "0.gz").read_bytes()) == b"last words"
+    assert bz2.decompress((tmp_path / "0.bz2").read_bytes()) == b"last words"
 
 
 @pytest.mark.parametrize(
@@ -207,6 +255,7 @@ def test_an_exit_that_is_known_to_fail_ends_the_job_after_the_timeout(tmp_path, 
     assert_saved(tmp_path, job)
 
 
+@pytest.mark.slow
 def test_a_signal_to_a_rank_that_has_left_does_not_end_its_wait(tmp_path):
     body = """
         signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
