@@ -13,7 +13,7 @@ from hpccoll.engine.roster import locate_in_world, name_ranks
 from hpccoll.engine.side_channel import SideChannel
 from hpccoll.engine.vigil import FIRST_QUESTION_SECONDS, LOOK_EVERY_SECONDS
 from hpccoll.engine.world_ranks import world_ranks_of
-from hpccoll.errors import CollectiveTimeout, MismatchError
+from hpccoll.errors import CollectiveTimeout
 
 # With no group yet, ranks cannot agree on who speaks. These do, and the powers of two.
 FIRST_SPEAKERS = 8
@@ -69,7 +69,7 @@ class _Assembly:
             witness.ask_if_open(set(self._witness_ranks) - {witness.roster.rank})
         for rank, peer in enumerate(self._witness_ranks):
             if (wait := witness.wait_of(peer)) and wait.label == EXITING:
-                raise MismatchError(
+                raise watch.departure(
                     f"rank {self._rank} waits to create a group with rank {rank}, which is exiting"
                 )
 
