@@ -111,6 +111,7 @@ def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> 
         process.threads_inside -= 1
 
 
+@signals.deferred
 def finish_all(on_turn: Callable[[], None]) -> None:
     """Peers may be waiting for calls that this process started and never waited for."""
     deadline = time.monotonic() + UNMATCHED_SECONDS_AT_EXIT
@@ -123,7 +124,9 @@ def finish_all(on_turn: Callable[[], None]) -> None:
         return not _busy
 
     while not is_done():
-        run_until(is_done, None, block=False)
+        run_until(is_done, None, block=True)
+        if signals.are_due():
+            signals.run_handlers()
 
 
 def forget_all() -> None:

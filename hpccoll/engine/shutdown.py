@@ -17,7 +17,7 @@ from typing import Protocol
 
 from mpi4py import MPI
 
-from hpccoll.engine import exit_status, forks, job_end, open_files, scheduler
+from hpccoll.engine import exit_status, forks, job_end, open_files, scheduler, signals
 from hpccoll.engine.exit_barrier import ExitBarrier
 from hpccoll.engine.operation import Steps, has_finished
 
@@ -36,6 +36,8 @@ class Tracked(Protocol):
     is_closed: bool
 
     def abandon(self, exception: str | None = None, speaks_for_exit: bool = False) -> None: ...
+
+    def advance_interrupted_call(self) -> None: ...
 
     def forget(self) -> None: ...
 
@@ -79,6 +81,7 @@ def advance_if_allowed() -> None:
         advance_unfinished()
 
 
+@signals.deferred
 def advance_unfinished() -> bool:
     """Return whether all are finished. Taking each out while it runs makes this reentrant."""
     for _ in range(len(_unfinished)):
@@ -89,6 +92,12 @@ def advance_unfinished() -> bool:
         if not has_finished(steps):
             _unfinished.append(steps)
     return not _unfinished
+
+
+def advance_interrupted_calls() -> None:
+    if signals.is_main_thread():
+        for endpoint in list(_endpoints.values()):
+            endpoint.advance_interrupted_call()
 
 
 def note_timeout(seconds: float) -> None:
@@ -139,12 +148,14 @@ def _wind_down(is_exiting: bool) -> bool:
     leaving = _Exit(is_exiting)
     if job_end.is_aborting:
         try:
+            scheduler.progress_thread.stop()
             job_end.finish_crash()
         finally:
             leaving.abort()
         return True
     while True:
         try:
+            scheduler.progress_thread.stop()
             job_end.stop_watchdog()
             return leaving.run()
         except SystemExit as request:  # a signal reaches the ranks that have left already, too

@@ -200,6 +200,7 @@ def attend_to_other_groups() -> None:
     """Their ranks may be waiting for this one, and want to know what is keeping it."""
     side_channel.answer_everywhere()
     shutdown.advance_if_allowed()
+    shutdown.advance_interrupted_calls()
 
 
 def departure(message: str) -> MismatchError:

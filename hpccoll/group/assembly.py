@@ -6,7 +6,7 @@ import time
 from mpi4py import MPI
 
 from hpccoll.config import CollectiveConfig
-from hpccoll.engine import scheduler, shutdown, side_channel, watch
+from hpccoll.engine import scheduler, shutdown, side_channel, signals, watch
 from hpccoll.engine.polling import poll
 from hpccoll.engine.reports import CREATING, EXITING, Wait
 from hpccoll.engine.roster import locate_in_world, name_ranks
@@ -31,6 +31,8 @@ def duplicate(comm: MPI.Intracomm, config: CollectiveConfig) -> MPI.Intracomm:
             assembly = _Assembly(comm, config)
             while not poll(is_done, LOOK_EVERY_SECONDS):
                 assembly.look()
+                if signals.are_due():
+                    signals.run_handlers()
     except BaseException:
         shutdown.keep_broken((duplicated, request))
         raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
+from hpccoll.engine import signals
 from hpccoll.group import launchers
 from hpccoll.group.process_group import ProcessGroup
 
@@ -25,7 +26,6 @@ def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> Proc
     rank ends the whole job. A library should make a `ProcessGroup` instead, which changes nothing
     process-wide.
     """
-    global current
     if device not in DEVICES:
         raise ValueError(f"device must be one of {', '.join(DEVICES)}, not {device!r}")
     if device == "cuda":
@@ -34,7 +34,12 @@ def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> Proc
         if config is not None and config != current.config:
             warnings.warn("init() has already run, so this config is not used", stacklevel=2)
         return current
+    return _start(config)
 
+
+@signals.deferred
+def _start(config: CollectiveConfig | None) -> ProcessGroup:
+    global current
     launchers.check_before_start()  # the next import starts MPI
 
     from hpccoll.group import launch

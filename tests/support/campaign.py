@@ -20,6 +20,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 
 import hpccoll
 from hpccoll import CollectiveConfig, GroupBrokenError, MismatchError, ProcessGroup
@@ -36,6 +37,7 @@ JOB_SECONDS = 300
 SLOW_SECONDS = 2 * FIRST_QUESTION_SECONDS  # long enough for peers to compare their calls
 CHECKPOINT_SECONDS = 3  # longer than a rank takes to abort the job
 CHILD_STATUS = 3
+SIGNAL_SECONDS = 0.003  # about as long as a few steps take
 SAVED = "<saved>"
 WRONG_RESULT = "<wrong result>"
 PLANTED = re.compile(r"<planted (.*?) (\d+)>")
@@ -121,6 +123,8 @@ def _survive_all(names):
                     _Player(case, group).play()
             except (MismatchError, GroupBrokenError, PlantedError) as error:
                 outcome = error
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            signal.setitimer(signal.ITIMER_REAL, 0)
             _judge(case, world.all_gather_object(outcome))
         world.barrier()  # every rank's verdict is in
         if world.rank == 0:
@@ -132,6 +136,9 @@ def _judge(case, outcomes):
         assert outcomes == [None] * case.size, f"it was taken for a fault: {outcomes}"
         return
     assert None not in outcomes, f"a rank closed the group without an error: {outcomes}"
+    if case.kind == "handler raises":  # a call that it strikes breaks the group, with no mismatch
+        assert isinstance(outcomes[case.culprit], PlantedError), f"it was lost: {outcomes}"
+        return
     messages = [str(error) for error in outcomes if isinstance(error, MismatchError)]
     assert messages, f"no rank raised MismatchError: {outcomes}"
     for message in messages:
@@ -201,12 +208,30 @@ def _expect_refusal(group):
         group.barrier()
 
 
+def _keep_signalling(_group):
+    """Until the case ends, a handler makes calls on another group."""
+    alone = ProcessGroup(MPI.COMM_SELF)
+
+    def handler(*_):
+        assert alone.all_gather_object("state") == ["state"]
+        assert alone.all_reduce(np.ones(4)[::2], async_op=True).wait().tolist() == [1, 1]
+        signal.setitimer(signal.ITIMER_REAL, SIGNAL_SECONDS / 10)
+
+    _signal_soon(handler, SIGNAL_SECONDS / 10)
+
+
+def _signal_soon(handler, seconds):
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+
+
 # What each of `faults.HARMLESS` does, given the group. Earlier calls may still be unfinished.
 INTERLUDES = {
     "slow rank": lambda _group: time.sleep(SLOW_SECONDS),
     "forked child exits": lambda group: _fork(group, SystemExit(CHILD_STATUS), CHILD_STATUS),
     "forked child raises": lambda group: _fork(group, LookupError("in the child"), 1),
     "multiprocessing child": _start_process,
+    "handlers make calls": _keep_signalling,
 }
 
 
@@ -223,13 +248,17 @@ class _Player:
         case, steps = self._case, self._case.steps_of(self._group.rank)
         is_culprit = self._group.rank == case.culprit
         try:
+            if is_culprit and case.kind in faults.SIGNALLED:
+                _signal_soon(lambda *_: self._leave(), self._dice.uniform(1e-5, SIGNAL_SECONDS))
             for position, step in enumerate(steps):
                 if is_culprit and case.kind in faults.HARMLESS and position == case.place:
                     INTERLUDES[case.kind](self._group)
                 self._start(position, step)
                 while self._unfinished and self._dice.random() < 0.3:
                     self._finish_any()
-            if is_culprit and case.kind in faults.LEAVING:
+            if is_culprit and case.kind in faults.SIGNALLED:
+                time.sleep(HANG_SECONDS)
+            elif is_culprit and case.kind in faults.LEAVING:
                 self._leave()
             while self._unfinished:
                 self._finish_any()

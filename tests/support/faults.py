@@ -34,12 +34,20 @@ WRONG_ARGUMENTS = {
     "algorithm": tuple(name for name in COLLECTIVES if len(registry.names(name)) > 1),
     "refused": COLLECTIVES,
 }
-SURVIVABLE = (*WRONG_ARGUMENTS, "skipped call", "extra call", "caught exception")
-EXITS = {"sys.exit(0)": 0, "sys.exit(1)": 1, "sys.exit(143)": 143}  # the others get to finish
+SURVIVABLE = (*WRONG_ARGUMENTS, "skipped call", "extra call", "caught exception", "handler raises")
+# In these, the other ranks get to finish.
+EXITS = {"sys.exit(0)": 0, "sys.exit(1)": 1, "sys.exit(143)": 143, "handler exits": 143}
 FATAL = ("kill", "uncaught exception", "os._exit(0)", *EXITS)
 # These happen on one rank just before a step, and every call must still return the right result.
-HARMLESS = ("slow rank", "forked child exits", "forked child raises", "multiprocessing child")
-LEAVING = ("caught exception", *FATAL)
+HARMLESS = (
+    "slow rank",
+    "forked child exits",
+    "forked child raises",
+    "multiprocessing child",
+    "handlers make calls",
+)
+SIGNALLED = ("handler raises", "handler exits")  # at any moment up to the culprit's last step
+LEAVING = ("caught exception", "handler raises", *FATAL)
 
 
 class Step(NamedTuple):
