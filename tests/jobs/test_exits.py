@@ -273,4 +273,5 @@ def test_a_signal_to_a_rank_that_has_left_does_not_end_its_wait(tmp_path):
 def test_init_leaves_the_interpreter_alone(tmp_path):
     before = "code, exit_owner = vars(SystemExit)['code'], sys.exit.__self__"
     body = "assert vars(SystemExit)['code'] is code and sys.exit.__self__ is exit_owner"
-    assert run_program(tmp_path, "init", 2, body, before=before) == (0, "", "")
+    job = run_program(tmp_path, "init", 2, body, before=before)
+    assert (job.status, job.stdout, job.stderr) == (0, "", ""), job
