@@ -127,11 +127,15 @@ def deferred_to_end(function: Callable[Parameters, Result]) -> Callable[Paramete
     return deferred(call)
 
 
-@deferred_to_end
 def finalize(function: Callable[[], Any]) -> None:
     """Python drops what a finalizer raises, so signals that come during one are sent again."""
+    _finalize(function, is_outermost=not _deferral.is_active and is_main_thread())
+
+
+@deferred_to_end
+def _finalize(function: Callable[[], Any], is_outermost: bool) -> None:
     function()
-    while _deferral.pending and is_main_thread():
+    while is_outermost and _deferral.pending:
         number, _ = _deferral.pending.popitem()
         threading.Timer(AFTER_FINALIZER_SECONDS, _thread.interrupt_main, [number]).start()
 
