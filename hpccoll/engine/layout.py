@@ -292,9 +292,10 @@ class Mpi(ctypes.Structure):
     irecv: int
     test: int
     iprobe: int
+    get_status: int
     comm: int
     byte: int
-    any_source: int
+    endless_request: int
     status: int
 
 

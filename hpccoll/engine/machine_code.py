@@ -6,6 +6,7 @@ from mpi4py import MPI
 
 from hpccoll.engine import mpi_symbols
 from hpccoll.engine.layout import Mpi
+from hpccoll.engine.polling import endless_request
 from hpccoll_kernels import native
 
 _HERE = Path(__file__).parent
@@ -34,8 +35,9 @@ def mpi_bindings(comm: MPI.Intracomm, status_address: int) -> Mpi:
         irecv=mpi_symbols.address_of("MPI_Irecv"),
         test=mpi_symbols.address_of("MPI_Test"),
         iprobe=mpi_symbols.address_of("MPI_Iprobe"),
+        get_status=mpi_symbols.address_of("MPI_Request_get_status"),
         comm=comm.handle,
         byte=MPI.BYTE.handle,
-        any_source=MPI.ANY_SOURCE,
+        endless_request=endless_request().handle,
         status=status_address,
     )

@@ -20,6 +20,7 @@ from mpi4py import MPI
 from hpccoll.engine import exit_status, forks, job_end, open_files, scheduler, signals
 from hpccoll.engine.exit_barrier import ExitBarrier
 from hpccoll.engine.operation import Steps, has_finished
+from hpccoll.engine.polling import free_endless_request
 
 # These limit the wait for farewells that may never finish. MPI_Finalize then does the waiting.
 HASTY_EXIT_SECONDS = 1.0
@@ -197,6 +198,8 @@ class _Exit:
             exit_status.force_failure()
         if _broken or (self._is_in_charge and self._failure):
             self._limit_finalize()
+        if scheduler.process.threads_inside == 0:  # a daemon thread may be waiting still
+            free_endless_request()
         return False
 
     def note_signal(self, request: SystemExit) -> None:

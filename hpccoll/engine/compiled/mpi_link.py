@@ -26,7 +26,6 @@ from hpccoll.engine.layout import (
     GREETING_BYTES,
     GREETING_PAYLOAD_BYTES,
     TAGS_PER_LANE,
-    UNUSED_TAG,
     Engine,
     Instruction,
     Lane,
@@ -166,5 +165,9 @@ def has_message(engine: Engine, source: int, tag: int) -> bool:
 
 @compiled
 def keep_mpi_moving(engine: Engine) -> None:
-    """Let MPI work on the program's own requests, which the awaited peer may be waiting for."""
-    has_message(engine, engine.mpi.any_source, UNUSED_TAG)
+    """Let MPI work on the program's own requests, which the awaited peer may be waiting for.
+
+    A probe would do that too, but MPICH's walks through all messages that have not been received.
+    """
+    mpi = engine.mpi
+    call_for_int(mpi.get_status, mpi.endless_request, two_stack_words(), mpi.status)
