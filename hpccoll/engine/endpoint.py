@@ -109,7 +109,7 @@ class Endpoint:
     def start(self, *jobs: tuple[Job, Hashable]) -> Work:
         """Like `run_together`, without waiting."""
         tickets = [self.queues.add(job, queue) for job, queue in jobs]
-        self.queues.get_going()
+        self.queues.get_going(tickets)
         return Work(self.queues, tickets)
 
     @contextlib.contextmanager

@@ -1,22 +1,26 @@
 """A group's unfinished calls.
 
 Collectives form one queue, and run in the order started. Each peer, tag and direction of
-point-to-point traffic forms another. The heads of all queues advance side by side.
+point-to-point traffic forms another. The heads of all queues advance side by side, a few in each
+turn, so that no call costs more for the number of others that are unfinished.
 """
 
+import itertools
 import threading
-from collections import deque
-from collections.abc import Callable, Hashable
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from hpccoll.engine import scheduler, signals
 from hpccoll.engine.entry_layout import Entry
 from hpccoll.engine.operation import Job, Operation, ResultError
-from hpccoll.engine.vigil import Vigil
+from hpccoll.engine.vigil import LOOK_EVERY_SECONDS, Vigil
 from hpccoll.engine.watch import Watch
 from hpccoll.errors import GroupBrokenError
 
 COLLECTIVES = "collectives"
+QUEUES_PER_TURN = 8  # beside that of the call which is waited for
 
 
 class Ticket:
@@ -26,6 +30,7 @@ class Ticket:
         self.vigil: Vigil | None = None
         self.result = result
         self.error: BaseException | None = None
+        self.callbacks: list[Callable[[], None]] = []
 
     def is_finished(self) -> bool:
         return self.job is None
@@ -53,11 +58,14 @@ class Queues:
         self.when_idle: Callable[[], None] | None = None
         self._steps = 0  # grows whenever any call gets further
         self._on_the_clock: Hashable = None  # the queue whose wait can time out; None is all
+        self._awaited: Ticket | None = None
+        self._next_idle_look = 0.0
+        self._due_callbacks: list[Callable[[], None]] = []
         self._watch = watch
         self._entry = entry
         self._on_refusal = on_refusal
         self._on_failure = on_failure
-        self._queues: dict[Hashable, deque[Ticket]] = {}
+        self._queues: OrderedDict[Hashable, deque[Ticket]] = OrderedDict()  # the next in turn first
         self._queues_lock = threading.RLock()  # held only for moments
         self.turn = threading.RLock()  # held by the thread that is advancing
 
@@ -84,11 +92,19 @@ class Queues:
         self._entry.is_queueing = has_collectives
         self._entry.is_messaging = len(self._queues) > has_collectives
 
-    def get_going(self) -> None:
+    def get_going(self, tickets: Sequence[Ticket]) -> None:
         """Post what can be posted, for a caller that will not wait yet."""
         if not self.is_prompt:
-            self.advance(scheduler.AT_ONCE_SECONDS, is_waited_for=False)
+            self._advance([ticket.queue for ticket in tickets], scheduler.AT_ONCE_SECONDS, False)
         scheduler.progress_thread.attend_to(self)
+
+    def when_finished(self, tickets: Sequence[Ticket], callback: Callable[[], None]) -> None:
+        with self._queues_lock:
+            for ticket in tickets:
+                if not ticket.is_finished():
+                    ticket.callbacks.append(lambda: self.when_finished(tickets, callback))
+                    return
+        callback()
 
     def wait(self, ticket: Ticket) -> Any:
         self.work_on(ticket, block=True)
@@ -105,7 +121,7 @@ class Queues:
         if not (block and ticket.is_finished()):
             # Polling a standing receive is not waiting for it.
             on_the_clock = ticket.queue if block else COLLECTIVES
-            self._run_until(ticket.is_finished, block, on_the_clock)
+            self._run_until(ticket.is_finished, block, on_the_clock, ticket)
 
     def _report(self, ticket: Ticket) -> None:
         if ticket.error is not None:
@@ -122,9 +138,16 @@ class Queues:
         self._run_until(self.is_idle, block=True, on_the_clock=None)
 
     @signals.deferred
-    def _run_until(self, is_done: Callable[[], bool], block: bool, on_the_clock: Hashable) -> None:
+    def _run_until(
+        self,
+        is_done: Callable[[], bool],
+        block: bool,
+        on_the_clock: Hashable,
+        awaited: Ticket | None = None,
+    ) -> None:
         scheduler.check_thread()
-        outer_wait = self.waiting_thread, self._on_the_clock
+        outer_wait = self.waiting_thread, self._on_the_clock, self._awaited
+        self._awaited = awaited
         self.waiting_thread, self._on_the_clock = threading.get_ident(), on_the_clock
         try:
             scheduler.run_until(is_done, self, block)
@@ -136,7 +159,7 @@ class Queues:
                 self.fail(error, is_reported=True)
             raise
         finally:
-            self.waiting_thread, self._on_the_clock = outer_wait
+            self.waiting_thread, self._on_the_clock, self._awaited = outer_wait
 
     def _run_signal_handlers(self) -> None:
         was_interrupted, self.is_interrupted = self.is_interrupted, True
@@ -146,24 +169,50 @@ class Queues:
             self.is_interrupted = was_interrupted
 
     def advance(self, patience: float, is_waited_for: bool) -> bool:
+        names = self._next_in_turn()
+        share = patience if len(names) == 1 else scheduler.AT_ONCE_SECONDS
+        return self._advance(names, share, is_waited_for)
+
+    def _next_in_turn(self) -> list[Hashable]:
+        awaited = self._awaited
+        with self._queues_lock:
+            names = list(itertools.islice(self._queues, QUEUES_PER_TURN))
+            for name in names:
+                self._queues.move_to_end(name)
+            # Peers may need the collectives to go on, however many messages are unfinished.
+            urgent = [COLLECTIVES] if awaited is None else [awaited.queue, COLLECTIVES]
+            return [name for name in dict.fromkeys(urgent + names) if name in self._queues]
+
+    def _advance(self, names: list[Hashable], patience: float, is_waited_for: bool) -> bool:
         if not self.turn.acquire(timeout=scheduler.BACKGROUND_PAUSE_SECONDS):
             return False
-        steps = self._steps
+        steps, awaited = self._steps, self._awaited if is_waited_for else None
+        was_finished = awaited is None or awaited.is_finished()
         try:
-            queues = list(self._queues.items())
-            share = patience if len(queues) == 1 else scheduler.AT_ONCE_SECONDS
-            for name, queue in queues:
-                while queue and self._advance_ticket(queue[0], name, share, is_waited_for):
+            for name in names:
+                queue = self._queues.get(name)
+                while queue and self._advance_ticket(queue[0], name, patience, is_waited_for):
                     if self._remove_head(name, queue) or is_waited_for:
                         break  # the waiter may want this very call, and not the next
+                if awaited is not None and awaited.is_finished() and not was_finished:
+                    break
         except Exception as error:
-            self.fail(error, is_reported=False)
+            self._fail(error, is_reported=False)
         finally:
             self.turn.release()
+        self._run_callbacks()
         if self.when_idle is not None and self.is_idle():
             when_idle, self.when_idle = self.when_idle, None
             when_idle()
         return self._steps != steps
+
+    def _run_callbacks(self) -> None:
+        while self._due_callbacks:
+            with self._queues_lock:
+                callbacks, self._due_callbacks = self._due_callbacks, []
+            with scheduler.outside_own_wait():
+                for callback in callbacks:
+                    callback()
 
     def _advance_ticket(
         self, ticket: Ticket, name: Hashable, patience: float, is_waited_for: bool
@@ -180,10 +229,19 @@ class Queues:
                 ticket.vigil = None
             elif not ticket.is_finished():
                 self._steps += vigil.operation.progress() != progress
-                if vigil.is_due(is_waited_for and self._on_the_clock in (name, None)):
-                    self._watch.look(vigil)
+                self._keep_watch(vigil, is_waited_for and self._on_the_clock in (name, None))
                 return False
         return True
+
+    def _keep_watch(self, vigil: Vigil, is_on_the_clock: bool) -> None:
+        if not vigil.is_due(is_on_the_clock):
+            return
+        if not is_on_the_clock and vigil.operation.label is not None:
+            # Such a look only reads the group's news, so one serves all its messages.
+            if time.monotonic() < self._next_idle_look:
+                return
+            self._next_idle_look = time.monotonic() + LOOK_EVERY_SECONDS
+        self._watch.look(vigil)
 
     def _next_operation(self, ticket: Ticket, name: Hashable) -> Operation | None:
         assert ticket.job is not None
@@ -204,7 +262,7 @@ class Queues:
         with self._queues_lock:
             if self._failure is not None:
                 return True
-            queue.popleft()
+            self._due_callbacks += queue.popleft().callbacks
             if queue:
                 return False
             del self._queues[name]
@@ -222,21 +280,27 @@ class Queues:
                 if vigil is not None and vigil.operation.can_be_dropped:
                     queue[0].finish()
                     self._remove_head(name, queue)
+        self._run_callbacks()
 
     @signals.deferred
     def fail(self, error: BaseException, is_reported: bool) -> None:
         """Break the group. The calls under way get `error`, and those behind them its echo."""
+        self._fail(error, is_reported)
+        self._run_callbacks()
+
+    def _fail(self, error: BaseException, is_reported: bool) -> None:
         with self.turn, self._queues_lock:
             self._failure = self._failure or error
             self.has_reported_failure |= is_reported
-            queues, self._queues = self._queues, {}
+            queues, self._queues = self._queues, OrderedDict()
             scheduler.remove(self)
             tickets = [ticket for queue in queues.values() for ticket in queue]
             remains = [(ticket.job, ticket.vigil) for ticket in tickets]
-            heads = [queue[0] for queue in queues.values() if isinstance(error, Exception)]
+            heads = {queue[0] for queue in queues.values() if isinstance(error, Exception)}
             for ticket in tickets:
                 if not ticket.is_finished():
                     ticket.finish(error=error if ticket in heads else broken_by(error))
+                self._due_callbacks += ticket.callbacks
             self._on_failure(error, remains)
 
 

@@ -6,7 +6,7 @@ ranks may wait for them and for other calls in different orders.
 
 import threading
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, TypeAlias
 
 from hpccoll.engine import scheduler, signals
@@ -22,6 +22,7 @@ class RelayedWork(Work):
         self._awaited: Work | None = None
         self._result: Any = None
         self._error: BaseException | None = None
+        self._callbacks: list[Callable[[], None]] = []
 
     def wait(self) -> Any:
         self._relay.run_through(self)
@@ -34,6 +35,13 @@ class RelayedWork(Work):
         if self._error is not None:
             raise self._error
         return self._legs is None
+
+    def _when_finished(self, callback: Callable[[], None]) -> None:
+        with self._relay.calls_lock:
+            if self._legs is not None:
+                self._callbacks.append(callback)
+                return
+        callback()
 
     def _can_step(self) -> bool:
         return self._awaited is None or all(each.is_finished() for each in self._awaited._tickets)
@@ -62,12 +70,12 @@ class Relay:
         self.is_prompt = is_prompt
         self._calls: deque[RelayedWork] = deque()
         self._turn = threading.Lock()  # not reentrant: a leg's own wait comes back to `advance`
-        self._calls_lock = threading.Lock()
+        self.calls_lock = threading.Lock()
 
     @signals.deferred
     def start(self, legs: Legs) -> Work:
         call = RelayedWork(self, legs)
-        with self._calls_lock:
+        with self.calls_lock:
             self._calls.append(call)
             scheduler.add(self)
         if not self.is_prompt:
@@ -95,16 +103,8 @@ class Relay:
         self._take_ready_steps()
 
     def advance(self, patience: float, is_waited_for: bool) -> bool:
-        # Below MPI_THREAD_MULTIPLE a call is refused while a wait is under way. That wait is this
-        # thread's own, and stands still until the steps are taken.
-        own_waits = scheduler.process.threads_inside if scheduler.process.is_exclusive else 0
-        if own_waits:
-            scheduler.process.threads_inside = 0
-        try:
+        with scheduler.outside_own_wait():
             return self._take_ready_steps()
-        finally:
-            if own_waits:
-                scheduler.process.threads_inside = own_waits
 
     def drop_unmatched(self) -> None:
         """Collectives are never given up."""
@@ -113,24 +113,30 @@ class Relay:
         """Return whether there were any."""
         if not self._turn.acquire(blocking=False):
             return False
+        callbacks: list[Callable[[], None]] = []
         has_stepped = False
         try:
             while self._calls and self._calls[0]._can_step():
-                self._step()
+                callbacks += self._step()
                 has_stepped = True
         finally:
             self._turn.release()
+        for callback in callbacks:
+            callback()
         return has_stepped
 
-    def _step(self) -> None:
+    def _step(self) -> list[Callable[[], None]]:
+        """Return the callbacks that are now due."""
         call = self._calls[0]
         scheduler.relaying_threads.append(threading.get_ident())
         try:
             call._step()
         finally:
             scheduler.relaying_threads.remove(threading.get_ident())
-            if call._legs is None:
-                with self._calls_lock:
-                    self._calls.popleft()
-                    if not self._calls:
-                        scheduler.remove(self)
+        if call._legs is not None:
+            return []
+        with self.calls_lock:
+            self._calls.popleft()
+            if not self._calls:
+                scheduler.remove(self)
+        return call._callbacks

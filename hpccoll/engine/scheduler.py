@@ -8,7 +8,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from mpi4py import MPI
@@ -88,6 +88,17 @@ def check_thread() -> None:
             "two threads are in hpccoll calls at once, which needs MPI_THREAD_MULTIPLE; "
             "MPI was started with a lower thread level"
         )
+
+
+@contextlib.contextmanager
+def outside_own_wait() -> Iterator[None]:
+    """Let a wait make calls. Below MPI_THREAD_MULTIPLE, they would seem another thread's."""
+    own_waits = process.threads_inside if process.is_exclusive else 0
+    process.threads_inside -= own_waits
+    try:
+        yield
+    finally:
+        process.threads_inside += own_waits
 
 
 def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from typing import TYPE_CHECKING, Any
 
+from hpccoll.engine import signals
+
 if TYPE_CHECKING:
-    from collections.abc import Generator, Sequence
+    from collections.abc import Callable, Generator, Sequence
 
     from hpccoll.engine.queues import Queues, Ticket
 
@@ -24,8 +28,29 @@ class Work:
         return self._tickets[0].result
 
     def done(self) -> bool:
-        """Advance all unfinished work without blocking. If the call has failed, raise its error."""
+        """Advance unfinished work without blocking. If the call has failed, raise its error."""
         return all(self._queues.test(ticket) for ticket in self._tickets)
+
+    @signals.deferred
+    def add_done_callback(self, callback: Callable[[Work], object]) -> None:
+        """Call `callback(self)` once, on any thread, when the call has finished or failed.
+
+        If it already has, that is done at once. What the callback raises is only printed.
+        """
+        if not callable(callback):
+            raise TypeError(f"callback must be callable, not {type(callback).__name__}")
+
+        @signals.deferred_to_end
+        def call_back() -> None:
+            try:
+                callback(self)
+            except BaseException:  # it belongs to no call of the thread that happens to be here
+                sys.stderr.write(f"hpccoll: a done callback raised\n{traceback.format_exc()}")
+
+        self._when_finished(call_back)
+
+    def _when_finished(self, callback: Callable[[], None]) -> None:
+        self._queues.when_finished(self._tickets, callback)
 
     def _advance(self, block: bool) -> None:
         """Like `wait` or `done`, but leave the call's error to be raised by those."""

@@ -1,5 +1,7 @@
 """Work that has been started finishes by itself."""
 
+import contextlib
+import queue
 import threading
 import time
 
@@ -7,7 +9,8 @@ import numpy as np
 import pytest
 
 import hpccoll
-from support.jobs import in_job
+from hpccoll.experts.background import with_result
+from support.jobs import assert_finished, in_job
 
 LONG = 2_000_000
 
@@ -63,3 +66,69 @@ def test_the_thread_exists_only_while_there_is_work_to_watch():
     assert standing.wait() == 7
     while has_progress_thread():
         time.sleep(0.1)
+
+
+@in_job(2)
+def test_a_done_callback_runs_once_whoever_finishes_the_work():
+    world = hpccoll.init()
+    peer, results, has_run = 1 - world.rank, [], threading.Semaphore(0)
+
+    def note(work):
+        results.append((work.done(), work.wait()[0]))
+        has_run.release()
+
+    for start in (
+        lambda: world.all_reduce(np.ones(LONG), async_op=True),
+        lambda: world.sendrecv(np.full(LONG, 2.0), peer, None, peer, async_op=True),
+        lambda: with_result(world.barrier(async_op=True), [2]),
+    ):
+        for is_waited_for in (True, False):
+            work = start()
+            work.add_done_callback(note)
+            if is_waited_for:
+                work.wait()
+            has_run.acquire()
+            work.add_done_callback(note)
+            assert has_run.acquire(blocking=False)
+    assert results == [(True, 2)] * 12
+
+
+def assert_only_printed(job, ranks):
+    assert_finished(job, ranks)
+    assert job.stderr.count("ZeroDivisionError") == ranks, job
+
+
+@in_job(2, check=assert_only_printed)
+def test_a_callback_learns_of_a_failure_and_cannot_cause_one():
+    world = hpccoll.init()
+    work = world.all_reduce(np.ones(LONG), async_op=True)
+    work.add_done_callback(lambda _work: 1 / 0)
+    assert work.wait()[0] == 2
+
+    group, outcomes = world.split(0), queue.Queue()
+    for length in (1 + world.rank, 5):
+        with contextlib.suppress(hpccoll.HpccollError):  # the first may have broken it already
+            group.all_reduce(np.ones(length), async_op=True).add_done_callback(outcomes.put)
+    with pytest.raises(hpccoll.HpccollError):
+        outcomes.get().wait()
+
+
+@in_job(1)
+def test_a_call_polls_few_others_however_many_are_unfinished():
+    world, polls = hpccoll.init(), 0
+    office = world._membership.endpoint.post_office
+    advance = office.advance
+
+    def counting(*arguments):
+        nonlocal polls
+        polls += threading.current_thread() is threading.main_thread()
+        return advance(*arguments)
+
+    office.advance = counting
+    tags = range(1, 501)
+    receives = [world.recv(None, 0, tag=tag, async_op=True) for tag in tags]
+    for tag, work in reversed(list(zip(tags, receives, strict=True))):
+        sending = world.send(tag, 0, tag=tag, async_op=True)
+        assert work.wait() == tag
+        sending.wait()
+    assert len(tags) <= polls < 30 * len(tags)
