@@ -130,6 +130,21 @@ class Endpoint:
             self.start((record(), COLLECTIVES))
             raise
 
+    @signals.deferred
+    def sign(self, purpose: tuple[int, ...]) -> None:
+        """Mix `purpose` into the digest that the next collective carries, in its turn."""
+
+        def mix() -> Job:
+            fingerprint = self.host.state.fingerprint
+            fingerprint.digest = hash((fingerprint.digest, *purpose))  # alike in every process
+            yield from ()
+
+        self.check_usable()
+        if self.queues.has(COLLECTIVES):
+            self.start((mix(), COLLECTIVES))
+        else:
+            next(mix(), None)
+
     def finish(self, status: int) -> None:
         """Complete a call that the lean entry has begun, and left with `status`."""
         if self._broken_by is not None:
