@@ -32,6 +32,20 @@ def check_values_are_memory(array: Any, name: str) -> None:
         )
 
 
+def from_list(values: Any, name: str) -> NDArray[Any]:
+    """Return a nested list as an array. NumPy alone would drop the masks of arrays inside it."""
+    _check_members(values, name)
+    return np.asarray(values)
+
+
+def _check_members(values: Any, name: str) -> None:
+    if not isinstance(values, list | tuple):
+        check_values_are_memory(values, name)
+    elif not {int, float}.issuperset(map(type, values)):
+        for member in values:
+            _check_members(member, name)
+
+
 def note_write(array: Any) -> None:
     """Tell autograd, which must refuse to go back through a tensor that has been overwritten."""
     if is_tensor(array):

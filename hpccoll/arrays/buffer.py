@@ -109,7 +109,7 @@ def check_apart(out: Buffer, x: Buffer, own_offset: int = 0) -> None:
         raise ValueError("out overlaps x; pass x itself to work in place, or separate memory")
 
 
-def without_repeats(buffers: list[Buffer]) -> list[Buffer]:
+def without_repeats(buffers: list[Buffer], names: list[str] | None = None) -> list[Buffer]:
     """Keep the first of those that have the same elements. Any other overlap is an error."""
     footprints = {
         index: _footprint(buffer) for index, buffer in enumerate(buffers) if buffer.nbytes
@@ -124,10 +124,9 @@ def without_repeats(buffers: list[Buffer]) -> list[Buffer]:
                 repeats.add(index)
                 break
             if buffers[other].shares_memory(buffers[index]):
-                first, second = sorted((other, index))
-                raise ValueError(
-                    f"arrays[{first}] and arrays[{second}] overlap in part, or differ in dtype"
-                )
+                pair = sorted((other, index))
+                first, second = (names[each] if names else f"arrays[{each}]" for each in pair)
+                raise ValueError(f"{first} and {second} overlap in part, or differ in dtype")
         else:
             within_reach.append(index)
     return [buffer for index, buffer in enumerate(buffers) if index not in repeats]
