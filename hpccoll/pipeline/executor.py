@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hpccoll.pipeline.loss_weights import weights_of
 from hpccoll.pipeline.orders import Pass
 from hpccoll.pipeline.schedule import Schedule, Verb
 from hpccoll.pipeline.stages import Loss, Stage
 from hpccoll.pipeline.transfers import Transfers
-from hpccoll.pipeline.values import Parcel, take_rows
+from hpccoll.pipeline.values import Parcel, private_copy, take_rows
 
 if TYPE_CHECKING:
     from hpccoll.group.process_group import ProcessGroup
@@ -20,9 +22,6 @@ class Batch(NamedTuple):
     inputs: Any
     targets: Any
     parts: list[range]  # each microbatch's rows
-
-    def weight(self, microbatch: int) -> float:
-        return len(self.parts[microbatch]) / self.parts[-1].stop
 
 
 class Execution:
@@ -49,7 +48,7 @@ class Execution:
         self.microbatch: int | None = None
 
     def run(self) -> list[Any]:
-        """Return each microbatch's output, or its loss when training, on the last rank."""
+        """Return each microbatch's output, or its loss and weight in training, on the last rank."""
         handlers = {
             Verb.POST: self._transfers.post,
             Verb.RUN: self._run_pass,
@@ -65,6 +64,10 @@ class Execution:
                     raise
         return self._results
 
+    @cached_property
+    def _loss_weights(self) -> list[float]:
+        return weights_of(self._loss, self._batch.targets, self._batch.parts)
+
     def _run_pass(self, work: Pass) -> None:
         self.microbatch = work.microbatch
         stage = self._stages[self._shape.chunk_of(work)]
@@ -79,16 +82,17 @@ class Execution:
         if is_last and self._is_training:
             assert self._loss is not None
             target = take_rows(self._batch.targets, rows)
-            score = stage.score(x, self._loss, target, self._batch.weight(work.microbatch))
+            weight = self._loss_weights[work.microbatch]
+            score = stage.score(x, self._loss if weight else _no_loss, target, weight)
             self._saved[work.stage, work.microbatch] = score.saved
             self._loss_gradients[work.microbatch] = score.gradient
-            self._results.append(score.value)
+            self._results.append((private_copy(score.value), weight))
             return None
         y, saved = stage.forward(x, self._is_training)
         if self._is_training:
             self._saved[work.stage, work.microbatch] = saved
         if is_last:
-            self._results.append(y.value)
+            self._results.append(private_copy(y.value))
         return y
 
     def _backward(self, stage: Stage, work: Pass) -> Parcel:
@@ -97,3 +101,8 @@ class Execution:
         else:
             gradient = self._transfers.take(work).value
         return Parcel(stage.backward(self._saved.pop((work.stage, work.microbatch)), gradient))
+
+
+def _no_loss(y: Any, target: Any) -> Any:
+    """Stands in where no label counts: torch's mean would be NaN, and so might its gradient."""
+    return y[:0].sum()

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays import scalars
-from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.adapt import describe, from_list
 from hpccoll.arrays.buffer import Template
 from hpccoll.arrays.dtypes import DType, named, native
 from hpccoll.arrays.kinds import template_of
+from hpccoll.engine import signals
 from hpccoll.engine.results import new_array
 from hpccoll.errors import MismatchError
 from hpccoll.group import world
@@ -30,6 +31,7 @@ class _Refusal(NamedTuple):
     reason: str
 
 
+@signals.deferred
 def broadcast(
     group: ProcessGroup, source: int, size: Size, dtype: Any, values: Any, is_list: bool = False
 ) -> Any:
@@ -92,7 +94,7 @@ def _element_type(dtype: Any) -> DType:
 
 
 def _from_list(values: Any, dtype: DType) -> NDArray[Any]:
-    found = np.asarray(values)
+    found = from_list(values, "the list")
     if not np.can_cast(found.dtype, np.complex128 if dtype.kind == "c" else np.float64):
         raise TypeError(f"the list must hold numbers that {dtype} can take, not {found.dtype}")
     with np.errstate(invalid="ignore"):
@@ -126,6 +128,7 @@ def send_to_self(group: ProcessGroup, tensor: Any) -> None:
     group.send(_copy(group, tensor, None), group.rank, async_op=True)
 
 
+@signals.deferred
 def report_if_unsendable(group: ProcessGroup, tensor: Any, dest: int) -> None:
     """If `tensor` is no array, raise here, and make the receive on `dest` fail with the reason."""
     try:

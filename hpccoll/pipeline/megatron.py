@@ -1,11 +1,10 @@
 """Megatron-Core's helpers for pipelined inference, with its names and arguments."""
 
-from contextlib import suppress
 from typing import Any
 
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, dense_strides
-from hpccoll.group import mesh, world
+from hpccoll.group import lockstep, mesh, world
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.group.request import check_integer
 from hpccoll.pipeline import handover
@@ -136,10 +135,5 @@ def _group_and_source(rank: int, data_parallel: bool) -> tuple[ProcessGroup, int
     if data_parallel:
         default = mesh.default_mesh()
         return (everyone if default is None else mesh.replica_group(default)), 0
-    try:
+    with lockstep.refusing_on_error(everyone):
         return everyone, check_integer("rank", rank, range(everyone.size))
-    except (TypeError, ValueError):
-        # The group must refuse the call too, so that ranks which did make it see a mismatch.
-        with suppress(TypeError, ValueError):
-            everyone.broadcast_object(None, root=rank)
-        raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from typing import TYPE_CHECKING, Any, Self
 
+from hpccoll.engine import signals
 from hpccoll.errors import GroupBrokenError
 from hpccoll.pipeline import planning
 from hpccoll.pipeline.agreement import Refusal, agree_on_rows, agree_on_settings
@@ -27,6 +28,7 @@ class Pipeline:
     `loss(y, target)` is a mean over rows: a torch scalar, or `(value, grad_y)`.
     """
 
+    @signals.deferred
     def __init__(
         self,
         stages: Any,
@@ -78,7 +80,7 @@ class Pipeline:
         batch = self._agree_on_batch("step", inputs, targets)
         with cut_from_graph(inputs if self._is_first else None) as leaves:
             losses = self._run(batch._replace(inputs=leaves), has_backward=True)
-        mean = sum((float(loss) * batch.weight(index) for index, loss in enumerate(losses)), 0.0)
+        mean = sum((float(loss) * weight for loss, weight in losses), 0.0)
         # The others add 0. Unlike a broadcast, this returns only once every rank has succeeded.
         return float(self._group.all_reduce(mean))
 
@@ -96,6 +98,7 @@ class Pipeline:
         shape = Shape(self._group.size, len(self._stages), microbatches)
         return planning.build(self._schedule_name, shape, has_backward)
 
+    @signals.deferred
     def _agree_on_batch(self, call: str, inputs: Any, targets: Any) -> Batch:
         if self._stopped_by is not None:
             raise GroupBrokenError(f"the pipeline was stopped by {self._stopped_by}")

@@ -14,7 +14,7 @@ import numpy as np
 
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.pipeline.orders import Pass, Shape
-from hpccoll.pipeline.values import Parcel, is_array, members, rebuild, transform
+from hpccoll.pipeline.values import Parcel, is_array, members, private_copy, rebuild, transform
 
 if TYPE_CHECKING:
     from hpccoll.engine.work import Work
@@ -115,6 +115,7 @@ class Transfers:
         consumer = self._shape.consumer(work)
         if consumer is None:
             return
+        parcel = parcel._replace(value=private_copy(parcel.value))
         if self._shape.ranks == 1:
             self._kept[consumer] = parcel
             return

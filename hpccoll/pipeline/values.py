@@ -1,12 +1,13 @@
 """Batches, activations and gradients: an array, or tuples of arrays and other things."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpccoll.arrays.libraries import is_tensor
+from hpccoll.arrays.libraries import copy_of, is_tensor
 
 
 class Parcel(NamedTuple):
@@ -42,6 +43,20 @@ def rebuild(like: Any, replacements: Iterator[Any]) -> Any:
 
 def transform(function: Callable[[Any], Any], value: Any) -> Any:
     return rebuild(value, map(function, members(value)))
+
+
+def private_copy(value: Any) -> Any:
+    """Copy the arrays in what a stage has returned, since it may write to them in its next pass."""
+    return transform(_copy_member, value)
+
+
+def _copy_member(member: Any) -> Any:
+    if is_tensor(member):
+        is_dense = member.layout == sys.modules["torch"].strided
+        return copy_of(member.detach()) if is_dense else member.detach().clone()
+    if isinstance(member, np.ndarray):
+        return copy_of(member)
+    return copy.deepcopy(member) if is_array(member) else member
 
 
 def count_rows(batch: Any, name: str) -> int:
@@ -85,4 +100,6 @@ def _join_member(parts: Sequence[Any]) -> Any:
         raise ValueError(f"the last stage's outputs cannot be joined along axis 0: {shapes}")
     if is_tensor(parts[0]):
         return sys.modules["torch"].cat(parts)
+    if any(isinstance(part, np.ma.MaskedArray) for part in parts):
+        return np.ma.concatenate(parts)  # type: ignore[no-untyped-call, unused-ignore]
     return np.concatenate(parts)  # which hands CuPy's arrays to CuPy

@@ -219,3 +219,47 @@ def test_one_ranks_bad_settings_raise_on_every_rank(world, change, error, messag
     with pytest.raises(error, match=message):
         Pipeline(group=world, **arguments)
     assert world.all_reduce(1) == world.size
+
+
+class Reusing:
+    """Doubles its input and its gradient, each into one array that it overwrites next time."""
+
+    def __init__(self, shape):
+        self.y, self.grad_x, self.gradients = np.empty(shape), np.empty(shape), []
+
+    def forward(self, x):
+        return np.multiply(x, 2, out=self.y), None
+
+    def backward(self, saved, grad_y):
+        self.gradients.append(grad_y.copy())
+        return np.multiply(grad_y, 2, out=self.grad_x)
+
+
+@pytest.mark.parametrize(("schedule", "chunks"), SCHEDULES[:4])
+def test_stages_and_the_loss_may_reuse_their_output_arrays(group, schedule, chunks):
+    def loss(y, target):
+        value[...], gradient = squared_error(y, target)
+        return value, gradient
+
+    rows, width, count, value = 6, 2**16, chunks * group.size, np.zeros(())
+    x, target = batch(rows, width)
+    stages = [Reusing((1, width)) for _ in range(chunks)]
+    with Pipeline(stages, group, microbatches=rows, schedule=schedule, loss=loss) as pipeline:
+        mean, y = pipeline.step(x, target), pipeline.forward(x)
+    expected, grad_y = squared_error(x * 2**count, target)
+    assert mean == pytest.approx(expected)
+    later_stages = count - 1 - group.rank
+    np.testing.assert_allclose(np.concatenate(stages[0].gradients), grad_y * 2**later_stages)
+    assert y is None or np.array_equal(y, x * 2**count)
+
+
+def test_joined_outputs_keep_their_masks(world):
+    class Masking:
+        def forward(self, x):
+            return np.ma.masked_less(x, 0), None
+
+    x, _ = batch(4)
+    stage = Masking() if world.rank == world.size - 1 else Identity()
+    with Pipeline(stage, world, microbatches=2) as pipeline:
+        y = pipeline.forward(x)
+    assert y is None or np.array_equal(np.ma.getmaskarray(y), x < 0)

@@ -1,6 +1,7 @@
 """`Pipeline` with torch modules, against autograd on the whole model and the whole batch."""
 
 import weakref
+from functools import partial
 
 import pytest
 
@@ -162,3 +163,27 @@ def test_a_tensor_hidden_in_another_object_is_refused():
     hidden = Parcel(([{"h": linear()(torch.ones(WIDTH, dtype=torch.float64))}],))
     with pytest.raises(TypeError, match="needs a gradient inside"):
         transfers._messages(hidden, tag=0)
+
+
+CLASS_WEIGHTS = torch.tensor([0.0, 1, 2, 5], dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.functional.cross_entropy,
+        partial(nn.functional.nll_loss, weight=CLASS_WEIGHTS),
+        nn.CrossEntropyLoss(CLASS_WEIGHTS),
+        nn.CrossEntropyLoss(label_smoothing=0.1),
+        nn.NLLLoss(reduction="sum"),
+    ],
+)
+def test_torchs_losses_count_labels_as_on_the_whole_batch(world, loss):
+    labels = torch.tensor([0, 0, 2, 3, 1, -100, -100, -100])
+    x, _ = batch(len(labels))
+    whole, stage = seeded(dense, world.size), seeded(dense, world.size)[world.rank]
+    expected = loss(whole_model(whole, x), labels)
+    expected.backward()
+    with Pipeline(stage, world, microbatches=4, loss=loss) as pipeline:
+        assert pipeline.step(x, labels) == pytest.approx(expected.item())
+    torch.testing.assert_close(gradients([stage]), gradients([whole[world.rank]]))
