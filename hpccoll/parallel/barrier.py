@@ -10,11 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.config import CollectiveConfig
+from hpccoll.engine import signals
 from hpccoll.errors import CollectiveTimeout, GroupBrokenError, MismatchError
 from hpccoll.group.mesh import all_ranks_agree
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.group.request import check_integer
-from hpccoll.parallel.barrier_values import Contribution, add_up, contribution_of, result_for
+from hpccoll.parallel.barrier_values import (
+    Contribution,
+    add_up,
+    contribution_or_refusal,
+    result_for,
+)
 
 WORLD_SIZES = range(1, 2**31)
 
@@ -48,6 +54,7 @@ class CollectiveBarrier:
     which case making the barrier is collective. `timeout` is in seconds, and None is for ever.
     """
 
+    @signals.deferred
     def __init__(
         self,
         world_size: int,
@@ -85,16 +92,13 @@ class CollectiveBarrier:
 
     def reduce(self, local: Any, *, average: bool = True) -> Any:
         """Wait for all callers, and return their mean, or their sum, as a new float32 array."""
-        try:
-            divisor = self._world_size if average else 1
-            contribution = contribution_of(local)
-        except Exception as refusal:
-            self._attend(refusal)  # so that the others learn of it, and all stay in step
-            raise
-        outcome = self._attend(contribution)
+        contribution = contribution_or_refusal(local)
+        outcome = self._attend(contribution)  # if refused too, so that all stay in step
+        if isinstance(contribution, Exception):
+            raise contribution
         if isinstance(outcome, Exception):
             raise copy.copy(outcome) from outcome.__cause__  # threads must not share a traceback
-        return result_for(contribution, outcome, divisor)
+        return result_for(contribution, outcome, self._world_size if average else 1)
 
     def _attend(self, arrival: Contribution | Exception) -> NDArray[np.float64] | Exception:
         try:

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays import scalars
-from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.adapt import describe, from_list
 from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.kinds import template_of
+from hpccoll.engine import signals
 from hpccoll_kernels.float_mode import in_default_mode
 
 
@@ -22,10 +23,19 @@ class Contribution(NamedTuple):
     deliver: Callable[[NDArray[np.float32]], Any]  # to the caller's library and device
 
 
+@signals.deferred
+def contribution_or_refusal(local: Any) -> Contribution | Exception:
+    """What a signal's handler raises is no refusal, and must not wait for the round to end."""
+    try:
+        return _contribution_of(local)
+    except Exception as refusal:
+        return refusal
+
+
 @in_default_mode
-def contribution_of(local: Any) -> Contribution:
+def _contribution_of(local: Any) -> Contribution:
     is_listed = isinstance(local, list | tuple)
-    array: Any = np.asarray(local) if is_listed else scalars.as_array(local)
+    array: Any = from_list(local, "local") if is_listed else scalars.as_array(local)
     buffer = describe(array, "local")
     _check_real(buffer.dtype)
     deliver: Callable[[NDArray[np.float32]], Any]

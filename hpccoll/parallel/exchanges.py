@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 from hpccoll.arrays.libraries import copy_of, library_of, new_empty
 from hpccoll.group.counts import split_evenly
 from hpccoll.group.process_group import ProcessGroup
+from hpccoll.parallel.replicas import require_whole
 
 
 class Exchange(NamedTuple):
@@ -53,10 +54,17 @@ class Partition:
     def add_up(self, term: Any) -> Any:
         return self.group.all_reduce(term, out=new_empty(term, term.shape))
 
+    def share(self, whole: Any) -> Any:
+        require_whole(self.group, whole)
+        return whole
+
+    def scatter(self, whole: Any) -> Any:
+        return self.own_part(self.share(whole))
+
     def gathering(self) -> Exchange:
         """From parts of the last axis to the whole on every rank. Its transpose scatters."""
-        return Exchange(self.join, self.own_part)
+        return Exchange(self.join, self.scatter)
 
     def summing(self) -> Exchange:
         """From a term on each rank to the sum on every rank. Its transpose hands out copies."""
-        return Exchange(self.add_up, unchanged)
+        return Exchange(self.add_up, self.share)

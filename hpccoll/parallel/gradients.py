@@ -3,14 +3,16 @@
 from typing import Any
 
 from hpccoll.arrays import libraries
-from hpccoll.arrays.adapt import describe
-from hpccoll.arrays.buffer import check_writable
+from hpccoll.arrays.adapt import check_values_are_memory, describe
+from hpccoll.arrays.buffer import Buffer, check_writable, without_repeats
 from hpccoll.arrays.dtypes import COMPLEXES, FLOATS
 from hpccoll.arrays.libraries import divide_in_place
+from hpccoll.group import lockstep
 from hpccoll.group.mesh import Mesh, default_mesh
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.parallel.arguments import keyed
 from hpccoll.parallel.groups import data_group
+from hpccoll.parallel.replicas import require_replicas, weight_behind
 
 GRADIENT_DTYPES = FLOATS + COMPLEXES
 
@@ -24,18 +26,28 @@ def sync_gradients(
     both are divided by dp * ep, which gives the gradient of the mean of the ranks' losses.
     """
     mesh = _check_mesh(mesh)
-    dense_gradients, expert_gradients = _Gradients(dense, "dense"), _Gradients(experts, "experts")
-    if dense_gradients.identities & expert_gradients.identities:
-        raise ValueError("dense and experts have an entry in common; leave experts out of dense")
+    expert_ranks = mesh.shape.get("ep", 1)
+    if expert_ranks > 1:
+        # A rank that has skipped the experts' backward pass must meet those that wait in it.
+        mesh["ep"].barrier()
+    dense_group = data_group(mesh)
+    with lockstep.refusing_on_error(dense_group):
+        dense_gradients = _Gradients(dense, "dense")
+        expert_gradients = _Gradients(experts, "experts")
+        distinct_expert_arrays = _apart_from_dense(expert_gradients, dense_gradients)
+    if dense_group is mesh["dp"]:
+        require_replicas(dense_group, dense_gradients.weights | expert_gradients.weights)
+    else:
+        require_replicas(dense_group, dense_gradients.weights)
+        require_replicas(mesh["dp"], expert_gradients.weights)
 
     op = "mean" if average else "sum"
-    dense_gradients.reduce(data_group(mesh), op)
+    dense_gradients.reduce(dense_group, op)
     expert_gradients.reduce(mesh["dp"], op)
     # An expert's gradient came with the tokens of all its `ep` ranks, so it is a sum over them.
-    expert_ranks = mesh.shape.get("ep", 1)
     if average and expert_ranks > 1:
-        for array in expert_gradients.arrays:
-            divide_in_place(array, expert_ranks)
+        for array in distinct_expert_arrays:
+            divide_in_place(libraries.detached(array), expert_ranks)
 
 
 class _Gradients:
@@ -43,6 +55,9 @@ class _Gradients:
 
     def __init__(self, entries: Any, name: str) -> None:
         self.arrays: list[Any] = []
+        self.buffers: list[Buffer] = []
+        self.names: list[str] = []
+        self.weights: dict[str, Any] = {}  # by name, and None where only the gradient is known
         self.identities: set[int] = set()
         self._parameters: list[tuple[Any, Any]] = []
         for key, entry in keyed(() if entries is None else entries, name).items():
@@ -53,9 +68,11 @@ class _Gradients:
 
     def _add(self, entry: Any, name: str) -> None:
         libraries.library_of(entry, name)
-        array = entry
+        check_values_are_memory(entry, name)
+        array, weight = entry, weight_behind(entry)
         if libraries.is_tensor(entry) and entry.requires_grad and entry.is_leaf:
             array = libraries.new_zeros(entry, entry.shape) if entry.grad is None else entry.grad
+            weight = entry
             self._parameters.append((entry, array))
         # Checked now, so that a bad expert is refused before the dense gradients change.
         buffer = describe(array, name)
@@ -63,6 +80,9 @@ class _Gradients:
         if buffer.dtype.newbyteorder("=") not in GRADIENT_DTYPES:
             raise TypeError(f"{name} must hold floating-point numbers, not {buffer.dtype}")
         self.arrays.append(libraries.detached(array))
+        self.buffers.append(buffer)
+        self.names.append(name)
+        self.weights[name] = weight
 
     def reduce(self, group: ProcessGroup, op: str) -> None:
         if not self._parameters:
@@ -78,6 +98,18 @@ class _Gradients:
         for (parameter, array), share in zip(self._parameters, usage.tolist(), strict=True):
             if share:
                 parameter.grad = array
+
+
+def _apart_from_dense(experts: _Gradients, dense: _Gradients) -> list[Any]:
+    """Return the experts' arrays, with one for any that are views of the same memory."""
+    if not experts.arrays:
+        return []
+    own = without_repeats(experts.buffers, experts.names)
+    joint = without_repeats(dense.buffers + experts.buffers, dense.names + experts.names)
+    is_any_repeated = not set(map(id, own)) <= set(map(id, joint))
+    if is_any_repeated or dense.identities & experts.identities:
+        raise ValueError("dense and experts have an entry in common; leave experts out of dense")
+    return [buffer.array for buffer in own]
 
 
 def _check_mesh(mesh: object) -> Mesh:

@@ -1,21 +1,33 @@
 """Linear layers whose weight is divided among ranks, as in Megatron's tensor parallelism."""
 
+import contextlib
 import functools
 import math
 import sys
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from hpccoll.arrays import libraries
+from hpccoll.arrays.adapt import check_values_are_memory
 from hpccoll.arrays.dtypes import FLOATS
+from hpccoll.arrays.snapshots import Snapshots
 from hpccoll.config.integers import check_at_least
+from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.parallel.exchanges import NO_EXCHANGE, Exchange, Partition
 from hpccoll.parallel.groups import group_or_default, tensor_group
+from hpccoll.parallel.replicas import register_layer
 from hpccoll.parallel.weights import draw_seed, draw_weight
 
 OUT_AXIS, IN_AXIS = 0, 1  # of a weight, as in `torch.nn.Linear`
+
+
+class Saved(NamedTuple):
+    """What `forward` keeps for `backward`: copies, which the program cannot change in between."""
+
+    x: Any
+    weight: Any
 
 
 class _ParallelLinear:
@@ -45,12 +57,14 @@ class _ParallelLinear:
         seed: int | None,
     ) -> None:
         super().__init__()
-        self.in_features = check_at_least("in_features", in_features, least=1)
-        self.out_features = check_at_least("out_features", out_features, least=1)
-        self._check_dtype(dtype)
-        if not isinstance(bias, bool | np.bool_):
-            raise TypeError("bias must be True or False; from_full() takes an array")
         group = group_or_default(group, tensor_group)
+        is_collective = seed is None
+        with lockstep.refusing_on_error(group) if is_collective else contextlib.nullcontext():
+            self.in_features = check_at_least("in_features", in_features, least=1)
+            self.out_features = check_at_least("out_features", out_features, least=1)
+            self._check_dtype(dtype)
+            if not isinstance(bias, bool | np.bool_):
+                raise TypeError("bias must be True or False; from_full() takes an array")
         seed = draw_seed(group, dtype) if seed is None else check_at_least("seed", seed, least=0)
 
         shape = (self.out_features, self.in_features)
@@ -64,6 +78,8 @@ class _ParallelLinear:
         if not libraries.is_tensor(weight):
             self.weight_grad = libraries.new_zeros(weight, weight.shape)
             self.bias_grad = libraries.new_zeros(weight, (len(weight),)) if bias else None
+            self._snapshots = Snapshots()
+            register_layer(self)
 
     @classmethod
     def from_full(
@@ -110,13 +126,15 @@ class _ParallelLinear:
 
     def forward(self, x: Any) -> Any:
         """Return `y` with torch, and otherwise `(y, saved)`. Collective."""
-        self._check_activation(x, "x", self._input_width)
+        with lockstep.refusing_on_error(self.group):
+            self._check_activation(x, "x", self._input_width)
         if libraries.is_tensor(x):
             from hpccoll.parallel.autograd import exchanged
 
             return self._output(exchanged(x, self._before), lambda y: exchanged(y, self._after))
-        saved = self._before.forward(x)
-        return self._output(saved, self._after.forward), saved
+        own = self._before.forward(x)
+        saved = Saved(libraries.copy_of(x) if own is x else own, self._snapshots.take(self.weight))
+        return self._output(saved.x, self._after.forward), saved
 
     def _output(self, x: Any, exchange: Any) -> Any:
         y = _product(x, self.weight.T)
@@ -125,19 +143,14 @@ class _ParallelLinear:
         bias = libraries.cast(self.bias, y.dtype)  # they differ under autocast
         return exchange(y + bias) if self._divides_bias else exchange(y) + bias
 
-    def backward(self, saved: Any, grad_y: Any) -> Any:
+    def backward(self, saved: Saved, grad_y: Any) -> Any:
         """Add to `weight_grad` and `bias_grad`, and return the input's gradient. Collective."""
-        if libraries.is_tensor(self.weight):
-            raise TypeError("a torch layer gets its gradients from autograd: call loss.backward()")
-        self._check_activation(saved, "saved", self.weight.shape[IN_AXIS])
-        self._check_activation(grad_y, "grad_y", self._output_width)
-        if grad_y.shape[:-1] != saved.shape[:-1]:
-            output_shape = (*saved.shape[:-1], self._output_width)
-            raise ValueError(f"grad_y has shape {grad_y.shape}, but y had {output_shape}")
+        with lockstep.refusing_on_error(self.group):
+            self._check_backward(saved, grad_y)
         gradient = self._after.backward(grad_y)
-        grad_x = self._before.backward(_product(gradient, self.weight))
+        grad_x = self._before.backward(_product(gradient, saved.weight))
         rows = _as_rows(gradient)
-        self.weight_grad += _product(rows.T, _as_rows(saved))
+        self.weight_grad += _product(rows.T, _as_rows(saved.x))
         if self.bias_grad is not None:
             self.bias_grad += rows.sum(axis=0, dtype=np.promote_types(rows.dtype, np.float32))
         return grad_x
@@ -165,12 +178,21 @@ class _ParallelLinear:
                 f"to hold tensors, {type(self).__name__} must derive from nn.Module too"
             )
 
+    def _check_backward(self, saved: object, grad_y: Any) -> None:
+        if libraries.is_tensor(self.weight):
+            raise TypeError("a torch layer gets its gradients from autograd: call loss.backward()")
+        if not isinstance(saved, Saved) or saved.weight.shape != self.weight.shape:
+            raise TypeError("saved must come from this layer's forward")
+        self._check_activation(grad_y, "grad_y", self._output_width)
+        if grad_y.shape[:-1] != saved.x.shape[:-1]:
+            output_shape = (*saved.x.shape[:-1], self._output_width)
+            raise ValueError(f"grad_y has shape {grad_y.shape}, but y had {output_shape}")
+
     def _check_activation(self, array: Any, name: str, width: int) -> None:
-        libraries.library_of(array, name)
+        libraries.check_floats(array, name)
+        check_values_are_memory(array, name)
         kind, own_kind = libraries.kind_of(array), libraries.kind_of(self.weight)
-        # torch checks dtypes itself, and knows when autocast allows two.
-        is_for_torch = libraries.is_tensor(array) and libraries.is_tensor(self.weight)
-        if kind != own_kind and not is_for_torch:
+        if kind != own_kind and not (_is_autocast(array) and _is_autocast(self.weight)):
             raise TypeError(f"{name} is {kind}, but the layer's dtype makes it {own_kind}")
         if tuple(array.shape[-1:]) != (width,):
             raise ValueError(
@@ -246,6 +268,13 @@ def _as_module(layer_class: type) -> Any:
     return type(layer_class.__name__, (layer_class, module_class), attributes)
 
 
+def _is_autocast(array: Any) -> bool:
+    if not libraries.is_tensor(array):
+        return False
+    torch = sys.modules["torch"]
+    return array.dtype != torch.float64 and bool(torch.is_autocast_enabled(array.device.type))
+
+
 def _as_rows(array: Any) -> Any:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])  # -1 fails if it is empty
 
@@ -260,11 +289,13 @@ def _product(x: Any, matrix: Any) -> Any:
 
 def _check_full(weight: Any, bias: Any) -> None:
     libraries.check_floats(weight, "weight")
+    check_values_are_memory(weight, "weight")
     if weight.ndim != 2:
         raise ValueError(f"weight must be (out_features, in_features), not {tuple(weight.shape)}")
     if bias is None:
         return
     libraries.check_floats(bias, "bias")
+    check_values_are_memory(bias, "bias")
     kind, weight_kind = libraries.kind_of(bias), libraries.kind_of(weight)
     if kind != weight_kind:
         raise TypeError(f"bias is {kind}, but weight is {weight_kind}")

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from hpccoll.arrays import libraries
+from hpccoll.arrays.adapt import check_values_are_memory
+from hpccoll.engine import signals
 from hpccoll.errors import MismatchError
+from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.parallel.arguments import keyed
 from hpccoll.parallel.exchanges import Partition
@@ -25,6 +28,7 @@ class ShardedParameters:
         group: The ranks that share the parameters.
     """
 
+    @signals.deferred
     def __init__(self, parameters: Any, group: ProcessGroup | None = None) -> None:
         self.group = group_or_default(group, data_group)
         try:
@@ -62,7 +66,8 @@ class ShardedParameters:
         `gradients` is laid out as the parameters are, with None for zeros, and defaults to the
         `.grad` of torch `Parameter`s. Those are released, and the result is added to `shard.grad`.
         """
-        whole = self._flatten(self._check_gradients(gradients), self.shard)
+        with lockstep.refusing_on_error(self.group):
+            whole = self._flatten(self._check_gradients(gradients), self.shard)
         gradient = self.group.reduce_scatter(whole, "mean" if average else "sum")
         self.release()
         if libraries.is_tensor(gradient):
@@ -139,13 +144,12 @@ def _check_parameters(parameters: Any) -> dict[Any, Any]:
 
 def _check_like(array: Any, name: str, model: Any, model_name: str) -> None:
     libraries.check_floats(array, name)
+    check_values_are_memory(array, name)
     kind, model_kind = (
         f"{libraries.kind_of(each)} on {libraries.device_of(each)}" for each in (array, model)
     )
     if kind != model_kind:
         raise TypeError(f"{name} is {kind}, but {model_name} is {model_kind}")
-    if libraries.is_tensor(array) and array.is_sparse:
-        raise TypeError(f"{name} must be a dense tensor, not a sparse one")
 
 
 def _require_agreement(group: ProcessGroup, description: str) -> None:

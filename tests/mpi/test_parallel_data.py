@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hpccoll import Mesh, MismatchError
-from hpccoll.parallel import ShardedParameters, sync_gradients
+from hpccoll.parallel import ColumnParallelLinear, ShardedParameters, sync_gradients
 from support.calls import assert_usable
 
 pytestmark = pytest.mark.mpi
@@ -174,3 +174,40 @@ def test_sync_gradients_refuses_bad_arguments_before_changing_anything(world, me
     with Mesh(world, {"x": -1}) as other, pytest.raises(ValueError, match="needs an axis 'dp'"):
         sync_gradients([dense], None, other)
     assert_array_equal(dense, world.rank)
+
+
+def test_views_of_one_gradient_are_averaged_once(world):
+    with Mesh(world, {"dp": 1, "ep": -1}) as mesh:
+        dense, expert = np.full((2, 2), float(world.rank)), np.full(4, 6.0)
+        sync_gradients([dense, dense.T], [expert, expert.reshape(2, 2)], mesh)
+        with pytest.raises(ValueError, match="in common"):
+            sync_gradients([dense], [dense[:]], mesh)
+        with pytest.raises(ValueError, match=r"experts\[0\] and experts\[1\] overlap in part"):
+            sync_gradients([dense], [expert, expert[1:]], mesh)
+    assert_allclose(dense, (world.size - 1) / 2)
+    assert_allclose(expert, 6 / world.size)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_replicas_that_were_seeded_apart_are_a_mismatch(world, library):
+    if world.size == 1:
+        pytest.skip("needs two ranks")
+    dtype = np.float32 if library == "numpy" else pytest.importorskip("torch").float32
+
+    def synchronise(seed):
+        layer = ColumnParallelLinear(5, 3, mesh["tp"], dtype=dtype, seed=seed)
+        sync_gradients([layer.weight_grad if library == "numpy" else layer.weight], mesh=mesh)
+
+    with Mesh(world, {"dp": -1, "tp": 1}) as mesh:
+        with pytest.raises(MismatchError, match=r"dense\[0\] differs between data-parallel"):
+            synchronise(seed=world.rank)
+        synchronise(seed=7)
+
+
+def test_gradients_with_other_keys_are_a_mismatch(world):
+    if world.size == 1:
+        pytest.skip("needs two ranks")
+    gradient = np.full(2, float(world.rank))
+    with Mesh(world, {"dp": -1}) as mesh, pytest.raises(MismatchError, match="audio"):
+        sync_gradients({"vision" if world.rank else "audio": gradient}, mesh=mesh)
+    assert_array_equal(gradient, world.rank)

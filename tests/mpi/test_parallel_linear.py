@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from hpccoll import MismatchError
 from hpccoll.parallel import ColumnParallelLinear, RowParallelLinear
 from hpccoll.pipeline import Pipeline
 from support.calls import assert_usable
@@ -209,4 +210,40 @@ def test_bad_arrays_are_refused_and_change_nothing(world):
     with pytest.raises(ValueError, match=r"y had \(2, 4\)"):
         layer.backward(saved, np.ones((1, 4)))
     assert not layer.weight_grad.any()
+    assert_usable(world)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_backward_uses_the_values_that_forward_saw(world, kind):
+    generator = np.random.default_rng(0)
+    weight, x, grad_y = (generator.normal(size=shape) for shape in [(5, 6), (3, 6), (3, 5)])
+    is_column = kind is ColumnParallelLinear
+    layer = kind.from_full(weight, None, world)
+    own = x.copy() if is_column else part(x, world).copy()
+    _, saved = layer.forward(own)
+    own[...] = layer.weight[...] = 0
+    grad_x = layer.backward(saved, part(grad_y, world) if is_column else grad_y)
+    assert_close(grad_x, grad_y @ weight if is_column else part(grad_y @ weight, world))
+    assert_close(layer.weight_grad, part(grad_y.T @ x, world, axis=0 if is_column else 1))
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_whole_values_that_differ_by_more_than_rounding_are_a_mismatch(world, library):
+    if world.size == 1:
+        pytest.skip("needs two ranks")
+    convert = np.asarray if library == "numpy" else pytest.importorskip("torch").tensor
+    x, weight = np.random.default_rng(0).standard_normal((2, 6, 6), np.float32)
+    column = ColumnParallelLinear.from_full(convert(weight), None, world)
+    row = RowParallelLinear.from_full(convert(weight), None, world, input_is_parallel=False)
+
+    def row_backward(grad_y):
+        result = row.forward(convert(x))
+        return row.backward(result[1], grad_y) if library == "numpy" else result.backward(grad_y)
+
+    for call in column.forward, row.forward, row_backward:
+        for other in x[::-1], x[:, ::-1], x * 1.1:
+            with pytest.raises(MismatchError, match="differs between the ranks"):
+                call(convert((other if world.rank else x).copy()))
+        call(convert(np.nextafter(x, np.inf) if world.rank else x))
+    column.forward(convert(np.full_like(x, np.nan)))
     assert_usable(world)
