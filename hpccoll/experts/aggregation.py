@@ -5,7 +5,7 @@ from typing import Any
 
 from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import describe
-from hpccoll.arrays.buffer import check_writable
+from hpccoll.arrays.buffer import Buffer, check_writable, without_repeats
 from hpccoll.arrays.libraries import divide_in_place
 from hpccoll.engine.work import Work
 from hpccoll.experts.arguments import check_shape
@@ -28,32 +28,43 @@ def sort_gradients(
                 f"this rank holds {list(local)}"
             )
 
-    shared: list[Any] = []
-    unshared: list[Any] = []
+    shared: dict[str, Buffer] = {}
+    unshared: dict[str, Buffer] = {}
     for expert_id, shard in local.items():
         has_replicas = len(shard.replicas) > 1
         if expert_id in gradients:
-            arrays = _arrays_of(gradients[expert_id], expert_id, experts.get(expert_id))
-            (shared if has_replicas else unshared).extend(arrays)
+            buffers = _buffers_of(gradients[expert_id], expert_id, experts.get(expert_id))
+            (shared if has_replicas else unshared).update(buffers)
         elif has_replicas:
             raise ValueError(
                 f"gradients has no entry for expert {expert_id}, which other ranks hold too; "
                 "give zeros if it had no tokens"
             )
-    return shared, unshared
+    # The shared come first, so memory that is in both lists is summed, and divided only then.
+    distinct = without_repeats([*shared.values(), *unshared.values()], [*shared, *unshared])
+    kept = set(map(id, distinct))
+
+    def arrays_in(buffers: dict[str, Buffer]) -> list[Any]:
+        return [libraries.detached(each.array) for each in buffers.values() if id(each) in kept]
+
+    return arrays_in(shared), arrays_in(unshared)
 
 
-def _arrays_of(entry: Any, expert_id: int, expert: Expert | None) -> list[Any]:
+def _buffers_of(entry: Any, expert_id: int, expert: Expert | None) -> dict[str, Buffer]:
     name = f"the gradient of expert {expert_id}"
     if expert is not None:
         check_shape(entry, name, tuple(expert.parameters.shape))
-    arrays = entry if isinstance(entry, list | tuple) else [entry]
-    for array in arrays:
+    arrays = {name: entry}
+    if isinstance(entry, list | tuple):
+        arrays = {f"entry {index} of {name}": array for index, array in enumerate(entry)}
+    buffers = {}
+    for name, array in arrays.items():
         libraries.check_floats(array, name)
         if libraries.is_parameter(array):
             raise TypeError(f"{name} is a Parameter; give its .grad")
-        check_writable(describe(array, name), name)
-    return [libraries.detached(array) for array in arrays]
+        buffers[name] = describe(array, name)
+        check_writable(buffers[name], name)
+    return buffers
 
 
 def aggregate(

@@ -3,11 +3,13 @@
 from dataclasses import asdict
 from typing import Any
 
+from hpccoll.engine import signals
 from hpccoll.errors import ConfigError
 from hpccoll.experts.config import check_config, check_params
 from hpccoll.group.process_group import ProcessGroup
 
 
+@signals.deferred
 def agree_on_settings(group: ProcessGroup, config: Any, params: Any) -> None:
     """Collective. The group stays usable, whatever is raised."""
     own = _settings_or_refusal(config, params)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpccoll.arrays.libraries import cast, detached, from_numpy, library_of, matmul, moved_like
+from hpccoll.arrays.libraries import cast, from_numpy, is_tensor, library_of, matmul, moved_like
+from hpccoll.arrays.snapshots import Snapshots
 from hpccoll.experts import weights
 from hpccoll.experts.activations import ACTIVATIONS
 from hpccoll.experts.arguments import check_rows, check_shape
@@ -27,6 +28,7 @@ class Activations(NamedTuple):
 
     x: Any
     hidden: Any  # before the activation function
+    parameters: Any
 
 
 class Expert:
@@ -58,12 +60,15 @@ class Expert:
         for matrix in (layers.w1, layers.w2):
             matrix[...] = weights.draw(generator, *matrix.shape)
         self.parameters = from_numpy(values, np.float32, device)
+        self._snapshots = Snapshots()
 
     def forward(self, x: Any) -> Any:
         """Return `(rows, output_dim)` values with the library, dtype and device of `x`."""
         check_rows(x, "x", self._params.input_dim)
         self._check_parameters()
-        y, _ = self._forward(x, self.parameters)
+        # Autograd notices a later change to a tensor, but not to another library's array.
+        needs_snapshot = is_tensor(x) and x.requires_grad and not is_tensor(self.parameters)
+        y, _ = self._forward(x, self._snapshot() if needs_snapshot else self.parameters)
         return y
 
     __call__ = forward
@@ -74,6 +79,9 @@ class Expert:
     def _check_parameters(self) -> None:
         name = f"the parameters of expert {self.expert_id}"
         check_shape(self.parameters, name, (self._bounds[-1],))
+
+    def _snapshot(self) -> Any:
+        return self._snapshots.take(self.parameters)
 
     def _split(self, flat: Any) -> Layers:
         spans = zip(itertools.pairwise(self._bounds), self._shapes, strict=True)
@@ -86,12 +94,12 @@ class Expert:
         layers = self._layers_for(x, parameters)
         hidden = matmul(cast(x, layers.w1.dtype), layers.w1) + layers.b1
         y = matmul(ACTIVATIONS[self._params.activation].value(hidden), layers.w2) + layers.b2
-        return cast(y, x.dtype), Activations(x, hidden)
+        return cast(y, x.dtype), Activations(x, hidden, parameters)
 
     def _backward(self, saved: Activations, grad_y: Any) -> tuple[Any, Any]:
         """Return the gradients of `x` and of `parameters`."""
         activation = ACTIVATIONS[self._params.activation]
-        layers = self._layers_for(saved.x, detached(self.parameters))
+        layers = self._layers_for(saved.x, saved.parameters)
         x, grad_y = cast(saved.x, layers.w1.dtype), cast(grad_y, layers.w1.dtype)
         grad_hidden = matmul(grad_y, layers.w2.T) * activation.slope(saved.hidden)
         gradients = Layers(
@@ -102,4 +110,4 @@ class Expert:
         )
         flat = library_of(x).concatenate([gradient.reshape(-1) for gradient in gradients])
         grad_x = matmul(grad_hidden, layers.w1.T)
-        return cast(grad_x, saved.x.dtype), moved_like(flat, self.parameters)
+        return cast(grad_x, saved.x.dtype), moved_like(flat, saved.parameters)

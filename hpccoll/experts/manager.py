@@ -11,6 +11,7 @@ from hpccoll.experts.agreement import agree_on_settings
 from hpccoll.experts.arguments import check_gradient, check_rows
 from hpccoll.experts.expert import Activations, Expert
 from hpccoll.experts.router import RoutingDecision
+from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 
 if TYPE_CHECKING:
@@ -106,9 +107,10 @@ class DistributedExpertManager:
 
     def dispatch(self, tokens: Any, routing: RoutingDecision) -> tuple[dict[int, Any], Any]:
         """Return `{expert id: rows}` for every local expert, and a handle for `combine`."""
-        _check_routing(routing)
-        if self._params is not None:
-            check_rows(tokens, "tokens", self._params.input_dim)
+        with lockstep.refusing_on_error(self._group):
+            _check_routing(routing)
+            if self._params is not None:
+                check_rows(tokens, "tokens", self._params.input_dim)
         return self._dispatcher.dispatch(tokens, routing.expert_indices, routing.weights)
 
     def combine(self, outputs: dict[int, Any], handle: Any) -> Any:
@@ -133,18 +135,21 @@ class DistributedExpertManager:
         """Return what `execute_experts` does, and what `backward` needs. Autograd is not used."""
         self._check_inputs(tokens, routing)
         batches, handle = self._dispatcher.dispatch(*_without_history(tokens, routing))
-        outputs, activations = self._run_experts(batches)
+        outputs, activations = {}, {}
+        for id_, expert in self._experts.items():
+            outputs[id_], activations[id_] = expert._forward(batches[id_], expert._snapshot())
         y = self._dispatcher.combine(outputs, handle)
         return y, Saved(self, handle, activations, outputs, y)
 
     def backward(self, saved: Saved, grad_y: Any) -> ExpertGradients:
         """Return the gradients `.tokens`, `.weights`, and `.experts` of the local experts by id.
 
-        Call it before the experts' parameters change.
+        They are those of the values that `forward` saw, whatever has changed since.
         """
-        if not isinstance(saved, Saved) or saved._manager is not self:
-            raise ValueError("saved must come from this manager's forward")
-        check_gradient(grad_y, "grad_y", tuple(saved._y.shape), saved._y)
+        with lockstep.refusing_on_error(self._group):
+            if not isinstance(saved, Saved) or saved._manager is not self:
+                raise ValueError("saved must come from this manager's forward")
+            check_gradient(grad_y, "grad_y", tuple(saved._y.shape), saved._y)
         grad_outputs, grad_weights = self._dispatcher.combine_backward(
             cast(detached(grad_y), saved._y.dtype), saved._outputs, saved._handle
         )
@@ -163,7 +168,8 @@ class DistributedExpertManager:
         `average` then divides every entry by the group's size. For the program's own experts, an
         entry may also be a list of arrays.
         """
-        shared, unshared = aggregation.sort_gradients(gradients, self._shards, self._experts)
+        with lockstep.refusing_on_error(self._group):
+            shared, unshared = aggregation.sort_gradients(gradients, self._shards, self._experts)
         work = aggregation.aggregate(self._group, shared, unshared, average, async_op)
         if work is None:
             return gradients
@@ -172,35 +178,29 @@ class DistributedExpertManager:
         return with_result(work, gradients)
 
     def _check_inputs(self, tokens: Any, routing: RoutingDecision) -> None:
-        if self._params is None:
-            raise ValueError(
-                "this manager has no experts, since params is None; use dispatch and combine"
-            )
-        check_rows(tokens, "tokens", self._params.input_dim)
-        _check_routing(routing)
-        for expert in self._experts.values():
-            expert._check_parameters()
-
-    def _run_experts(
-        self, batches: dict[int, Any]
-    ) -> tuple[dict[int, Any], dict[int, Activations]]:
-        outputs, activations = {}, {}
-        for id_, expert in self._experts.items():
-            outputs[id_], activations[id_] = expert._forward(
-                batches[id_], detached(expert.parameters)
-            )
-        return outputs, activations
+        with lockstep.refusing_on_error(self._group):
+            if self._params is None:
+                raise ValueError(
+                    "this manager has no experts, since params is None; use dispatch and combine"
+                )
+            check_rows(tokens, "tokens", self._params.input_dim)
+            _check_routing(routing)
+            for expert in self._experts.values():
+                expert._check_parameters()
 
     def _start_executing(self, tokens: Any, routing: RoutingDecision) -> Work:
         dispatcher = self._background_dispatcher
-        dispatching = dispatcher.dispatch_steps(*_without_history(tokens, routing))
+        with lockstep.refusing_on_error(self._group):
+            dispatching = dispatcher.dispatch_steps(*_without_history(tokens, routing))
         # The call takes its place on the program's group too, so that a mismatch there is noticed.
         arrival = self._group.barrier(async_op=True)
 
         def legs() -> Legs:
             yield arrival
             batches, handle = yield from dispatching
-            outputs, _ = self._run_experts(batches)
+            outputs = {}
+            for id_, expert in self._experts.items():
+                outputs[id_], _ = expert._forward(batches[id_], detached(expert.parameters))
             return (yield from dispatcher.combine_steps(outputs, handle))
 
         return self._relay.start(legs())

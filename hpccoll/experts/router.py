@@ -14,7 +14,7 @@ from hpccoll.arrays.libraries import (
     spread_columns,
     take_columns,
 )
-from hpccoll.experts import weights
+from hpccoll.experts import routing_history, weights
 from hpccoll.experts.arguments import check_gradient, check_rows, check_shape
 from hpccoll.experts.capacity import capacity_of
 from hpccoll.experts.config import ExpertParallelismConfig, check_config, check_whole
@@ -47,6 +47,7 @@ class RouterGradients(NamedTuple):
 class _Scores(NamedTuple):
     """What both passes work out, in at least float32."""
 
+    logits: Any  # (tokens, experts)
     indices: Any  # (tokens, k), best first, before any is dropped
     weights: Any  # (tokens, k)
     is_chosen: Any  # (tokens, experts)
@@ -80,7 +81,12 @@ class Router:
 
     def route(self, tokens: Any) -> RoutingDecision:
         """Route `(tokens, input_dim)` values. On torch tensors, autograd records it."""
-        scores = self._score(*self._operands(tokens, self.parameters))
+        self._check_operands(tokens)
+        snapshot = libraries.copy_of(detached(self.parameters))
+        # Autograd notices a later change to a tensor, but not to another library's array.
+        parameters = self.parameters if libraries.is_tensor(self.parameters) else snapshot
+        scores = self._score(*_operands(tokens, parameters))
+        routing_history.of(self).record(tokens, snapshot, detached(scores.logits))
         balance_loss = (scores.probabilities.sum(0) * self._balance_factors(scores)).sum()
         z_loss = (scores.log_sum_exp**2).sum() * self._z_factor(scores)
         if not libraries.is_tensor(tokens):
@@ -94,12 +100,14 @@ class Router:
         """Return the gradients `.tokens` and `.parameters`, given that of the routing's weights.
 
         They include both auxiliary losses, which the whole loss holds `grad_losses` times. The
-        routing is worked out again, so call this before `parameters` change.
+        routing is worked out again, so tokens or `parameters` changed since `route` are refused.
         """
-        x, matrix = self._operands(detached(tokens), detached(self.parameters))
+        self._check_operands(tokens)
+        x, matrix = _operands(detached(tokens), detached(self.parameters))
         shape = (len(tokens), self._config.num_experts_per_token)
         check_gradient(grad_weights, "grad_weights", shape, tokens)
         scores = self._score(x, matrix)
+        routing_history.of(self).check_unchanged(tokens, detached(self.parameters), scores.logits)
 
         grad_chosen = _through_softmax(scores.weights, cast(detached(grad_weights), x.dtype))
         grad_balance = _through_softmax(scores.probabilities, self._balance_factors(scores))
@@ -113,13 +121,10 @@ class Router:
             parameters=cast(grad_matrix, self.parameters.dtype),
         )
 
-    def _operands(self, tokens: Any, parameters: Any) -> tuple[Any, Any]:
+    def _check_operands(self, tokens: Any) -> None:
         input_dim, _ = self._shape
         check_rows(tokens, "tokens", input_dim)
-        check_shape(parameters, "the router's parameters", self._shape)
-        library = library_of(tokens)
-        dtype = library.float64 if tokens.dtype == library.float64 else library.float32
-        return cast(tokens, dtype), cast(libraries.moved_like(parameters, tokens), dtype)
+        check_shape(self.parameters, "the router's parameters", self._shape)
 
     def _score(self, x: Any, matrix: Any) -> _Scores:
         library = library_of(x)
@@ -131,6 +136,7 @@ class Router:
         total = powers.sum(1)[:, None]
         chosen = take_columns(powers, indices)
         return _Scores(
+            logits=logits,
             indices=indices,
             weights=chosen / chosen.sum(1)[:, None],
             is_chosen=spread_columns(indices >= 0, indices, self._config.num_experts),
@@ -158,6 +164,12 @@ class Router:
         is_dropped = place_in_line > capacity
         indices = library_of(is_dropped).where(is_dropped, DROPPED, scores.indices)
         return indices, int(is_dropped.sum())
+
+
+def _operands(tokens: Any, parameters: Any) -> tuple[Any, Any]:
+    library = library_of(tokens)
+    dtype = library.float64 if tokens.dtype == library.float64 else library.float32
+    return cast(tokens, dtype), cast(libraries.moved_like(parameters, tokens), dtype)
 
 
 def _through_softmax(probabilities: Any, gradient: Any) -> Any:

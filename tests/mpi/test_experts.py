@@ -193,8 +193,7 @@ def test_bad_inputs_are_named_before_anything_is_sent(world, call):
         (tokens, RoutingDecision(indices * 0 - 2, weights), "-2"),
         (tokens, (indices, weights), "routing must be a RoutingDecision"),
     ]
-    # Only one rank is refused, so anything that it sent would upset the call that follows.
-    for bad_tokens, bad_routing, message in refusals if world.rank == 0 else []:
+    for bad_tokens, bad_routing, message in refusals:
         with pytest.raises((TypeError, ValueError), match=message):
             method(bad_tokens, bad_routing, **options)
     y = manager.execute_experts(tokens, routing, async_op=True).wait()

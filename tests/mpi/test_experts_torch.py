@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from hpccoll import MismatchError
 from hpccoll.experts import (
     DistributedExpertManager,
     Expert,
@@ -213,3 +214,76 @@ def test_a_parameter_is_not_taken_for_its_gradient(world):
         DistributedExpertManager(config, world).aggregate_expert_gradients(
             {0: torch.nn.Parameter(torch.ones(2))}
         )
+
+
+@pytest.mark.parametrize("uses_autograd", [False, True])
+def test_backward_uses_the_values_that_forward_saw(world, uses_autograd):
+    config, params = settings_of(LAYERS[0], "model_parallel")
+    expected, _, grad_flats = on_one_process(config, params, world)
+    manager, router = DistributedExpertManager(config, world, params), Router(config, 6)
+    experts = manager.get_local_experts()
+    for expert in experts:
+        expert.parameters[...] = parameters_of(expert.expert_id, params)
+    tokens, grad_y = data_of(world.rank, params)
+
+    def overwrite(*arrays):
+        for array in *arrays, router.parameters, *(expert.parameters for expert in experts):
+            array[...] = 0
+
+    if uses_autograd:
+        tokens = torch.tensor(tokens, requires_grad=True)
+        routing = router.route(tokens)
+        y = manager.execute_experts(tokens, routing)
+        overwrite(routing.weights.data)
+        loss = (y * torch.tensor(grad_y)).sum() + routing.load_balance_loss + routing.router_z_loss
+        loss.backward()
+        assert_close(tokens.grad, expected.tokens.grad)
+        return
+    routing = router.route(tokens)
+    _, saved = manager.forward(tokens, routing)
+    overwrite(tokens, routing.weights, routing.expert_indices)
+    grads = manager.backward(saved, grad_y)
+    assert_close(grads.weights, expected.weights.grad)
+    for expert_id, gradient in grads.experts.items():
+        assert_close(gradient, grad_flats[expert_id])
+
+
+def test_the_router_refuses_a_backward_pass_on_changed_values():
+    router = Router(ExpertParallelismConfig(4), 6)
+    tokens = np.random.default_rng(0).standard_normal((5, 6), np.float32)
+    weights = router.route(tokens).weights
+    tokens[0] += 1
+    with pytest.raises(ValueError, match="changed since these tokens were routed"):
+        router.backward(tokens, weights)
+    router.parameters -= 0.001
+    with pytest.raises(ValueError, match="parameters have changed since route"):
+        router.backward(tokens.copy(), weights)
+
+
+@pytest.mark.parametrize("call", ["dispatch", "combine"])
+def test_ranks_in_different_grad_modes_are_a_mismatch(world, call):
+    if world.size == 1:
+        pytest.skip("needs two ranks")
+    manager = DistributedExpertManager(ExpertParallelismConfig(2, 1), world)
+    tokens = torch.ones(2, 3, requires_grad=True)
+    inputs = tokens, RoutingDecision(torch.tensor([[0], [1]]), torch.ones(2, 1))
+    arguments = inputs if call == "dispatch" else manager.dispatch(*inputs)
+    with torch.set_grad_enabled(world.rank == 0), pytest.raises(MismatchError, match="grad mode"):
+        getattr(manager, call)(*arguments)
+    assert torch.equal(manager.combine(*manager.dispatch(*inputs)), tokens)
+
+
+def test_views_of_one_gradient_are_averaged_once_and_autograd_sees_it(world):
+    config = ExpertParallelismConfig(2 * world.size, 1, sharding_strategy="hybrid")
+    manager, gradients, products = DistributedExpertManager(config, world), {}, []
+    shards = manager.get_expert_sharding_map()
+    for id_ in (id_ for id_, shard in shards.items() if shard.is_local):
+        gradient = torch.full((4,), 6.0)
+        gradients[id_] = [gradient, gradient.view(2, 2)]
+        products.append((torch.ones(4, requires_grad=True) * gradient).sum())
+    manager.aggregate_expert_gradients(gradients, average=True)
+    for id_, (gradient, _) in gradients.items():
+        assert_close(gradient, [6 * len(shards[id_].replicas) / world.size] * 4)
+    for product in products:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.backward()

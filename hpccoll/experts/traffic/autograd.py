@@ -36,6 +36,7 @@ class _Combined(torch.autograd.Function):  # type: ignore[misc]
         *outputs: Any,
     ) -> Any:
         context.run_backward = backward
+        context.dispatch_node = link.grad_fn
         # Under activation checkpointing, reading a saved tensor runs the forward pass again. The
         # link makes a rank that has no outputs join in.
         context.save_for_backward(link, *outputs)
@@ -45,7 +46,10 @@ class _Combined(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, grad_y: Any) -> tuple[Any, ...]:
         _refuse_second_derivatives()
         link, *outputs = context.saved_tensors
-        grad_outputs, grad_weights = context.run_backward(grad_y, outputs)
+        # With `inputs=`, autograd leaves out what this rank's inputs do not need.
+        node = context.dispatch_node
+        reaches_dispatch = node is not None and torch._C._will_engine_execute_node(node)
+        grad_outputs, grad_weights = context.run_backward(grad_y, outputs, reaches_dispatch)
         if not isinstance(grad_weights, torch.Tensor):
             grad_weights = None
         return None, None, torch.zeros_like(link), grad_weights, *grad_outputs
@@ -63,7 +67,7 @@ def record_dispatch(
 def record_combine(
     y: Any, outputs: Sequence[Any], weights: Any, link: Any, backward: Callable[..., Any]
 ) -> Any:
-    """`backward(grad_y, outputs)` gives the gradients of the outputs and of the weights."""
+    """`backward(grad_y, outputs, reaches_dispatch)` gives the outputs' and weights' gradients."""
     with torch.enable_grad():
         link = _anchor(y) if link is None else link
         # In a list, y is no input to autograd, which would forbid changing it in place.

@@ -7,14 +7,16 @@ import numpy as np
 
 from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.libraries import library_of
+from hpccoll.experts.arguments import check_values
 from hpccoll.experts.traffic.handle import Route
 from hpccoll.experts.traffic.memory import Memory, Rows, is_float, numpy_dtype
 
 
 def check_routing(token_count: int, expert_indices: Any, weights: Any) -> None:
     if not (type(expert_indices) is type(weights) is np.ndarray):
-        library_of(expert_indices, "expert_indices")
-        library_of(weights, "weights")
+        for array, name in (expert_indices, "expert_indices"), (weights, "weights"):
+            library_of(array, name)
+            check_values(array, name)
     if expert_indices.ndim != 2:
         raise _not_a_matrix(expert_indices, "expert_indices", "tokens, choices")
     if numpy_dtype(expert_indices.dtype).kind not in "iu":
@@ -37,6 +39,8 @@ def checked_rows(memory: Memory, array: Any, name: str) -> Rows:
         kind = f"{type(array).__module__}.{type(array).__name__}"
         where = f" on {array.device}" if hasattr(array, "device") else ""
         raise TypeError(f"{name} must be {memory.name}, as the tokens are, not a {kind}{where}")
+    if type(array) is not np.ndarray:
+        check_values(array, name)
     if array.ndim != 2:
         raise _not_a_matrix(array, name, "rows, width")
     if not is_float(array.dtype):

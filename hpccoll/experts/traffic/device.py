@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.dtypes import DType
-from hpccoll.arrays.libraries import copy_of, detached, device_of, is_tensor
+from hpccoll.arrays.libraries import copy_of, device_of, is_tensor
 from hpccoll.experts.traffic.memory import (
     Addresses,
     Memory,
@@ -47,7 +47,7 @@ class DeviceMemory(Memory):
     def _to_host(self, array: Any) -> NDArray[Any]: ...
 
     def adopt(self, array: Any) -> Rows:
-        array = detached(array)
+        array = array.detach().resolve_neg() if is_tensor(array) else array
         buffer = describe(array, "an array of rows")
         if not buffer.is_plain:
             with self._selected():

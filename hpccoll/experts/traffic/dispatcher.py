@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,14 +13,17 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.libraries import device_of, is_tensor, library_of
+from hpccoll.engine import signals
 from hpccoll.experts.capacity import capacity_of
-from hpccoll.experts.traffic import checks
+from hpccoll.experts.traffic import checks, grad_modes
 from hpccoll.experts.traffic.device import CupyMemory, DeviceTensorMemory
 from hpccoll.experts.traffic.forms import NO_ROWS, common_form, form_of, width_and_dtype
 from hpccoll.experts.traffic.handle import Handle, Route
 from hpccoll.experts.traffic.host import HostTensorMemory, NumpyMemory
 from hpccoll.experts.traffic.memory import Memory, Rows, on_host
 from hpccoll.experts.traffic.movement import Mover, Steps, finish
+from hpccoll.experts.traffic.signer import Pass, Signer
+from hpccoll.group import lockstep
 from hpccoll_kernels.routing import Departures, plan_arrivals, plan_departures
 from hpccoll_kernels.routing.records import CHOICE
 
@@ -45,6 +48,8 @@ class Dispatcher:
     def __init__(
         self, group: ProcessGroup, holders: Sequence[Sequence[int]], capacity_factor: float | None
     ) -> None:
+        self._group, self._signer = group, Signer(group)
+        self._route_numbers = itertools.count(1)
         self._rank, self._size = group.rank, group.size
         self._capacity_factor = capacity_factor
         self._blocking, self._overlapping = Mover(group, False), Mover(group, True)
@@ -55,33 +60,42 @@ class Dispatcher:
         self._batch_of_expert = np.cumsum(is_local, dtype=np.int64) - 1
         self._numpy_memory, self._tensor_memory = NumpyMemory(), HostTensorMemory()
 
+    @signals.deferred
     def dispatch(self, tokens: Any, expert_indices: Any, weights: Any) -> tuple[Batches, Handle]:
-        return finish(self._dispatch(self._blocking, tokens, expert_indices, weights))
+        with lockstep.refusing_on_error(self._group):
+            steps = self._dispatch(self._blocking, tokens, expert_indices, weights)
+        return finish(steps)
 
     def dispatch_steps(
         self, tokens: Any, expert_indices: Any, weights: Any
     ) -> Steps[tuple[Batches, Handle]]:
         return self._dispatch(self._overlapping, tokens, expert_indices, weights)
 
+    @signals.deferred
     def combine(self, outputs: Mapping[int, Any], handle: Handle) -> Any:
-        return finish(self._combine(self._blocking, outputs, handle))
+        with lockstep.refusing_on_error(self._group):
+            steps = self._combine(self._blocking, outputs, handle)
+        return finish(steps)
 
     def combine_steps(self, outputs: Mapping[int, Any], handle: Handle) -> Steps[Any]:
         return self._combine(self._overlapping, outputs, handle)
 
+    @signals.deferred
     def combine_backward(
-        self, grad_y: Any, outputs: Mapping[int, Any], handle: Handle
+        self, grad_y: Any, outputs: Mapping[int, Any], handle: Handle, reaches_dispatch: bool = True
     ) -> tuple[Batches, Any]:
         """Return the gradients of the outputs, and of the routing's weights."""
-        route, weights = self._route_of(handle), handle._weights
-        batches = checks.checked_batches(route, self._experts, outputs, "outputs")
-        rows = checks.checked_rows(route.memory, grad_y, "grad_y")
-        if rows.count != route.token_count:
-            raise ValueError(f"grad_y has {rows.count} rows, but y has {route.token_count}")
-        if batches:
-            checks.check_like(rows, "grad_y", batches[0].width, batches[0].dtype, "y")
+        with lockstep.refusing_on_error(self._group):
+            route, weights = self._route_of(handle), handle._weights
+            batches = checks.checked_batches(route, self._experts, outputs, "outputs")
+            rows = checks.checked_rows(route.memory, grad_y, "grad_y")
+            if rows.count != route.token_count:
+                raise ValueError(f"grad_y has {rows.count} rows, but y has {route.token_count}")
+            if batches:
+                checks.check_like(rows, "grad_y", batches[0].width, batches[0].dtype, "y")
+        kind = Pass.COMBINE_BACKWARD if reaches_dispatch else Pass.COMBINE_BACKWARD_ALONE
         steps = self._blocking.to_gradients(route, rows, batches, math.prod(weights.shape))
-        grad_outputs, grad_weights = finish(steps)
+        grad_outputs, grad_weights = finish(self._signer.signed(steps, kind, route.number))
         memory = self._memory_of(weights, "weights")
         return self._by_id(grad_outputs), memory.upload(
             grad_weights.reshape(weights.shape), weights
@@ -89,7 +103,9 @@ class Dispatcher:
 
     def dispatch_backward(self, grad_batches: Mapping[int, Any], handle: Handle) -> Any:
         """Return the gradient of the tokens."""
-        return self._dispatch_backward(grad_batches, self._route_of(handle))
+        with lockstep.refusing_on_error(self._group):
+            route = self._route_of(handle)
+        return self._dispatch_backward(grad_batches, route)
 
     def _dispatch(
         self, mover: Mover, tokens: Any, expert_indices: Any, weights: Any
@@ -101,15 +117,16 @@ class Dispatcher:
         indices = on_host(expert_indices, np.int64)
         token_count, k = indices.shape
         capacity = capacity_of(self._capacity_factor, token_count, k, len(self._servers))
-        can_record = _can_record(memory)
-        notes = form_of(rows.width, rows.dtype), can_record and tokens.requires_grad
+        mode = grad_modes.mode_of(memory, [tokens])
+        notes = form_of(rows.width, rows.dtype), mode
         plain_weights = on_host(weights, np.float64)
         departures = plan_departures(
             indices, plain_weights, self._servers, capacity, self._rank, self._size, notes
         )
-        if can_record and is_tensor(weights):
+        if mode in grad_modes.RECORDING and is_tensor(weights):
             weights = weights.clone()  # the values now sent are those that get the gradient
-        return self._send(mover, memory, tokens, rows, weights, departures, can_record)
+        steps = self._send(mover, memory, tokens, rows, weights, departures)
+        return self._signer.signed(steps, Pass.DISPATCH)
 
     def _send(
         self,
@@ -119,23 +136,26 @@ class Dispatcher:
         rows: Rows,
         weights: Any,
         departures: Departures,
-        can_record: bool,
     ) -> Steps[tuple[Batches, Handle]]:
         manifest: NDArray[np.int64] = np.empty(departures.manifest.shape, np.int64)
         yield from mover.all_to_all(departures.manifest, None, manifest, None)
-        _, counts, forms, wants_gradient = manifest.T.tolist()
+        _, counts, forms, modes = manifest.T.tolist()
         common_form(forms, TOKENS_ALIKE, "hidden size")
+        is_recorded = grad_modes.is_recorded(modes, self._rank, "dispatch")
+        number = next(self._route_numbers)
 
         choices = np.empty(sum(counts), CHOICE)
         yield from mover.all_to_all(departures.choices, departures.choice_counts, choices, counts)
         arrivals = plan_arrivals(
             departures, manifest, choices, self._batch_of_expert, len(self._experts), self._rank
         )
-        route = Route(self, memory, rows.count, rows.width, rows.dtype, departures, arrivals)
+        route = Route(
+            self, number, memory, rows.count, rows.width, rows.dtype, departures, arrivals
+        )
         batches = yield from mover.to_batches(route, rows)
 
         link = None
-        if can_record and any(wants_gradient):
+        if is_recorded:
             from hpccoll.experts.traffic.autograd import record_dispatch
 
             link, batches = record_dispatch(tokens, batches, partial(self._undo_dispatch, route))
@@ -144,16 +164,19 @@ class Dispatcher:
     def _combine(self, mover: Mover, outputs: Mapping[int, Any], handle: Handle) -> Steps[Any]:
         route = self._route_of(handle)
         batches = checks.checked_batches(route, self._experts, outputs, "outputs")
-        can_record, wants_gradient = _can_record(route.memory), False
-        if can_record:
-            arrays = [outputs[expert] for expert in self._experts]
-            inputs = (handle._link, handle._weights, *arrays)
-            wants_gradient = any(is_tensor(x) and x.requires_grad for x in inputs)
+        arrays = [outputs[expert] for expert in self._experts]
+        steps = self._bring_home(mover, arrays, batches, handle)
+        return self._signer.signed(steps, Pass.COMBINE, route.number)
 
-        width, dtype, is_recorded = yield from self._agree(mover, batches, wants_gradient)
+    def _bring_home(
+        self, mover: Mover, arrays: list[Any], batches: Sequence[Rows], handle: Handle
+    ) -> Steps[Any]:
+        route = handle._route
+        mode = grad_modes.mode_of(route.memory, [handle._link, handle._weights, *arrays])
+        width, dtype, is_recorded = yield from self._agree(mover, batches, mode)
         rows = yield from mover.homeward(route, batches, width, dtype, weighted=True)
         y = route.memory.export(rows.array)
-        if can_record and is_recorded:
+        if is_recorded:
             from hpccoll.experts.traffic.autograd import record_combine
 
             backward = partial(self._undo_combine, handle)
@@ -161,34 +184,40 @@ class Dispatcher:
         return y
 
     def _agree(
-        self, mover: Mover, batches: Sequence[Rows], wants_gradient: bool
+        self, mover: Mover, batches: Sequence[Rows], mode: int
     ) -> Steps[tuple[int, DType, bool]]:
-        """Return the outputs' width and dtype, and whether any rank wants a gradient.
+        """Return the outputs' width and dtype, and whether autograd records the call.
 
         A rank that holds no experts can learn none of them in another way.
         """
         form = form_of(batches[0].width, batches[0].dtype) if batches else NO_ROWS
-        report = np.array([[form, wants_gradient]], np.int64)
+        report = np.array([[form, mode]], np.int64)
         reports = np.empty((self._size, report.size), np.int64)
         yield from mover.all_gather(report, reports)
-        forms, wishes = reports.T.tolist()
+        forms, modes = reports.T.tolist()
         width, dtype = width_and_dtype(common_form(forms, OUTPUTS_ALIKE, "width"))
-        return width, dtype, any(wishes)
+        return width, dtype, grad_modes.is_recorded(modes, self._rank, "combine")
 
+    @signals.deferred
     def _dispatch_backward(self, grad_batches: Mapping[int, Any], route: Route) -> Any:
-        batches = checks.checked_batches(route, self._experts, grad_batches, "grad_batches")
-        if batches:
-            checks.check_like(batches[0], "grad_batches", route.width, route.dtype, "the tokens")
-        steps = self._blocking.homeward(route, batches, route.width, route.dtype, weighted=False)
-        return route.memory.export(finish(steps).array)
+        width, dtype = route.width, route.dtype
+        with lockstep.refusing_on_error(self._group):
+            batches = checks.checked_batches(route, self._experts, grad_batches, "grad_batches")
+            if batches:
+                checks.check_like(batches[0], "grad_batches", width, dtype, "the tokens")
+        steps = self._blocking.homeward(route, batches, width, dtype, weighted=False)
+        rows = finish(self._signer.signed(steps, Pass.DISPATCH_BACKWARD, route.number))
+        return route.memory.export(rows.array)
 
     def _undo_dispatch(self, route: Route, grad_batches: Sequence[Any]) -> Any:
         return self._dispatch_backward(self._by_id(grad_batches), route)
 
     def _undo_combine(
-        self, handle: Handle, grad_y: Any, outputs: Sequence[Any]
+        self, handle: Handle, grad_y: Any, outputs: Sequence[Any], reaches_dispatch: bool
     ) -> tuple[list[Any], Any]:
-        grad_outputs, grad_weights = self.combine_backward(grad_y, self._by_id(outputs), handle)
+        grad_outputs, grad_weights = self.combine_backward(
+            grad_y, self._by_id(outputs), handle, reaches_dispatch
+        )
         return list(grad_outputs.values()), grad_weights
 
     def _by_id(self, arrays: Sequence[Any]) -> Batches:
@@ -210,7 +239,3 @@ class Dispatcher:
         if handle._route.dispatcher is not self:
             raise ValueError("handle comes from another manager's dispatch")
         return handle._route
-
-
-def _can_record(memory: Memory) -> bool:
-    return memory.is_torch and bool(sys.modules["torch"].is_grad_enabled())

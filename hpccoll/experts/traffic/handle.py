@@ -14,6 +14,7 @@ class Route(NamedTuple):
     """Where one dispatch took every row. It holds no row itself."""
 
     dispatcher: object
+    number: int  # among that dispatcher's routes
     memory: Memory
     token_count: int
     width: int

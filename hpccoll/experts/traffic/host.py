@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays.adapt import check_values_are_memory, describe
+from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.experts.traffic.memory import (
@@ -31,7 +31,6 @@ class NumpyMemory(Memory):
         return isinstance(array, np.ndarray)
 
     def adopt(self, array: Any) -> Rows:
-        check_values_are_memory(array, "an array of rows")
         dtype = numpy_dtype(array.dtype)
         plain = np.ascontiguousarray(array, dtype)
         if not plain.flags.aligned:
