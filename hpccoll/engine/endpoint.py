@@ -46,6 +46,7 @@ class Endpoint:
         """Set up on `comm`, which it then owns. Collective."""
         self.comm = comm
         self.is_closed = False
+        self.is_relayed_on = False  # so unfinished work may need it even while its queues are empty
         self._pid = os.getpid()
         self._in_flight: list[Any] = []  # whatever peers or MPI may still read or write
         self._broken_by: BaseException | None = None

@@ -35,6 +35,7 @@ LONG_POLL_SECONDS = 0.02
 
 class Tracked(Protocol):
     is_closed: bool
+    is_relayed_on: bool
 
     def abandon(self, exception: str | None = None, speaks_for_exit: bool = False) -> None: ...
 
@@ -224,14 +225,14 @@ class _Exit:
         has_raised = self._has_raised() and self._is_exiting
         exception = type(self._failure).__name__ if has_raised else None
 
-        def abandon_all() -> None:
-            for endpoint in still_open:
+        def abandon(endpoints: list[Tracked]) -> None:
+            for endpoint in endpoints:
                 endpoint.abandon(exception, speaks_for_exit=endpoint is still_open[0])
 
-        abandon_all()
         if self._is_in_charge or not has_raised:
+            abandon([endpoint for endpoint in still_open if not endpoint.is_relayed_on])
             scheduler.finish_all(self._take_turn)
-            abandon_all()  # those that had work unfinished
+        abandon(still_open)
 
     def _meet(self, barrier: ExitBarrier) -> bool:
         """Return False if this rank has failed, and the others have not come within the timeout."""

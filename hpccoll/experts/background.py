@@ -27,6 +27,7 @@ def background_of(group: ProcessGroup) -> Background:
     if group not in _by_group:
         twin = group.split(0)
         assert twin is not None
+        twin._membership.endpoint.is_relayed_on = True
         _by_group[group] = Background(twin, Relay(group.config.progress_thread))
     return _by_group[group]
 

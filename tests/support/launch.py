@@ -53,6 +53,12 @@ class Job(NamedTuple):
     stderr: str
     slow_compilations: int = 0  # the lines that said so, which are left out of `stderr`
 
+    def __eq__(self, other):
+        """Whether the cache was warm is no part of what a job has done."""
+        return self[:3] == other[:3]
+
+    __hash__ = None
+
     def __repr__(self):
         return f"exit status {self.status}\n--- stdout\n{self.stdout}\n--- stderr\n{self.stderr}"
 
