@@ -46,7 +46,7 @@ lint: $(READY) $(INSTALLED)lint
 
 venv: $(READY)
 
-$(VENV)/ready: setup.cfg
+$(VENV)/ready: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable ".$(MPI:%=[%])"
 ifeq ($(MPI),)

@@ -13,10 +13,10 @@ from host import SIZES
 from mpi4py import MPI
 
 import hpccoll
+from hpccoll.bootstrap.launchers import library_name
 from hpccoll.cli.bench.trial import BATCH_CALLS
 from hpccoll.config.units import parse_size
-from hpccoll.group.launchers import library_name
-from hpccoll.interop.admission import FIRST_USE
+from hpccoll.interop.mpi4py.setup import FIRST_USE
 
 SIZE = MPI.COMM_WORLD.size
 Case = Callable[[MPI.Intracomm, Any, Any], Contender]

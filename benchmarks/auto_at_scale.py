@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hpccoll.cli.explain.ranking import Ranking
-from hpccoll.schedules.pricing import Machine
+from hpccoll.schedules.cost.pricing import Machine
 from hpccoll.schedules.registry import COLLECTIVES
 
 NODES = (2, 3, 6, 16, 24, 100, 256, 1000, 4096)

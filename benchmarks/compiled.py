@@ -9,7 +9,7 @@ from duel import duel, print_row
 from mpi4py import MPI
 
 import hpccoll
-from hpccoll.group.launchers import library_name
+from hpccoll.bootstrap.launchers import library_name
 
 CALLS = 1000
 

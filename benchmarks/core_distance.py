@@ -8,9 +8,9 @@ import time
 import numba
 
 from hpccoll import ProcessGroup
-from hpccoll.engine.compiled.machine import load_acquire, store_release
-from hpccoll.engine.layout import LINE_BYTES
-from hpccoll.engine.node import share
+from hpccoll.native.intrinsics import load_acquire, store_release
+from hpccoll.native.layout import LINE_BYTES
+from hpccoll.transport.shm.node import share
 
 CROSSINGS = 200
 NEAR_BELOW_SECONDS = 150e-9
@@ -27,7 +27,7 @@ def rally(flag: int, rank: int, first: int) -> None:
 class CoreDistance:
     def __init__(self, pair: ProcessGroup) -> None:
         self._comm = pair.comm
-        memory = share(pair.comm, pair._membership.topology.local, LINE_BYTES)
+        memory = share(pair.comm, pair._state.topology.local, LINE_BYTES)
         if memory is None or pair.local_size != 2:
             raise RuntimeError("this needs two ranks that share memory")
         self._mapping = memory.mapping

@@ -12,8 +12,8 @@ from duel import duel, print_row
 from mpi4py import MPI
 
 import hpccoll
+from hpccoll.bootstrap.launchers import library_name
 from hpccoll.experts import DistributedExpertManager, ExpertParallelismConfig, RoutingDecision
-from hpccoll.group.launchers import library_name
 
 EXPERTS, CHOICES, HIDDEN = 8, 2, 1024
 TOKEN_COUNTS = (128, 4096)

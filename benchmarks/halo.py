@@ -8,7 +8,7 @@ from duel import duel, print_row
 from mpi4py import MPI
 
 import hpccoll
-from hpccoll.group.launchers import library_name
+from hpccoll.bootstrap.launchers import library_name
 
 OWNED = 128
 AXES = ("z", "y", "x")

@@ -7,9 +7,9 @@ import time
 
 from hpccoll.cli.explain.ranking import equal_nodes, float32_task, protocol_on
 from hpccoll.config import CollectiveConfig
-from hpccoll.engine.assembler import HostProgram
-from hpccoll.group.selection import Selector
-from hpccoll.schedules.hierarchy import Nodes
+from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.selection import Selector
+from hpccoll.schedules.hierarchical.levels import Nodes
 from hpccoll.schedules.registry import COLLECTIVES
 from hpccoll.schedules.steps import Position
 

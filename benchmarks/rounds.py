@@ -9,9 +9,9 @@ from typing import NamedTuple
 from speedups import FEWEST_SAMPLES, Samples, Series, append_samples, new_samples, tables_by_size
 
 from hpccoll import ProcessGroup
+from hpccoll.bootstrap.launchers import library_name
 from hpccoll.cli.bench.trial import Contender, Trial, Workload, slowest
 from hpccoll.config.units import parse_size
-from hpccoll.group.launchers import library_name
 
 SAMPLES_PER_VISIT = 4
 

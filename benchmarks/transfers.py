@@ -8,8 +8,8 @@ from duel import calls_per_sample, duel, print_row
 from host import SIZES
 
 import hpccoll
+from hpccoll.bootstrap.launchers import library_name
 from hpccoll.config.units import parse_size
-from hpccoll.group.launchers import library_name
 from hpccoll.pipeline import recv_from_prev_pipeline_rank_, send_to_next_pipeline_rank
 
 

@@ -72,7 +72,7 @@ def measure(placement: str, repeats: int) -> None:
     """What each rank runs. MPI is imported late, since the launching process must not start it."""
     from mpi4py import MPI
 
-    from hpccoll.group.launchers import library_name
+    from hpccoll.bootstrap.launchers import library_name
 
     world = hpccoll.init()
     sampler = Sampler(world, repeats)

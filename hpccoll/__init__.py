@@ -20,18 +20,18 @@ if TYPE_CHECKING:
         CollectiveConfig,
         ReduceStrategy,
     )
-    from hpccoll.engine.work import Work
     from hpccoll.group.mesh import Mesh, init_model_parallel
     from hpccoll.group.plan import Plan
     from hpccoll.group.process_group import ProcessGroup
     from hpccoll.group.world import init
     from hpccoll.interop import accelerate
+    from hpccoll.runtime.work import Work
 else:
     # Under `hpccoll run`, a program must be able to set OMP_NUM_THREADS before NumPy is imported.
     _NAMES_IN = {
         "arrays.user_ops": ["reduction"],
         "config": ["AllReduceStrategy", "BroadcastStrategy", "CollectiveConfig", "ReduceStrategy"],
-        "engine.work": ["Work"],
+        "runtime.work": ["Work"],
         "group.mesh": ["Mesh", "init_model_parallel"],
         "group.plan": ["Plan"],
         "group.process_group": ["ProcessGroup"],

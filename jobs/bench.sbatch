@@ -6,5 +6,5 @@
 #SBATCH --time=10
 
 # job_step picks the launcher for the MPI that mpi4py loads. A rank that dies ends the job.
-exec python3 -m hpccoll.group.job_step \
+exec python3 -m hpccoll.bootstrap.job_step \
     python3 -m hpccoll bench --maxbytes 16M --stepfactor 8 --compare "$@"

@@ -9,5 +9,5 @@
 #SBATCH --gpus-per-node=1
 
 # job_step picks the launcher for the MPI that mpi4py loads. A rank that dies ends the job.
-exec python3 -m hpccoll.group.job_step \
+exec python3 -m hpccoll.bootstrap.job_step \
     python3 -m hpccoll bench --device cuda --maxbytes 128M --stepfactor 8 "$@"

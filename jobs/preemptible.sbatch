@@ -15,4 +15,4 @@ export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
 export PYTHONUNBUFFERED=1
 
 # Keep the exec: the signal would end a shell that waits for the launcher, and with it the job.
-exec python3 -m hpccoll.group.job_step python3 "${@:?name a program after the script}"
+exec python3 -m hpccoll.bootstrap.job_step python3 "${@:?name a program after the script}"

@@ -14,4 +14,4 @@ export PYTHONUNBUFFERED=1  # or a rank that is killed takes its last lines with 
 # export HPCCOLL_TIMEOUT=600  # seconds that a call may wait without progress
 
 # job_step picks the launcher for the MPI that mpi4py loads. A rank that dies ends the job.
-exec python3 -m hpccoll.group.job_step python3 "${@:?name a program after the script}"
+exec python3 -m hpccoll.bootstrap.job_step python3 "${@:?name a program after the script}"

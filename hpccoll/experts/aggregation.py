@@ -7,11 +7,11 @@ from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, check_writable, without_repeats
 from hpccoll.arrays.libraries import divide_in_place
-from hpccoll.engine.work import Work
 from hpccoll.experts.arguments import check_shape
 from hpccoll.experts.expert import Expert
 from hpccoll.experts.sharding import ExpertShardInfo
 from hpccoll.group.process_group import ProcessGroup
+from hpccoll.runtime.work import Work
 
 
 def sort_gradients(

@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from hpccoll.engine import signals
 from hpccoll.errors import ConfigError
 from hpccoll.experts.config import check_config, check_params
 from hpccoll.group.process_group import ProcessGroup
+from hpccoll.native import signals
 
 
 @signals.deferred

@@ -3,9 +3,9 @@
 import weakref
 from typing import Any, NamedTuple
 
-from hpccoll.engine.relay import Legs, Relay
-from hpccoll.engine.work import Work
 from hpccoll.group.process_group import ProcessGroup
+from hpccoll.runtime.relay import Legs, Relay
+from hpccoll.runtime.work import Work
 
 
 class Background(NamedTuple):
@@ -27,7 +27,7 @@ def background_of(group: ProcessGroup) -> Background:
     if group not in _by_group:
         twin = group.split(0)
         assert twin is not None
-        twin._membership.endpoint.is_relayed_on = True
+        twin._state.endpoint.is_relayed_on = True
         _by_group[group] = Background(twin, Relay(group.config.progress_thread))
     return _by_group[group]
 

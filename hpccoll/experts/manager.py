@@ -15,10 +15,10 @@ from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 
 if TYPE_CHECKING:
-    from hpccoll.engine.relay import Legs
-    from hpccoll.engine.work import Work
     from hpccoll.experts.config import ExpertParallelismConfig, ExpertParameters
     from hpccoll.experts.sharding import ExpertShardInfo
+    from hpccoll.runtime.relay import Legs
+    from hpccoll.runtime.work import Work
 
 
 class ExpertGradients(NamedTuple):

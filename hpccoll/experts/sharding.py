@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hpccoll.experts.config import ExpertParallelismConfig, check_config, check_whole
-from hpccoll.group.counts import split_evenly
+from hpccoll.group.calls.rows import split_evenly
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,70 @@
-"""`exact_sum` and `exact_dot`: each rank fills a tally of integers, and those are all-reduced."""
+"""`exact_sum` and `exact_dot`: each rank fills a tally of integers, and those are all-reduced.
 
+A tally that is filled on a GPU is reduced on the host, like any other.
+"""
+
+import ctypes
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, host_buffer
-from hpccoll.engine import signals
-from hpccoll.engine.endpoint import Endpoint
-from hpccoll.engine.operation import Job
-from hpccoll.group import exact_on_gpu
-from hpccoll.group.call import Launcher
-from hpccoll.group.dispatch import Dispatcher
-from hpccoll.group.elementwise import Elementwise
-from hpccoll.group.memo import Memo
-from hpccoll.group.request import Request
-from hpccoll_kernels.exact import tally, walk
+from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.group.calls.call import PersistentRequest
+from hpccoll.group.calls.dispatch import Dispatcher
+from hpccoll.group.calls.elementwise import Elementwise
+from hpccoll.native import signals
+from hpccoll.planning.planner import Memo
+from hpccoll.planning.request import Request
+from hpccoll.runtime.cuda.gpu import Gpu, OnGpu
+from hpccoll.runtime.operation import Job, Steps
+from hpccoll_kernels.exact import cuda, tally, walk
 from hpccoll_kernels.exact.cpu import Accumulator, Terms
 from hpccoll_kernels.exact.formats import Format, format_of
 
 OPERANDS_OF_CALL = {"exact_sum": ("x",), "exact_dot": ("x", "y")}
+
+
+def _fill_on_gpu(
+    comm: MPI.Intracomm, words: tally.Tally, formats: tuple[Format, ...], operands: list[Buffer]
+) -> Job:
+    """Make it when the user makes the call: it notes what is queued on their GPU streams."""
+    for name, operand in zip("xy", operands, strict=False):
+        if any(offset % operand.dtype.itemsize for offset in (operand.address, *operand.strides)):
+            raise ValueError(f"{name} is not aligned for {operand.dtype}, so a GPU cannot read it")
+    x, y = operands[0], operands[-1]
+    route = walk.plan(x.shape, x.strides, y.strides)
+    gpu = Gpu(comm, operands)
+    queued_work = gpu.after_queued_work(operands)
+
+    def steps() -> Steps:
+        lanes = gpu.pool.borrow_lanes()
+        stream, nbytes = lanes[0].stream, words.nbytes
+        on_device, pinned = gpu.borrow(nbytes), gpu.borrow(nbytes, pinned=True)
+        for corner in route.corners(x.address, y.address):
+            ctypes.memmove(pinned.address, words.ctypes.data, nbytes)
+            gpu.cuda.copy(on_device.address, pinned.address, nbytes, stream)
+            cuda.add_box(formats, route.box, on_device.address, *corner, stream=stream)
+            gpu.cuda.copy(pinned.address, on_device.address, nbytes, stream)
+            yield from gpu.drain(stream)
+            ctypes.memmove(words.ctypes.data, pinned.address, nbytes)
+            tally.carry(words)
+        gpu.pool.return_memory(on_device, pinned=False)
+        gpu.pool.return_memory(pinned, pinned=True)
+        gpu.pool.return_lanes(lanes)
+
+    def job() -> Job:
+        yield from queued_work
+        words.fill(0)
+        operation = OnGpu(gpu, steps())
+        operation.label = "an exact sum's kernel"
+        yield operation
+
+    return job()
 
 
 class ExactTotal:
@@ -40,7 +83,7 @@ class ExactTotal:
         words = host_buffer(self._accumulator.tally)
         request = Request(call, "all_reduce", words.dtype, "sum")
         self._all_reduce = elementwise.call(request, words, words)
-        self._launcher: Launcher | None = None
+        self._persistent: PersistentRequest | None = None
         self._known: Memo[Hashable, Terms] = Memo()
 
     def run(self, x: Any, y: Any) -> float:
@@ -63,7 +106,7 @@ class ExactTotal:
             address = x_view.ctypes.data
             accumulator.clear()
             accumulator.add(terms, address, address if y is x else y_view.ctypes.data)
-            if not (self._launcher and self._launch(self._launcher, words, words)):
+            if not (self._persistent and self._launch(self._persistent, words, words)):
                 endpoint.check_usable()
                 endpoint.run(self._all_reduce.job())
         else:
@@ -75,7 +118,7 @@ class ExactTotal:
         with self._endpoint.refusing_on_error():
             job = self._job(self._check(x, y))
         self._endpoint.run(job)
-        self._launcher = self._launcher or self._all_reduce.launcher()
+        self._persistent = self._persistent or self._all_reduce.persistent()
 
     def _check(self, *arrays: Any) -> list[Buffer]:
         named = zip(arrays, self._names, strict=False)
@@ -90,9 +133,7 @@ class ExactTotal:
     def _job(self, operands: list[Buffer]) -> Job:
         formats = tuple(map(_format, operands, self._names))
         if operands[0].on_device:
-            fill = exact_on_gpu.fill(
-                self._endpoint.comm, self._accumulator.tally, formats, operands
-            )
+            fill = _fill_on_gpu(self._endpoint.comm, self._accumulator.tally, formats, operands)
         else:
             fill = self._fill_on_host(formats, operands[0], operands[-1])
 

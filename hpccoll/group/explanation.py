@@ -9,17 +9,17 @@ import numpy as np
 
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
-from hpccoll.engine.cuda import program
-from hpccoll.engine.protocol import Protocol, choose_protocol
-from hpccoll.group.counts import check_counts
-from hpccoll.group.fusion import check_bucket, fill_buckets
-from hpccoll.group.membership import Membership
-from hpccoll.group.order import fix_order
-from hpccoll.group.planner import meeting
-from hpccoll.group.recipes import NAMES
-from hpccoll.group.request import Request, check_algorithm, check_request
-from hpccoll.schedules.pricing import Link, Machine, price
-from hpccoll.schedules.survey import survey
+from hpccoll.group.calls.fusion import check_bucket, fill_buckets
+from hpccoll.group.calls.recipes import NAMES
+from hpccoll.group.calls.rows import check_counts
+from hpccoll.group.state import GroupState
+from hpccoll.planning import device_program
+from hpccoll.planning.order import fix_order
+from hpccoll.planning.planner import meeting
+from hpccoll.planning.protocol import Protocol, choose_protocol
+from hpccoll.planning.request import Request, check_algorithm, check_request
+from hpccoll.schedules.cost.pricing import Link, Machine, price
+from hpccoll.schedules.cost.survey import survey
 
 # Round figures, like the default machine's, and not measurements of this one.
 OVER_MPI = Machine(local=Link(latency=1e-6, bandwidth=6e9))
@@ -40,7 +40,7 @@ class Explanation:
 
 
 def _request(
-    group: Membership, name: str, x: Any, kwargs: dict[str, Any]
+    group: GroupState, name: str, x: Any, kwargs: dict[str, Any]
 ) -> tuple[Request, int, int]:
     """Return what the call asks for, its bytes, and the bytes that the choice goes by."""
     if name not in NAMES:
@@ -84,7 +84,7 @@ def _later_segments(protocol: Protocol, itemsize: int) -> str:
     return f"; later ones up to {protocol.later_elements_in_windows * itemsize} bytes{condition}"
 
 
-def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanation:
+def explain(group: GroupState, name: str, x: Any, /, **kwargs: Any) -> Explanation:
     request, nbytes, deciding_bytes = _request(group, name, x, kwargs)
     choice = group.planner.choose(request, deciding_bytes)
     task = group.planner.task(request, deciding_bytes)
@@ -94,7 +94,10 @@ def explain(group: Membership, name: str, x: Any, /, **kwargs: Any) -> Explanati
     links = group.endpoint.links
     later = ""
     if on_device:
-        elements, lanes = program.segment_elements(task, links.cuda_aware), program.DEVICE_LANES
+        elements, lanes = (
+            device_program.segment_elements(task, links.cuda_aware),
+            device_program.DEVICE_LANES,
+        )
     else:
         protocol = choose_protocol(task, links, choice.adjustments)
         elements, lanes = protocol.segment_elements, protocol.lanes

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 
 def refusing_on_error(group: ProcessGroup) -> AbstractContextManager[None]:
     """Surround a call's checks, and no collective. A refused call takes a number on `group`."""
-    return group._membership.endpoint.refusing_on_error()
+    return group._state.endpoint.refusing_on_error()
 
 
 def sign(group: ProcessGroup, *purpose: int) -> None:
     """Make the group's next collective a mismatch unless all ranks give the same `purpose`."""
-    group._membership.endpoint.sign(purpose)
+    group._state.endpoint.sign(purpose)

@@ -10,16 +10,16 @@ import numpy as np
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import note_write, placement_of
 from hpccoll.arrays.libraries import is_tensor
-from hpccoll.engine import signals
-from hpccoll.engine.entry_layout import header_of
+from hpccoll.native import signals
+from hpccoll.native.entry_layout import header_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from hpccoll.engine.work import Work
-    from hpccoll.group.call import Call, Launcher
-    from hpccoll.group.dispatch import Dispatcher
+    from hpccoll.group.calls.call import Call, PersistentRequest
+    from hpccoll.group.calls.dispatch import Dispatcher
     from hpccoll.group.process_group import ProcessGroup
+    from hpccoll.runtime.work import Work
 
 
 class Plan:
@@ -32,7 +32,7 @@ class Plan:
         self._group = group  # which would otherwise close when the program drops it
         self._dispatcher = dispatcher
         self._call = call
-        self._launcher: Launcher | None = None
+        self._persistent: PersistentRequest | None = None
         self._box: NDArray[Any] | None = None  # for a scalar result, in compiled code
         self._arrays = [buffer and buffer.owner for buffer in call.buffers]
         given = {id(b.array): b.array for b in call.buffers if b and b.array is not None}
@@ -43,11 +43,11 @@ class Plan:
 
     def run(self) -> Any:
         """Make the call, and return its result."""
-        launcher = self._launcher if self._is_on_ndarrays or self._claim_arrays() else None
-        if launcher and self._dispatcher.launch(launcher, *self._arrays):
+        persistent = self._persistent if self._is_on_ndarrays or self._claim_arrays() else None
+        if persistent and self._dispatcher.launch(persistent, *self._arrays):
             return self._call.result()
         result = self._dispatcher.submit(self._fresh_call, async_op=False)
-        self._launcher = self._launcher or self._call.launcher()
+        self._persistent = self._persistent or self._call.persistent()
         return result
 
     def start(self) -> Work:
@@ -59,10 +59,10 @@ class Plan:
     @signals.deferred
     def _numba_type_(self) -> object:
         """Numba asks for it when the plan is passed to compiled code."""
-        from hpccoll.group.jit import doorways, methods
+        from hpccoll.interop.numba import entry_points, methods
 
-        self._jit_door = doorways.PlanDoor(self._group._membership, self)
-        self._jit_doorway = self._jit_door.address
+        self._jit_binding = entry_points.PlanBinding(self._group._state, self)
+        self._jit_entry_point = self._jit_binding.address
         result = self._call.result()
         if isinstance(result, scalars.SCALAR_TYPES):
             result = self._box = scalars.box(result)

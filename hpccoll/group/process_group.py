@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import weakref
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
 
-from hpccoll.engine import signals
-from hpccoll.group.elementwise_calls import ElementwiseCalls
-from hpccoll.group.message_calls import MessageCalls
+from numpy import ndarray
+
 from hpccoll.group.plan import Plan
-from hpccoll.group.row_calls import RowCalls
+from hpccoll.native import signals
+from hpccoll.planning.order import fix_order
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterable, Sequence
 
     from mpi4py import MPI
     from numpy.typing import DTypeLike, NDArray
 
+    from hpccoll.bootstrap.setup import Origin
     from hpccoll.config import CollectiveConfig
     from hpccoll.group.explanation import Explanation
-    from hpccoll.group.founding import Origin
+    from hpccoll.group.state import GroupState
+
+    Counts: TypeAlias = Sequence[SupportsIndex] | NDArray[Any]
+
+# The lean entry matches these by identity. A status of 0 from it means that the call is done.
+ALL_REDUCE, REDUCE, BROADCAST = "all_reduce", "reduce", "broadcast"
+SCAN, EXCLUSIVE_SCAN = "scan", "exclusive_scan"
+ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL = "all_gather", "reduce_scatter", "all_to_all"
 
 
-class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
+class ProcessGroup:
     """The ranks of an mpi4py intracommunicator, with collectives of their own.
 
     Making one is collective. It works on a duplicate of `comm`, so its messages never meet the
@@ -41,7 +49,7 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
 
     @signals.deferred
     def __init__(self, comm: MPI.Intracomm, config: CollectiveConfig | None = None) -> None:
-        from hpccoll.group.founding import Origin
+        from hpccoll.bootstrap.setup import Origin
 
         self._set_up(comm, config, Origin())
 
@@ -53,20 +61,354 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
 
     @signals.deferred
     def _set_up(self, comm: MPI.Intracomm, config: CollectiveConfig | None, origin: Origin) -> None:
-        from hpccoll.group.membership import Membership
+        from hpccoll.group.state import GroupState
 
-        membership = Membership(comm, config, origin)
-        self._bind(membership)
-        weakref.finalize(self, signals.finalize, membership.endpoint.abandon).atexit = False
+        group_state = GroupState(comm, config, origin)
+        self._bind(group_state)
+        weakref.finalize(self, signals.finalize, group_state.endpoint.abandon).atexit = False
 
-        topology = membership.topology
+        topology = group_state.topology
         self.comm = comm
-        self.config = membership.config
+        self.config = group_state.config
         self.size: int = comm.size
         self.local_rank = topology.local.ranks.index(self.rank)
         self.local_size = len(topology.local.ranks)
         self.node = topology.node_of[self.rank]
         self.num_nodes = topology.num_nodes
+
+    def _bind(self, group_state: GroupState) -> None:
+        """Keep what the hot paths use one look-up away."""
+        self.rank: int = group_state.endpoint.comm.rank
+        self._state = group_state
+        self._enter = group_state.endpoint.program_cache.enter
+        self._complete = group_state.dispatcher.complete
+        self._start = group_state.dispatcher.start
+        self._interrupt = group_state.endpoint.interrupt
+        self._submit = group_state.dispatcher.submit
+        self._recipes = group_state.recipes
+        self._repeats = group_state.repeats
+        self._table = group_state.repeats.table
+        self._messaging = group_state.messaging
+
+    def all_reduce(
+        self,
+        x: Any,
+        op: str | MPI.Op = "sum",
+        *,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combine every rank's `x` with `op`, and give all ranks the same bits.
+
+        The result goes to `x`, or to `out` with `x` untouched, and is returned. A scalar gives a
+        scalar. With `reproducible`, rounding depends only on the group's size.
+        """
+        choice = fix_order(algorithm) if reproducible else algorithm
+        if async_op:
+            return self._start(ALL_REDUCE, x, out, op, None, choice)
+        try:
+            if status := self._enter(ALL_REDUCE, x, out, op, None, choice):
+                return self._complete(status, ALL_REDUCE, x, out, op, None, choice)
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+        return x if out is None else out
+
+    def reduce(
+        self,
+        x: Any,
+        op: str | MPI.Op = "sum",
+        *,
+        root: int = 0,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like `all_reduce` on `root`. Elsewhere it writes nothing and returns None."""
+        choice = fix_order(algorithm) if reproducible else algorithm
+        if async_op:
+            return self._start(REDUCE, x, out, op, root, choice)
+        result = x if out is None else out
+        try:
+            if status := self._enter(REDUCE, x, out, op, root, choice):
+                result = self._complete(status, REDUCE, x, out, op, root, choice)
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+        return result if root == self.rank else None
+
+    def broadcast(
+        self, x: Any, *, root: int = 0, algorithm: str | None = None, async_op: bool = False
+    ) -> Any:
+        """Copy `root`'s `x` into every other rank's, and return it."""
+        if async_op:
+            return self._start(BROADCAST, x, None, None, root, algorithm)
+        try:
+            if status := self._enter(BROADCAST, x, None, None, root, algorithm):
+                return self._complete(status, BROADCAST, x, None, None, root, algorithm)
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+        return x
+
+    def scan(
+        self,
+        x: Any,
+        op: str | MPI.Op = "sum",
+        *,
+        exclusive: bool = False,
+        out: Any = None,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Combine the `x` of ranks up to this one, or with `exclusive` of those before it.
+
+        The result goes to `x` or `out`. An exclusive scan gives rank 0 the op's identity.
+        """
+        collective = EXCLUSIVE_SCAN if exclusive else SCAN
+        if async_op:
+            return self._start(collective, x, out, op, None, algorithm)
+        try:
+            status = self._enter(collective, x, out, op, None, algorithm)
+            return self._complete(status, collective, x, out, op, None, algorithm)
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+
+    def all_reduce_many(
+        self,
+        arrays: Iterable[Any],
+        op: str | MPI.Op = "sum",
+        *,
+        reproducible: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """All-reduce each array in place, in few messages. Shapes and dtypes may differ."""
+        choice = fix_order(algorithm) if reproducible else algorithm
+        is_simple = isinstance(arrays, list | tuple) and algorithm is None and not async_op
+        if is_simple and type(op) is str and self._state.lean_fusion.run([*arrays], op, choice):
+            return arrays
+        return self._submit(
+            self._recipes.all_reduce_many, arrays, op, algorithm=choice, async_op=async_op
+        )
+
+    def exact_sum(self, x: Any) -> float:
+        """Return the sum of all elements of every rank's real `x`, rounded once.
+
+        It depends neither on the number of ranks, nor on how the elements are divided among them.
+        """
+        return self._state.exact_sum.run(x, x)
+
+    def exact_dot(self, x: Any, y: Any) -> float:
+        """Like `exact_sum` of `x * y`, with no product rounded. The two have the same shape."""
+        return self._state.exact_dot.run(x, y)
+
+    def all_gather(
+        self,
+        x: Any,
+        *,
+        counts: Counts | str | None = None,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Return every rank's rows, joined in rank order.
+
+        Ranks with different numbers of rows give all of them as `counts`, or `counts="auto"`.
+        """
+        is_simple = counts is None and algorithm is None and not (return_counts or async_op)
+        if type(x) is ndarray and is_simple:
+            try:
+                if status := self._table.repeat(ALL_GATHER, x, out, None):
+                    return self._repeats.complete(status, ALL_GATHER, x, out, None)
+            except BaseException as error:
+                self._interrupt(error)
+                raise
+            return out
+        return self._submit(
+            self._recipes.all_gather,
+            x,
+            counts=counts,
+            out=out,
+            return_counts=return_counts,
+            algorithm=algorithm,
+            async_op=async_op,
+        )
+
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        counts: Counts | str | None = None,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like `all_gather` on `root`. Elsewhere it returns None."""
+        is_simple = counts is None and algorithm is None and not (return_counts or async_op)
+        if type(x) is ndarray and type(root) is int and is_simple:
+            return self._repeats.call("gather", x, out, root)
+        return self._submit(
+            self._recipes.gather,
+            x,
+            root=root,
+            counts=counts,
+            out=out,
+            return_counts=return_counts,
+            algorithm=algorithm,
+            async_op=async_op,
+        )
+
+    def scatter(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        counts: Counts | None = None,
+        out: Any = None,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Return this rank's rows of `root`'s `x`. The other ranks pass None."""
+        return self._submit(
+            self._recipes.scatter,
+            x,
+            root=root,
+            counts=counts,
+            out=out,
+            algorithm=algorithm,
+            async_op=async_op,
+        )
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: str | MPI.Op = "sum",
+        *,
+        counts: Counts | None = None,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Return this rank's rows of what `all_reduce` would give."""
+        is_simple = counts is None and algorithm is None and not (reproducible or async_op)
+        if type(x) is ndarray and type(op) is str and is_simple:
+            try:
+                if status := self._table.repeat(REDUCE_SCATTER, x, out, op):
+                    return self._repeats.complete(status, REDUCE_SCATTER, x, out, op)
+            except BaseException as error:
+                self._interrupt(error)
+                raise
+            return out
+        return self._submit(
+            self._recipes.reduce_scatter,
+            x,
+            op,
+            counts=counts,
+            out=out,
+            reproducible=reproducible,
+            algorithm=algorithm,
+            async_op=async_op,
+        )
+
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        send_counts: Counts | None = None,
+        recv_counts: Counts | None = None,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: str | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Send each rank its rows of `x`, and return the rows sent here, in rank order.
+
+        Given axes, it cuts `x` along `split_axis`, and joins the pieces along `concat_axis`.
+        """
+        is_on_rows = split_axis == 0 == concat_axis
+        is_simple = type(x) is ndarray and is_on_rows and algorithm is None and not async_op
+        if is_simple and x.ndim and not x.dtype.hasobject:
+            if send_counts is None and recv_counts is None and not return_counts:
+                try:
+                    if status := self._table.repeat(ALL_TO_ALL, x, out, None):
+                        return self._repeats.complete(status, ALL_TO_ALL, x, out, None)
+                except BaseException as error:
+                    self._interrupt(error)
+                    raise
+                return out
+            result, counts = self._state.lean_all_to_all.run(x, send_counts, recv_counts, out)
+            return (result, counts) if return_counts else result
+        return self._submit(
+            self._recipes.all_to_all,
+            x,
+            send_counts=send_counts,
+            recv_counts=recv_counts,
+            split_axis=split_axis,
+            concat_axis=concat_axis,
+            out=out,
+            return_counts=return_counts,
+            algorithm=algorithm,
+            async_op=async_op,
+        )
+
+    def send(self, x: Any, dest: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
+        """Send `x` to `dest`, or do nothing if that is None. It may block until received."""
+        messaging = self._messaging
+        if async_op:
+            return messaging.start(x, dest, None, None, tag, "out")
+        try:
+            if status := messaging.exchange(x, dest, None, None, tag, 0):
+                return messaging.complete(status, x, dest, None, None, tag, "out")
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+        return None
+
+    def recv(self, x: Any, source: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
+        """Receive into `x` and return it. With None, return a new array like the sender's."""
+        messaging = self._messaging
+        if async_op:
+            return messaging.start(None, None, x, source, tag, "x")
+        try:
+            if status := messaging.exchange(None, None, x, source, tag, 0):
+                return messaging.complete(status, None, None, x, source, tag, "x")
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+        return x
+
+    def sendrecv(
+        self,
+        x: Any,
+        dest: int | None,
+        out: Any,
+        source: int | None,
+        *,
+        tag: int = 0,
+        async_op: bool = False,
+    ) -> Any:
+        """Send `x` and receive into `out` at once, so that neither waits for the other."""
+        messaging = self._messaging
+        if async_op:
+            return messaging.start(x, dest, out, source, tag, "out")
+        try:
+            if status := messaging.exchange(x, dest, out, source, tag, 0):
+                return messaging.complete(status, x, dest, out, source, tag, "out")
+        except BaseException as error:
+            self._interrupt(error)
+            raise
+        return out
 
     def barrier(self, *, algorithm: str | None = None, async_op: bool = False) -> Any:
         """Return once every rank has called it."""
@@ -76,20 +418,20 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
 
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         """Return `root`'s `obj`, which may be anything that pickles."""
-        return self._membership.broadcast_object(obj, root)
+        return self._state.broadcast_object(obj, root)
 
     def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
         """Return every rank's `obj` on `root`, and None elsewhere."""
-        return self._membership.gather_objects("gather", obj, root)
+        return self._state.gather_objects("gather", obj, root)
 
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Return every rank's `obj`."""
-        return self._membership.gather_objects("all_gather", obj, None) or []
+        return self._state.gather_objects("all_gather", obj, None) or []
 
     @signals.deferred
     def plan(self, name: str, /, *args: Any, **kwargs: Any) -> Plan:
         """Prepare the collective called `name` on fixed buffers, to be run often. Collective."""
-        return Plan(self, self._membership.dispatcher, self._membership.plan(name, *args, **kwargs))
+        return Plan(self, self._state.dispatcher, self._state.plan(name, *args, **kwargs))
 
     def empty(
         self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike
@@ -98,14 +440,14 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
 
         Collective, but shapes may differ by rank. The array outlives `close()`.
         """
-        return self._membership.empty(shape, dtype)
+        return self._state.empty(shape, dtype)
 
     @signals.deferred
     def explain(self, name: str, x: Any = None, **kwargs: Any) -> Explanation:
         """Return what the collective called `name` would run on `x`, without communicating."""
         from hpccoll.group.explanation import explain
 
-        return explain(self._membership, name, x, **kwargs)
+        return explain(self._state, name, x, **kwargs)
 
     @signals.deferred
     def split(self, color: int | None, key: int | None = None) -> Self | None:
@@ -113,12 +455,12 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
 
         Collective. A rank that gives None joins no group, and gets None.
         """
-        child = self._membership.split(color, key)
+        child = self._state.split(color, key)
         return None if child is None else self._create(*child)
 
     def close(self) -> None:
         """Release the group. Collective, and raises any mismatch that no call has reported."""
-        self._membership.close(self.comm)
+        self._state.close(self.comm)
 
     def __enter__(self) -> Self:
         return self
@@ -128,16 +470,16 @@ class ProcessGroup(ElementwiseCalls, RowCalls, MessageCalls):
         if kind is None:
             self.close()
         else:
-            self._membership.endpoint.abandon(exception=repr(error or kind))
+            self._state.endpoint.abandon(exception=repr(error or kind))
 
     @cached_property
     @signals.deferred
     def _numba_type_(self) -> object:
         """Numba asks for it when the group is passed to compiled code."""
-        from hpccoll.group.jit import doorways, methods
+        from hpccoll.interop.numba import entry_points, methods
 
-        self._jit_door = doorways.GroupDoor(self._membership)
-        self._jit_doorway, self._jit_result = self._jit_door.address, None
+        self._jit_binding = entry_points.GroupBinding(self._state)
+        self._jit_entry_point, self._jit_result = self._jit_binding.address, None
         return methods.GROUP
 
     def __repr__(self) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
-from hpccoll.engine import signals
-from hpccoll.group import launchers
+from hpccoll.bootstrap import launchers
 from hpccoll.group.process_group import ProcessGroup
+from hpccoll.native import signals
 
 if TYPE_CHECKING:
     from hpccoll.config import CollectiveConfig
@@ -30,7 +30,7 @@ def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> Proc
         raise ValueError(f"device must be one of {', '.join(DEVICES)}, not {device!r}")
     if device == "cuda":
         return _init_with_gpu(config)
-    if current is not None and not current._membership.endpoint.is_closed:
+    if current is not None and not current._state.endpoint.is_closed:
         if config is not None and config != current.config:
             warnings.warn("init() has already run, so this config is not used", stacklevel=2)
         return current
@@ -42,8 +42,8 @@ def _start(config: CollectiveConfig | None) -> ProcessGroup:
     global current
     launchers.check_before_start()  # the next import starts MPI
 
-    from hpccoll.group import launch
-    from hpccoll.group.founding import Origin
+    from hpccoll.bootstrap import launch
+    from hpccoll.bootstrap.setup import Origin
 
     current = ProcessGroup._create(launch.start(), config, Origin(is_world=True))
     launch.connect(current.config)
@@ -52,7 +52,7 @@ def _start(config: CollectiveConfig | None) -> ProcessGroup:
 
 def _init_with_gpu(config: CollectiveConfig | None) -> ProcessGroup:
     global uses_gpu
-    from hpccoll.engine.cuda import devices
+    from hpccoll.bootstrap import devices
 
     # Open MPI picks its GPU transport only if a context exists before it starts.
     local_rank = devices.launcher_local_rank()
@@ -61,7 +61,7 @@ def _init_with_gpu(config: CollectiveConfig | None) -> ProcessGroup:
     if local_rank is None:
         devices.select(world.local_rank)
 
-    from hpccoll.engine.cuda import gpu  # imports MPI
+    from hpccoll.runtime.cuda import gpu  # imports MPI
 
     gpu.lend_to_progress_thread()
     uses_gpu = True

@@ -18,7 +18,7 @@ def accelerate(comm: Comm) -> Comm:
     the communicators derived from it. This call is local, but all ranks must then make those
     calls through an accelerated communicator.
     """
-    from hpccoll.interop import admission, classes
+    from hpccoll.interop.mpi4py import communicator, setup
 
-    admission.read_config()  # a bad one is reported now, and not in some later collective
-    return classes.accelerated(comm)
+    setup.read_config()  # a bad one is reported now, and not in some later collective
+    return communicator.accelerated(comm)

@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.config import CollectiveConfig
-from hpccoll.engine import signals
 from hpccoll.errors import CollectiveTimeout, GroupBrokenError, MismatchError
 from hpccoll.group.mesh import all_ranks_agree
 from hpccoll.group.process_group import ProcessGroup
-from hpccoll.group.request import check_integer
+from hpccoll.native import signals
 from hpccoll.parallel.barrier_values import (
     Contribution,
     add_up,
     contribution_or_refusal,
     result_for,
 )
+from hpccoll.planning.request import check_integer
 
 WORLD_SIZES = range(1, 2**31)
 

@@ -13,7 +13,7 @@ from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe, from_list
 from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.kinds import template_of
-from hpccoll.engine import signals
+from hpccoll.native import signals
 from hpccoll_kernels.float_mode import in_default_mode
 
 

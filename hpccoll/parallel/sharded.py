@@ -6,10 +6,10 @@ from typing import Any
 
 from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import check_values_are_memory
-from hpccoll.engine import signals
 from hpccoll.errors import MismatchError
 from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
+from hpccoll.native import signals
 from hpccoll.parallel.arguments import keyed
 from hpccoll.parallel.exchanges import Partition
 from hpccoll.parallel.groups import data_group, group_or_default

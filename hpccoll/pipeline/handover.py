@@ -12,12 +12,12 @@ from hpccoll.arrays.adapt import describe, from_list
 from hpccoll.arrays.buffer import Template
 from hpccoll.arrays.dtypes import DType, named, native
 from hpccoll.arrays.kinds import template_of
-from hpccoll.engine import signals
-from hpccoll.engine.results import new_array
 from hpccoll.errors import MismatchError
 from hpccoll.group import world
 from hpccoll.group.process_group import ProcessGroup
-from hpccoll.group.request import check_integer
+from hpccoll.native import signals
+from hpccoll.planning.request import check_integer
+from hpccoll.runtime.staging import new_array
 
 Size: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 

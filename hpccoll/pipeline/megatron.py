@@ -6,9 +6,9 @@ from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, dense_strides
 from hpccoll.group import lockstep, mesh, world
 from hpccoll.group.process_group import ProcessGroup
-from hpccoll.group.request import check_integer
 from hpccoll.pipeline import handover
 from hpccoll.pipeline.handover import Size
+from hpccoll.planning.request import check_integer
 
 
 def pipeline_group(pp_group: ProcessGroup | None) -> ProcessGroup:

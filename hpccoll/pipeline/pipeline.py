@@ -5,8 +5,8 @@ from __future__ import annotations
 import numbers
 from typing import TYPE_CHECKING, Any, Self
 
-from hpccoll.engine import signals
 from hpccoll.errors import GroupBrokenError
+from hpccoll.native import signals
 from hpccoll.pipeline import planning
 from hpccoll.pipeline.agreement import Refusal, agree_on_rows, agree_on_settings
 from hpccoll.pipeline.executor import Batch, Execution

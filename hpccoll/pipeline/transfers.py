@@ -17,8 +17,8 @@ from hpccoll.pipeline.orders import Pass, Shape
 from hpccoll.pipeline.values import Parcel, is_array, members, private_copy, rebuild, transform
 
 if TYPE_CHECKING:
-    from hpccoll.engine.work import Work
     from hpccoll.group.process_group import ProcessGroup
+    from hpccoll.runtime.work import Work
 
 MANIFEST = np.dtype([("hpccoll pipeline manifest", np.uint8)])  # which no activation has
 

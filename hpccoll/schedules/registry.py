@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hpccoll.schedules import (
+from hpccoll.schedules.algorithms import (
     bisection,
     bruck,
     butterfly,
@@ -15,8 +15,7 @@ from hpccoll.schedules import (
     ring,
     tree,
 )
-from hpccoll.schedules.complexity import Complexity
-from hpccoll.schedules.steps import WHOLE, Cut, Position, Rounds, Schedule, chunk, copy
+from hpccoll.schedules.steps import WHOLE, Complexity, Cut, Position, Rounds, Schedule, chunk, copy
 
 COLLECTIVES = (
     "all_reduce",

@@ -4,7 +4,7 @@ import pytest
 
 import hpccoll
 from device_support.backends import IS_SIMULATED, RealGpu, SimulatedGpu
-from hpccoll.engine.cuda import program
+from hpccoll.planning import device_program
 
 # So small that short arrays take several segments on every lane.
 SHORT_SEGMENT_BYTES = 512
@@ -19,7 +19,7 @@ def gpu():
 
 @pytest.fixture(params=["direct", "staged"])
 def route(request, gpu):
-    from hpccoll.engine.cuda.awareness import mpi_is_cuda_aware
+    from hpccoll.transport.mpi.cuda_awareness import mpi_is_cuda_aware
 
     # The stand-in's memory is the host's, so any MPI can take it.
     if request.param == "direct" and not (IS_SIMULATED or mpi_is_cuda_aware()):
@@ -37,4 +37,4 @@ def group(route):
 @pytest.fixture
 def short_segments(monkeypatch):
     for name in ("DIRECT_SEGMENT_BYTES", "STAGED_SEGMENT_BYTES", "SMALLEST_SEGMENT_BYTES"):
-        monkeypatch.setattr(program, name, SHORT_SEGMENT_BYTES)
+        monkeypatch.setattr(device_program, name, SHORT_SEGMENT_BYTES)

@@ -7,7 +7,7 @@ import pytest
 import hpccoll
 from device_support.values import total, whole_numbers
 from hpccoll.arrays.dtypes import DTYPES_OF_OP
-from hpccoll.schedules.hierarchy import TWO_LEVEL_COLLECTIVES
+from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES
 from hpccoll.schedules.registry import ALGORITHMS, names
 
 pytestmark = pytest.mark.mpi

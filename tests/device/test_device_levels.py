@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 
 import hpccoll
 from device_support.values import total, whole_numbers
+from hpccoll.bootstrap import topology
 from hpccoll.config import auto
-from hpccoll.group import topology
 
 pytestmark = pytest.mark.mpi
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import hpccoll
 from device_support.values import total, whole_numbers
-from hpccoll.group import topology
+from hpccoll.bootstrap import topology
 from hpccoll.schedules.registry import names
 
 pytestmark = pytest.mark.mpi
@@ -130,7 +130,7 @@ def test_two_levels(gpu, route, short_segments, monkeypatch):
 
 
 def test_point_to_point(gpu, group, monkeypatch):
-    monkeypatch.setattr(group._membership.endpoint.post_office.post, "piece_bytes", 256)
+    monkeypatch.setattr(group._state.endpoint.point_to_point.post, "piece_bytes", 256)
     after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
     own, theirs = (whole_numbers(rank, (50, COLUMNS)) for rank in (group.rank, before))
     received = group.sendrecv(gpu.put(own).transpose(), after, None, before)

@@ -9,9 +9,10 @@ import pytest
 
 import hpccoll
 from device_support.backends import IS_SIMULATED
-from hpccoll.engine import links
-from hpccoll.engine.cuda import devices, executor, messages
-from hpccoll.engine.cuda import gpu as gpu_module
+from hpccoll.bootstrap import devices
+from hpccoll.runtime.cuda import executor
+from hpccoll.runtime.cuda import gpu as gpu_module
+from hpccoll.transport import links
 
 pytestmark = [pytest.mark.mpi, pytest.mark.skipif(not IS_SIMULATED, reason="needs the stand-in")]
 
@@ -58,7 +59,7 @@ def test_every_synchronisation_is_needed(gpu, group, short_segments, monkeypatch
 def posted(gpu, monkeypatch):
     """The addresses that MPI is given. Each also leaves a mark in the stand-in's log."""
     addresses = []
-    post = messages._post
+    post = executor._post
 
     def record(function, payloads, lane):
         payloads = list(payloads)
@@ -66,7 +67,7 @@ def posted(gpu, monkeypatch):
         gpu.runtime.log.append("post")
         return post(function, payloads, lane)
 
-    monkeypatch.setattr(messages, "_post", record)
+    monkeypatch.setattr(executor, "_post", record)
     return addresses
 
 

@@ -6,7 +6,7 @@ import os
 import numpy as np
 
 from device_support.stand_in import CALLERS_STREAM, StandInArray, StandInRuntime
-from hpccoll.engine.cuda import runtime
+from hpccoll.native import cuda_runtime
 from hpccoll_kernels.exact import cuda as exact_launch
 
 IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
@@ -19,7 +19,7 @@ class SimulatedGpu:
 
         simulator.install()
         self.runtime = StandInRuntime()
-        runtime.load = lambda: self.runtime
+        cuda_runtime.load = lambda: self.runtime
 
         def queueing_launcher(formats):
             def launch(threads, stream, arguments):

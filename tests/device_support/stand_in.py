@@ -15,7 +15,7 @@ from numpy.lib.array_utils import byte_bounds
 
 import hpccoll_kernels.cuda
 from hpccoll.arrays.buffer import view_of_addresses
-from hpccoll.engine.cuda.runtime import Memory
+from hpccoll.native.cuda_runtime import Memory
 
 POISON = 0xA5
 CALLERS_STREAM = 7

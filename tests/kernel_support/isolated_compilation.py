@@ -1,4 +1,4 @@
-"""Tests that need Numba's real CUDA target but no GPU. `unit/test_cuda_kernels.py` runs them."""
+"""Tests that need Numba's real CUDA target but no GPU. `test_cuda_kernels.py` runs them."""
 
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""Tests of the real launch path on a fake CUDA driver. `unit/test_cuda_kernels.py` runs them."""
+"""Tests of the real launch path on a fake CUDA driver. `test_cuda_kernels.py` runs them."""
 
 import ctypes
 from types import SimpleNamespace

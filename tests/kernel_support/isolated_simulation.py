@@ -1,4 +1,4 @@
-"""Tests that need NUMBA_ENABLE_CUDASIM=1. `unit/test_cuda_kernels.py` runs them."""
+"""Tests that need NUMBA_ENABLE_CUDASIM=1. `unit/kernels/test_cuda_kernels.py` runs them."""
 
 import numpy as np
 

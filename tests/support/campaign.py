@@ -24,7 +24,7 @@ from mpi4py import MPI
 
 import hpccoll
 from hpccoll import CollectiveConfig, GroupBrokenError, MismatchError, ProcessGroup
-from hpccoll.engine.watch import FIRST_QUESTION_SECONDS
+from hpccoll.diagnostics.watchdog import FIRST_QUESTION_SECONDS
 from support import faults, launch
 from support.calls import assert_equal
 from support.endings import run_to_the_end
@@ -172,7 +172,9 @@ def _config_for(case):
         yield CollectiveConfig(num_nodes=2, **settings)
     else:
         # Declared nodes must be equal, so an odd group is told that it is on two real ones.
-        with mock.patch("hpccoll.group.topology._first_rank_on_node", lambda comm: comm.rank % 2):
+        with mock.patch(
+            "hpccoll.bootstrap.topology._first_rank_on_node", lambda comm: comm.rank % 2
+        ):
             yield CollectiveConfig(**settings)
 
 

@@ -1,10 +1,11 @@
 """The sizes at which the engine changes how it carries a message."""
 
-from hpccoll.engine import layout, protocol
+from hpccoll.native import layout
+from hpccoll.planning import protocol
 
 THRESHOLD_BYTES = (
     layout.INLINE_BYTES,
-    layout.GREETING_PAYLOAD_BYTES,
+    layout.EAGER_HEADER_PAYLOAD_BYTES,
     protocol.WINDOW_FROM_BYTES,
     protocol.SHARED_MESSAGE_BYTES,
 )

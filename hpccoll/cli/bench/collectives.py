@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hpccoll.schedules.complexity import others_share
+from hpccoll.schedules.steps import others_share
 
 
 def _whole(_size: int) -> float:

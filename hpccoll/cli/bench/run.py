@@ -7,12 +7,12 @@ from typing import Any
 
 import hpccoll
 from hpccoll.arrays import dtypes
+from hpccoll.bootstrap.launchers import library_name
 from hpccoll.cli.bench import gpu, plot
 from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.cli.bench.report import MICROSECONDS, Report, rates
 from hpccoll.cli.bench.trial import Trial, Workload, slowest
-from hpccoll.engine.cuda.awareness import mpi_is_cuda_aware
-from hpccoll.group.launchers import library_name
+from hpccoll.transport.mpi.cuda_awareness import mpi_is_cuda_aware
 
 
 def run(world: hpccoll.ProcessGroup, options: argparse.Namespace) -> int:
@@ -45,7 +45,7 @@ def _setting(world: hpccoll.ProcessGroup, workload: Workload) -> dict[str, Any]:
         "ranks": world.size,
         "nodes": world.num_nodes,
         "mpi": library_name(),
-        "links": world._membership.endpoint.links.describe(workload.on_device),
+        "links": world._state.endpoint.links.describe(workload.on_device),
         "arrays": gpu.describe_arrays(world) if workload.on_device else host_arrays,
     }
 

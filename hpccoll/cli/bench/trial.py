@@ -10,8 +10,8 @@ from mpi4py import MPI
 from hpccoll import ProcessGroup
 from hpccoll.arrays.dtypes import FLOAT32, DType
 from hpccoll.cli.bench import calls, data, gpu
-from hpccoll.cli.bench.checker import Checker
 from hpccoll.cli.bench.collectives import BENCHMARKS
+from hpccoll.cli.bench.data import Checker
 
 # A shorter call is timed in batches, since the clock and the barrier would blur a single one.
 TIMED_ALONE_FROM_BYTES = 64 * 1024

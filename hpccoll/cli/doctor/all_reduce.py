@@ -28,7 +28,7 @@ def check(comm: MPI.Intracomm, config: CollectiveConfig) -> Findings:
     try:
         with ProcessGroup(comm, config) as group:
             wrong = [count for count in COUNTS if not _is_right(group, count)]
-            links = group._membership.endpoint.links.describe(on_device=False)
+            links = group._state.endpoint.links.describe(on_device=False)
     except HpccollError as error:
         yield failure(describe_error(error), ERROR_REMEDY)
         return

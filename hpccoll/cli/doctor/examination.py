@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from mpi4py import MPI
 
+from hpccoll.bootstrap import topology
 from hpccoll.cli.doctor import all_reduce, gpus, library, memory, placement, settings
 from hpccoll.cli.doctor.deadline import deadline
 from hpccoll.cli.doctor.findings import Finding, Findings, describe_error, failure, ok
 from hpccoll.cli.doctor.report import Host, Report
 from hpccoll.config import CollectiveConfig
-from hpccoll.engine import scheduler
-from hpccoll.engine.node import is_true_anywhere
 from hpccoll.errors import ConfigError
-from hpccoll.group import topology
+from hpccoll.runtime import scheduler
+from hpccoll.transport.shm.node import is_true_anywhere
 
 STUCK_REMEDY = (
     "Look for a node that is down, a firewall between the nodes, or an MPI that picked the wrong "

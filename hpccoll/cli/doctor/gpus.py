@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hpccoll.cli.doctor.findings import Findings, counted, ok, warning
-from hpccoll.engine.cuda import runtime
+from hpccoll.native import cuda_runtime
 
 
 class Gpu(NamedTuple):
@@ -26,7 +26,7 @@ class Sight(NamedTuple):
 def look() -> Sight:
     device_files = len(glob.glob("/dev/nvidia[0-9]*"))
     try:
-        count = runtime.load().device_count()
+        count = cuda_runtime.load().device_count()
         return Sight(tuple(map(_describe, range(count))), "", device_files)
     except Exception as error:  # a broken CUDA installation fails in many ways
         return Sight((), str(error), device_files)

@@ -8,10 +8,10 @@ from hpccoll.cli.doctor import restrictions
 from hpccoll.cli.doctor.findings import Findings, ok, warning
 from hpccoll.cli.doctor.restrictions import Restrictions
 from hpccoll.config import CollectiveConfig
-from hpccoll.engine import linux, node
-from hpccoll.engine.mailboxes import bytes_per_rank
-from hpccoll.engine.node import Node, this_process
-from hpccoll.engine.sharing_failures import Diagnosis
+from hpccoll.native import linux
+from hpccoll.transport.shm import node
+from hpccoll.transport.shm.fifos import bytes_per_rank
+from hpccoll.transport.shm.node import Diagnosis, Node, this_process
 
 TURNED_OFF = "turned off by the config"
 

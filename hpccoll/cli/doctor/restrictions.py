@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpccoll.engine.sharing_failures import SEPARATE_CONTAINERS, Diagnosis
+from hpccoll.transport.shm.node import SEPARATE_CONTAINERS, Diagnosis
 
 
 class Restrictions(NamedTuple):

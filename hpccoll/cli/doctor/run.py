@@ -8,11 +8,11 @@ from functools import partial
 from importlib import metadata
 
 import hpccoll
+from hpccoll.bootstrap.devices import launcher_local_rank
 from hpccoll.cli.doctor import gpus, settings
 from hpccoll.cli.doctor.deadline import watch_start_up
 from hpccoll.cli.doctor.findings import Finding, Findings, describe_error, failure, ok
 from hpccoll.cli.doctor.report import Report
-from hpccoll.engine.cuda.devices import launcher_local_rank
 from hpccoll.errors import LaunchError
 
 # Under an mpiexec or Flux inside a job, SLURM's numbers the launcher's daemons. RANK is torchrun's.
@@ -64,7 +64,7 @@ def _launcher_rank() -> int:
 
 def _start_mpi() -> Finding | None:
     """Start it as `init` does, and return what is wrong with the launch."""
-    from hpccoll.group import launch
+    from hpccoll.bootstrap import launch
 
     try:
         launch.start()

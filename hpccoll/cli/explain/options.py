@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from hpccoll.config.units import parse_count, parse_seconds, parse_size
-from hpccoll.schedules.pricing import Link, Machine
+from hpccoll.schedules.cost.pricing import Link, Machine
 from hpccoll.schedules.registry import COLLECTIVES
 
 MOST_RANKS = 2**20  # one rank's part in a ring has to fit in memory
@@ -80,7 +80,7 @@ def _reader(parse: Callable[[str], Number], least: int, most: int) -> Callable[[
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
-    from hpccoll.cli.explain.report import report
+    from hpccoll.cli.explain.ranking import report
 
     ranks = options.nodes * options.ranks_per_node
     if not 2 <= ranks <= MOST_RANKS:

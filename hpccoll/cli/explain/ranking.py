@@ -1,4 +1,7 @@
-"""Prices every algorithm for a collective on equal nodes, cut as the engine would cut it."""
+"""Prices every algorithm for a collective on equal nodes, cut as the engine would cut it.
+
+The text that `hpccoll explain` prints.
+"""
 
 from collections.abc import Iterator
 from itertools import product
@@ -7,20 +10,20 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from hpccoll.arrays.dtypes import BYTE, FLOAT32
 from hpccoll.config import CollectiveConfig, auto
-from hpccoll.engine.placement import Task
-from hpccoll.engine.protocol import Protocol, choose_protocol
-from hpccoll.group.selection import MOST_SLICES, Levels, Selector, relay_count
+from hpccoll.planning.placement import Task
+from hpccoll.planning.protocol import Protocol, choose_protocol
+from hpccoll.planning.selection import MOST_SLICES, Levels, Selector, relay_count
 from hpccoll.schedules import registry
-from hpccoll.schedules.hierarchy import TWO_LEVEL_COLLECTIVES, Nodes
-from hpccoll.schedules.hierarchy_ranges import ON_BLOCKS
-from hpccoll.schedules.hierarchy_scan import SCANS
-from hpccoll.schedules.pricing import Machine, price
+from hpccoll.schedules.cost.pricing import Link, Machine, price
+from hpccoll.schedules.cost.survey import Survey, survey
+from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES, Nodes
+from hpccoll.schedules.hierarchical.ranges import ON_BLOCKS
+from hpccoll.schedules.hierarchical.scan import SCANS
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import Position
-from hpccoll.schedules.survey import Survey, survey
 
 if TYPE_CHECKING:
-    from hpccoll.engine.links import Links
+    from hpccoll.transport.links import Links
 
 
 class Entry(NamedTuple):
@@ -119,3 +122,36 @@ class Ranking:
 
 def _flat(collective: str) -> list[Algorithm]:
     return [registry.find(collective, name) for name in registry.names(collective)]
+
+
+def report(collective: str, nodes: int, ranks_per_node: int, nbytes: int, machine: Machine) -> str:
+    entries = Ranking(collective, nodes, ranks_per_node).entries(nbytes, machine)
+    best = entries[0].seconds
+    lines = [
+        f"{collective} of {nbytes} bytes on {nodes} node(s) of {ranks_per_node} rank(s)",
+        "Predicted, not measured, for:",
+        f"  inside a node:  {_describe(machine.local)} for each rank",
+        f"  between nodes:  {_describe(machine.network)} for each node",
+        f"  reduction:      {machine.reduce_bandwidth / 1e9:g} GB/s for each rank",
+        "",
+        f"{'':4} {'predicted':>12} {'x best':>9}  algorithm",
+    ]
+    for seconds, name, is_auto, is_barred in entries:
+        mark = "auto" if is_auto else ""
+        ratio = f"{seconds / best:.2f}" if best else "-"
+        lines.append(f"{mark:4} {_duration(seconds):>12} {ratio:>9}  {name}{' *' * is_barred}")
+    if any(entry.is_barred for entry in entries):
+        lines += ["", "* has a fan-in or a chain as long as the group, so auto never picks it"]
+    return "\n".join(lines)
+
+
+def _describe(link: Link) -> str:
+    times = f"latency {link.latency * 1e6:g} us, gap {link.gap * 1e6:g} us"
+    return f"{times}, {link.bandwidth / 1e9:g} GB/s"
+
+
+def _duration(seconds: float) -> str:
+    for unit, scale in (("s ", 1), ("ms", 1e-3)):
+        if seconds >= scale:
+            return f"{seconds / scale:.2f} {unit}"
+    return f"{seconds * 1e6:.2f} us"

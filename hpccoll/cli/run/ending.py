@@ -19,9 +19,9 @@ class Ending:
 
     def watch(self, mpi: Any) -> None:
         """Call it when the program has imported MPI, which may not have been started yet."""
+        from hpccoll.bootstrap.ending import job_end, shutdown
         from hpccoll.config.environment import config_from_environment
-        from hpccoll.engine import job_end, shutdown
-        from hpccoll.interop import tally
+        from hpccoll.interop.mpi4py import tally
 
         self._mpi = mpi
         job_end.take_charge()
@@ -38,7 +38,7 @@ class Ending:
 
     def note(self, error: BaseException) -> None:
         if self._mpi is not None:
-            from hpccoll.engine import job_end
+            from hpccoll.bootstrap.ending import job_end
 
             job_end.note(error)
 
@@ -59,7 +59,7 @@ class Ending:
         return start_and_connect
 
     def _connect(self) -> None:
-        from hpccoll.engine import job_end, shutdown
+        from hpccoll.bootstrap.ending import job_end, shutdown
 
         self._note_rank()
         if job_end.is_in_charge():
@@ -73,7 +73,7 @@ class Ending:
     def _report(self) -> list[str]:
         if self._mpi is None:
             return [f"hpccoll: the program did not import {MPI_MODULE}"]
-        from hpccoll.interop import tally
+        from hpccoll.interop.mpi4py import tally
 
         lines = tally.lines() or ["none"]
         heading = "hpccoll: rank 0's calls of the kinds that can be taken over"

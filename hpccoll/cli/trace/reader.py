@@ -4,12 +4,13 @@ import json
 import stat
 import struct
 from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from hpccoll.cli.trace.model import RECEIVE, SEND, Call, Group, Process, TraceError
-from hpccoll.engine.trace_format import MAGIC, RECORD_BYTES, VERSION, Kind
+from hpccoll.cli.trace.model import RECEIVE, SEND, Call, Group, Process, Run, TraceError
+from hpccoll.diagnostics.trace_format import MAGIC, RECORD_BYTES, VERSION, Kind
 
 FIRST_LINE_BYTES = 32  # at most
 # The records of a long job may be any number. All else has a bound, far above any real trace.
@@ -173,3 +174,45 @@ class _Reader:
         if codes.get("on_device"):
             details["device"] = "cuda"
         return name, {field: value for field, value in details.items() if value is not None}
+
+
+def find_runs(processes: Sequence[Process]) -> list[Run]:
+    """Return the runs, oldest first."""
+    runs: list[list[Process]] = []
+    for part in sorted(_join_by_groups(processes), key=lambda part: _lifetime(part)[0]):
+        if earlier := next((run for run in runs if _look_like_one_job(run, part)), None):
+            earlier += part
+        else:
+            runs.append(part)
+    return [Run(run) for run in runs]
+
+
+def _join_by_groups(processes: Sequence[Process]) -> list[list[Process]]:
+    """A group's identity is random, so processes that share one are certainly of one job."""
+    parts: list[tuple[set[int], list[Process]]] = []
+    for process in processes:
+        identities, joined = set(process.groups), [process]
+        apart = []
+        for their_identities, theirs in parts:
+            if their_identities.isdisjoint(process.groups):
+                apart.append((their_identities, theirs))
+            else:
+                their_identities |= identities
+                identities, joined = their_identities, theirs + joined
+        parts = [*apart, (identities, joined)]
+    return [joined for _, joined in parts]
+
+
+def _look_like_one_job(earlier: list[Process], later: list[Process]) -> bool:
+    """Ranks that share no group have only this to go by."""
+    ranks = {process.rank for process in earlier}
+    return (
+        earlier[0].size == later[0].size
+        and ranks.isdisjoint(process.rank for process in later)
+        and _lifetime(later)[0] <= _lifetime(earlier)[1]
+    )
+
+
+def _lifetime(processes: list[Process]) -> tuple[int, int]:
+    firsts, lasts = zip(*(process.lifetime for process in processes), strict=True)
+    return min(firsts), max(lasts)

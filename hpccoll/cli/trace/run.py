@@ -7,9 +7,9 @@ from pathlib import Path
 from hpccoll.cli.trace import clocks, reader, summary
 from hpccoll.cli.trace.matching import match_collectives
 from hpccoll.cli.trace.model import NANOSECONDS_PER_SECOND, Process, Run, TraceError, name_stretches
-from hpccoll.cli.trace.runs import find_runs
+from hpccoll.cli.trace.reader import find_runs
 from hpccoll.cli.trace.timeline import write_timeline
-from hpccoll.engine.trace_format import SUFFIX
+from hpccoll.diagnostics.trace_format import SUFFIX
 
 
 def run(directory: Path, output: Path, run_number: int | None) -> None:

@@ -11,7 +11,7 @@ from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.config.environment import config_from_environment
 from hpccoll.config.names import find_name
 from hpccoll.config.units import parse_seconds, parse_size
-from hpccoll.schedules.hierarchy import TWO_LEVEL_COLLECTIVES
+from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES
 
 TUNABLE = [name for name, benchmark in BENCHMARKS.items() if benchmark.schedules == name]
 USUAL = ["all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"]

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from hpccoll import ProcessGroup
 from hpccoll.arrays.dtypes import FLOAT32
 from hpccoll.cli.bench.trial import Trial, Workload
-from hpccoll.cli.tune.budget import Budget, BudgetSpentError
-from hpccoll.cli.tune.search import DEFAULT, Search, WrongResultError
+from hpccoll.cli.tune.search import DEFAULT, Budget, BudgetSpentError, Search, WrongResultError
 from hpccoll.config.document import naming_source
 from hpccoll.config.files import check_writable
 from hpccoll.errors import ConfigError
-from hpccoll.group import tuning_file
-from hpccoll.group.tuning_file import UNSIZED_COLLECTIVE, Rule, Tuning
+from hpccoll.planning import tuning_file
+from hpccoll.planning.tuning_file import UNSIZED_COLLECTIVE, Rule, Tuning
 
 # A timing stands for the sizes within this factor of its own.
 REACH = 2
@@ -45,7 +44,7 @@ def run(world: ProcessGroup, options: argparse.Namespace) -> int:
         if world.rank == 0:
             print(line, flush=True)
 
-    setting = world._membership.setting
+    setting = world._state.setting
     try:
         if world.size == 1:
             raise ConfigError("one rank has nothing to tune; start it with mpiexec or srun")
@@ -68,7 +67,7 @@ def run(world: ProcessGroup, options: argparse.Namespace) -> int:
 def _is_crowded(world: ProcessGroup) -> bool:
     last_minutes_load, *_ = os.getloadavg()
     is_busy = last_minutes_load > CROWDED_LOAD * (os.cpu_count() or 1)
-    return is_busy or world._membership.topology.local.oversubscribed
+    return is_busy or world._state.topology.local.oversubscribed
 
 
 def _find_rules(

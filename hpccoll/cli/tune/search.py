@@ -1,26 +1,34 @@
 """Finds the best rule for one collective: one choice at a time, then a final against the default.
 
 Every decision rests on numbers that all ranks share, so they all make the same calls.
+
+Each array of timings is indexed by round and then by size.
 """
 
+import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
 
 from hpccoll import ProcessGroup
 from hpccoll.arrays.dtypes import FLOAT32
 from hpccoll.cli.bench.trial import Trial, Workload, slowest
-from hpccoll.cli.tune import verdict
-from hpccoll.cli.tune.budget import Budget
-from hpccoll.cli.tune.verdict import Times
-from hpccoll.engine.layout import AS_FIRST
-from hpccoll.engine.protocol import KIB, choose_protocol
 from hpccoll.errors import HpccollError
-from hpccoll.group.request import Request
-from hpccoll.group.tuning import Table
-from hpccoll.group.tuning_file import UNSIZED_COLLECTIVE, Rule
+from hpccoll.native.layout import AS_FIRST
+from hpccoll.planning.protocol import KIB, choose_protocol
+from hpccoll.planning.request import Request
+from hpccoll.planning.tuning_file import UNSIZED_COLLECTIVE, Rule, Table
 from hpccoll.schedules import registry
+
+Times: TypeAlias = NDArray[Any]
+
+CLEAR_SPEEDUP = 1.1
+SHARE_OF_ROUNDS_TO_WIN = 0.8
+WORST_SPEEDUP_AT_ANY_SIZE = 0.95
+FEWEST_ROUNDS = 7
 
 DEFAULT = Rule()
 OPTIONS: dict[str, Sequence[Any]] = {
@@ -32,6 +40,44 @@ HEATS = 1 + len(OPTIONS)  # the first is between algorithms
 FEWEST_ROUNDS_IN_A_HEAT = 3
 MOST_ROUNDS = 25
 SPEEDUP_TO_LEAD = 1.03
+
+
+class BudgetSpentError(Exception):
+    pass
+
+
+class Budget:
+    def __init__(self, comm: MPI.Intracomm, seconds: float) -> None:
+        comm.Barrier()
+        self._comm = comm
+        self._end = time.monotonic() + seconds
+
+    def left(self) -> float:
+        """Collective. Return the seconds left, or raise if there are none."""
+        seconds: float = self._comm.bcast(self._end - time.monotonic())
+        if seconds <= 0:
+            raise BudgetSpentError
+        return seconds
+
+
+def speedup(default: Times, candidate: Times) -> float:
+    """Return the geometric mean, over the sizes, of the ratio of the medians."""
+    return float(np.exp(np.log(_speedups(default, candidate)).mean()))
+
+
+def clearly_wins(default: Times, candidate: Times) -> bool:
+    if len(default) < FEWEST_ROUNDS:
+        return False
+    rounds_won = np.log(default / candidate).mean(axis=1) > 0
+    return bool(
+        speedup(default, candidate) >= CLEAR_SPEEDUP
+        and rounds_won.mean() >= SHARE_OF_ROUNDS_TO_WIN
+        and _speedups(default, candidate).min() >= WORST_SPEEDUP_AT_ANY_SIZE
+    )
+
+
+def _speedups(default: Times, candidate: Times) -> Any:
+    return np.median(default, axis=0) / np.median(candidate, axis=0)
 
 
 class WrongResultError(HpccollError):
@@ -69,10 +115,10 @@ class Search:
             return Outcome()
         self._check(leader)
         # The best of many noisy timings flatters its owner, so the final takes fresh ones.
-        default, candidate = self._race([DEFAULT, leader], verdict.FEWEST_ROUNDS, share)
-        if not verdict.clearly_wins(default, candidate):
+        default, candidate = self._race([DEFAULT, leader], FEWEST_ROUNDS, share)
+        if not clearly_wins(default, candidate):
             return Outcome()
-        return Outcome(leader, verdict.speedup(default, candidate))
+        return Outcome(leader, speedup(default, candidate))
 
     def _heat(self, leader: Rule, rivals: Sequence[Rule], seconds: float) -> Rule:
         by_effect: dict[object, Rule] = {}
@@ -83,13 +129,13 @@ class Search:
         if len(rules) == 1:
             return leader
         times = self._race(rules, FEWEST_ROUNDS_IN_A_HEAT, seconds)
-        speedups = [verdict.speedup(times[0], each) for each in times]
+        speedups = [speedup(times[0], each) for each in times]
         return rules[int(np.argmax(speedups))] if max(speedups) >= SPEEDUP_TO_LEAD else leader
 
     def _effect(self, rule: Rule) -> object:
         """Return what the rule comes to at the longest size, so that equal ones are timed once."""
         self._follow(rule)
-        group, collective = self._group._membership, self._collective
+        group, collective = self._group._state, self._collective
         nbytes = self._trials[-1].nbytes
         op = "sum" if collective in registry.REDUCING else None
         request = Request(collective, collective, FLOAT32, op)
@@ -133,6 +179,6 @@ class Search:
                 raise WrongResultError(f"{call} gave {wrong} wrong elements")
 
     def _follow(self, rule: Rule) -> None:
-        membership = self._group._membership
-        membership.retune(Table({self._collective: [rule]}))
-        self._group._bind(membership)
+        group_state = self._group._state
+        group_state.retune(Table({self._collective: [rule]}))
+        self._group._bind(group_state)

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import DType
 from hpccoll.arrays.libraries import device_of, is_tensor, library_of
-from hpccoll.engine import signals
 from hpccoll.experts.capacity import capacity_of
 from hpccoll.experts.traffic import checks, grad_modes
 from hpccoll.experts.traffic.device import CupyMemory, DeviceTensorMemory
@@ -24,6 +23,7 @@ from hpccoll.experts.traffic.memory import Memory, Rows, on_host
 from hpccoll.experts.traffic.movement import Mover, Steps, finish
 from hpccoll.experts.traffic.signer import Pass, Signer
 from hpccoll.group import lockstep
+from hpccoll.native import signals
 from hpccoll_kernels.routing import Departures, plan_arrivals, plan_departures
 from hpccoll_kernels.routing.records import CHOICE
 

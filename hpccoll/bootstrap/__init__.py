@@ -1,0 +1,1 @@
+"""Makes and ends groups and jobs."""

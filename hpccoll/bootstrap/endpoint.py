@@ -1,0 +1,305 @@
+"""One rank's end of a group: its engine, links and queues, and whether it can still be used."""
+
+import contextlib
+import os
+import threading
+import traceback
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from mpi4py import MPI
+
+from hpccoll.bootstrap.ending import shutdown
+from hpccoll.bootstrap.finalize import Finalization
+from hpccoll.config import CollectiveConfig
+from hpccoll.diagnostics import fingerprints
+from hpccoll.diagnostics.out_of_band import OutOfBandChannel, Purpose, is_relayed
+from hpccoll.diagnostics.peer_table import PeerTable
+from hpccoll.diagnostics.trace import start_trace
+from hpccoll.diagnostics.watchdog import Watchdog, warn
+from hpccoll.errors import GroupBrokenError
+from hpccoll.native import signals
+from hpccoll.native.layout import RESUME, TIME_SLICE_NANOSECONDS, State, Status
+from hpccoll.runtime import scheduler
+from hpccoll.runtime.host import HostCall, HostEngine, failure
+from hpccoll.runtime.operation import Failed, Job, only
+from hpccoll.runtime.point_to_point import PointToPoint
+from hpccoll.runtime.program_cache import ProgramCache
+from hpccoll.runtime.queues import COLLECTIVES, QueuedRequest, Queues, broken_by
+from hpccoll.runtime.work import Work
+from hpccoll.transport.links import connect
+from hpccoll.transport.shm.node import Node
+
+
+class GroupInUseError(GroupBrokenError):
+    """Refuses a call that is made in the middle of another, which can still go on."""
+
+
+class Endpoint:
+    def __init__(
+        self,
+        comm: MPI.Intracomm,
+        config: CollectiveConfig,
+        node: Node,
+        peer_table: PeerTable,
+        trace_identity: int,
+    ) -> None:
+        """Set up on `comm`, which it then owns. Collective."""
+        self.comm = comm
+        self.is_closed = False
+        self.is_relayed_on = False  # so unfinished work may need it even while its queues are empty
+        self._pid = os.getpid()
+        self._in_flight: list[Any] = []  # whatever peers or MPI may still read or write
+        self._broken_by: BaseException | None = None
+
+        boxes, self.links = connect(comm, node, config)
+        self.host = HostEngine(comm, node, boxes, start_trace(comm, trace_identity))
+        self.program_cache = ProgramCache(self.host.address, self._in_flight)
+        self.point_to_point = PointToPoint(self.host, self.links, self.program_cache)
+        self.out_of_band = OutOfBandChannel(comm, peer_table, self.host.recent_calls)
+        self._watchdog = Watchdog(self.out_of_band, config, self._has_sent_in)
+        self.queues = Queues(
+            self._watchdog,
+            self.program_cache.entry,
+            config.progress_thread,
+            self._record_refusal,
+            self._break,
+        )
+        scheduler.process.is_exclusive = not scheduler.allows_threads()
+        shutdown.track(self)
+
+    def check_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise GroupBrokenError("a group cannot be used in a forked child of its process")
+        if self._broken_by is not None:
+            raise self.queues.to_report(broken_by(self._broken_by))
+        if self.is_closed:
+            raise ValueError("the group is closed")
+        has_other_waiter = self.queues.waiting_thread not in (None, threading.get_ident())
+        is_in_use = has_other_waiter or self.queues.is_interrupted
+        # A relay's next call is made by whoever finds it ready, on behalf of the waiter.
+        if (is_in_use and not scheduler.is_relaying()) or self._is_in_lean_entry():
+            raise self.in_use_error()
+        scheduler.check_thread()
+
+    def in_use_error(self) -> GroupInUseError:
+        return GroupInUseError(
+            f"the group is still in call {self.host.state.fingerprint.number}: "
+            "a signal's handler has interrupted it, or another thread is using the group"
+        )
+
+    def _has_sent_in(self, peer: int, number: int) -> bool:
+        return self.host.fifos is not None and self.host.fifos.has_sent_in(peer, number)
+
+    def _is_in_lean_entry(self) -> bool:
+        entry = self.program_cache.entry
+        if entry.is_queueing:
+            return False
+        is_in_message = not entry.is_messaging and self.point_to_point.is_counter_busy()
+        return is_in_message or self.host.state.state == State.RUNNING
+
+    @signals.deferred
+    def run(self, job: Job, queue: Hashable = COLLECTIVES) -> Any:
+        return self.queues.wait(self.queues.add(job, queue))
+
+    @signals.deferred
+    def run_together(self, *jobs: tuple[Job, Hashable]) -> Any:
+        """Run jobs, each on its queue. The first gives the result."""
+        return Work(self.queues, [self.queues.add(job, queue) for job, queue in jobs]).wait()
+
+    @signals.deferred
+    def start(self, *jobs: tuple[Job, Hashable]) -> Work:
+        """Like `run_together`, without waiting."""
+        requests = [self.queues.add(job, queue) for job, queue in jobs]
+        self.queues.get_going(requests)
+        return Work(self.queues, requests)
+
+    @contextlib.contextmanager
+    def refusing_on_error(self) -> Iterator[None]:
+        """Surround the preparation of a collective, during which nothing is sent.
+
+        A refused call still takes its number, in its turn, so peers that made it see a mismatch.
+        """
+
+        def record() -> Job:
+            self._record_refusal()
+            yield from ()
+
+        self.check_usable()
+        try:
+            yield
+        except BaseException:
+            self.start((record(), COLLECTIVES))
+            raise
+
+    @signals.deferred
+    def sign(self, purpose: tuple[int, ...]) -> None:
+        """Mix `purpose` into the digest that the next collective carries, in its turn."""
+
+        def mix() -> Job:
+            fingerprint = self.host.state.fingerprint
+            fingerprint.digest = hash((fingerprint.digest, *purpose))  # alike in every process
+            yield from ()
+
+        self.check_usable()
+        if self.queues.has(COLLECTIVES):
+            self.start((mix(), COLLECTIVES))
+        else:
+            next(mix(), None)
+
+    def finish(self, status: int) -> None:
+        """Complete a call that the lean entry has begun, and left with `status`."""
+        if self._broken_by is not None:
+            raise broken_by(self._broken_by)
+        self.run(self._rest_of_call(status, None))
+
+    def finish_exchange(self, status: int, *jobs: tuple[Job, Hashable]) -> None:
+        """Complete the point-to-point call that the lean entry has left with `status`."""
+        if status != Status.WAITING:
+            self.finish(status)
+        self.run_together(*jobs)
+        self._in_flight.clear()
+
+    def continue_later(self, status: int, result: Any) -> Work:
+        if status == Status.DONE:
+            return Work(self.queues, [QueuedRequest(None, result)])
+        return self.start((self._rest_of_call(status, result), COLLECTIVES))
+
+    def _rest_of_call(self, status: int, result: Any) -> Job:
+        if status != Status.WAITING:
+            yield Failed(failure(self.host, status))
+        elif self.host.state.state != State.IDLE:  # see `advance_interrupted_call`
+            yield HostCall(self.host, None, 0, 0, 0)
+        self._in_flight.clear()
+        return result
+
+    def advance_interrupted_call(self) -> None:
+        """A signal's handler can run before a call that the lean entry has begun is queued.
+
+        If the handler then waits in another group, its peers may first need that call to end.
+        """
+        if not (self._in_flight and self.queues.turn.acquire(blocking=False)):
+            return
+        try:
+            if self._is_in_lean_entry():
+                status = self._resume_lean_entry()
+                if status not in (Status.DONE, Status.WAITING):
+                    self.queues.fail(failure(self.host, status), is_reported=False)
+        finally:
+            self.queues.turn.release()
+
+    def _resume_lean_entry(self) -> int:
+        if self.host.state.state == State.RUNNING:
+            return self.host.run(RESUME, 0, 0, 0, TIME_SLICE_NANOSECONDS)
+        return self.point_to_point.advance_counter(TIME_SLICE_NANOSECONDS)
+
+    @signals.deferred
+    def interrupt(self, error: BaseException) -> None:
+        """Break the group if `error` struck between the lean entry and the rest of its call."""
+        is_half_made = self._is_in_lean_entry() and scheduler.process.threads_inside == 0
+        if is_half_made and not _refuses_this_call(error):
+            self.queues.fail(error, is_reported=True)
+
+    @signals.deferred
+    def close(self) -> None:
+        if self.is_closed or os.getpid() != self._pid:
+            return
+        if self.queues.waiting_thread is not None:  # from a signal handler, or another thread
+            self._fail_current_call()
+        self.queues.wait_for_all()
+        if finalization := self._begin_finalization(is_abandoned=False):
+            self.run(only(finalization))
+            self.host.end_elsewhere()  # only now, so that a trace covers the wait
+            self._end_finalization(finalization)
+        if self._broken_by is not None and not self.queues.has_reported_failure:
+            raise self.queues.to_report(self._broken_by)
+
+    @signals.deferred
+    def abandon(self, exception: str | None = None, speaks_for_exit: bool = False) -> None:
+        """Close without waiting. Safe in a finalizer, which runs when each rank pleases."""
+        if self.is_closed or os.getpid() != self._pid or MPI.Is_finalized():
+            return
+        has_raised = exception is not None
+        self.out_of_band.exception = exception or self.out_of_band.exception
+        if has_raised and self.program_cache.entry.is_messaging:  # their other ends may never come
+            error = GroupBrokenError(f"its messages unfinished, after {exception}")
+            self.queues.fail(error, is_reported=True)
+        if not self.queues.is_idle():
+            self.queues.when_idle = lambda: self.abandon(exception, speaks_for_exit)
+        elif finalization := self._begin_finalization(is_abandoned=True):
+            self.host.end_elsewhere()
+            if has_raised:  # this rank may not be there to be asked for its calls
+                self.out_of_band.tell(Purpose.ANSWER, self.out_of_band.peer_table.peers)
+            self._end_finalization(finalization, has_raised, speaks_for_exit)
+        elif self._broken_by is not None and not self.queues.has_reported_failure:
+            self._report_unraised(self._broken_by, has_raised)
+
+    def forget(self) -> None:
+        """Stop the lean entry in a forked child, which shares its parent's FIFOs."""
+        self.host.state.state = State.RETIRED
+
+    def _record_refusal(self) -> None:
+        self.host.record(fingerprints.encode(fingerprints.REFUSED))
+
+    def _begin_finalization(self, is_abandoned: bool) -> Finalization | None:
+        if self._is_in_lean_entry():
+            self._fail_current_call()
+        self.is_closed = True
+        self.out_of_band.retire()
+        is_healthy = self._broken_by is None and not MPI.Is_finalized()
+        if is_healthy:
+            self.host.begin_elsewhere(
+                fingerprints.encode("close"), nbytes=0, detail=0, traced_bytes=0
+            )
+            self.program_cache.clear()
+            self.host.release_scratch()
+        self.host.state.state = State.RETIRED
+        digest = self.host.state.fingerprint.digest
+        if not is_healthy:
+            return None
+        return Finalization(self.comm, self.out_of_band, self.point_to_point, digest, is_abandoned)
+
+    def _end_finalization(
+        self, finalization: Finalization, has_raised: bool = False, speaks_for_exit: bool = False
+    ) -> None:
+        def report(error: BaseException) -> None:
+            self._break(error, [finalization])
+            self._report_unraised(error, has_raised)
+
+        self.host.fifos = None
+        shutdown.finish_later(
+            finalization.free(report, self._watchdog if speaks_for_exit else None)
+        )
+
+    def _report_unraised(self, error: BaseException, has_raised: bool) -> None:
+        """No call is left to raise `error`, so unless another rank has it, the exit must tell."""
+        if is_relayed(error):
+            return
+        warn(f"rank {self.host.rank} has left a group, but {type(error).__name__}: {error}")
+        shutdown.has_unraised_failure |= not has_raised
+
+    def _fail_current_call(self) -> None:
+        error = GroupBrokenError("the group was closed in the middle of a call")
+        self.queues.fail(error, is_reported=True)
+
+    def _break(self, error: BaseException, remains: list[Any]) -> None:
+        self.host.state.state = State.RETIRED
+        self.program_cache.entry.is_queueing = (
+            True  # for ever, whatever a running call does to `state`
+        )
+        self._in_flight += remains
+        if self._broken_by is not None:
+            return
+        self._broken_by = error
+        shutdown.keep_broken(self, is_relayed(error))
+        if self.host.fifos is not None:
+            self.host.fifos.withdraw_references()
+            self.point_to_point.withdraw_arrays()
+        self.out_of_band.announce(error)
+
+
+def _refuses_this_call(error: BaseException) -> bool:
+    """If the refusal has come out of a signal's handler, it was of the handler's call."""
+    frames = traceback.walk_tb(error.__traceback__)
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+    return isinstance(error, GroupInUseError) and packages <= {"hpccoll", "contextlib"}

@@ -1,0 +1,224 @@
+"""The collective steps that make a group: a communicator, one config, and the topology.
+
+Duplicating the communicator is the one step at which a rank can be absent, so that wait is watched.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mpi4py import MPI
+
+import hpccoll
+from hpccoll.bootstrap import topology, tuning
+from hpccoll.bootstrap.ending import shutdown
+from hpccoll.bootstrap.topology import Topology
+from hpccoll.config import CollectiveConfig
+from hpccoll.config.environment import config_from_environment
+from hpccoll.diagnostics import out_of_band, trace, watchdog
+from hpccoll.diagnostics.out_of_band import CREATING, EXITING, OutOfBandChannel, Wait
+from hpccoll.diagnostics.peer_table import PeerTable, identify, locate_in_world, name_ranks
+from hpccoll.diagnostics.watchdog import FIRST_QUESTION_SECONDS, LOOK_EVERY_SECONDS
+from hpccoll.diagnostics.world_ranks import world_ranks_of
+from hpccoll.errors import CollectiveTimeout, ConfigError, LaunchError
+from hpccoll.native import signals
+from hpccoll.native.layout import FIRST_USER_TAG
+from hpccoll.native.polling import poll
+from hpccoll.planning.tuning_file import Tuning
+from hpccoll.runtime import neighbours, scheduler
+
+# With no group yet, ranks cannot agree on who speaks. These do, and the powers of two.
+FIRST_SPEAKERS = 8
+
+LARGEST_MPI_TAG = FIRST_USER_TAG + neighbours.TAG
+
+
+def duplicate(comm: MPI.Intracomm, config: CollectiveConfig) -> MPI.Intracomm:
+    duplicated, request = comm.Idup()
+
+    def is_done() -> bool:
+        scheduler.run_until(request.Test, None, block=False)  # peers may be waiting for other work
+        return request.Test()
+
+    try:
+        if not poll(is_done, FIRST_QUESTION_SECONDS):
+            arrivals = _Arrivals(comm, config)
+            while not poll(is_done, LOOK_EVERY_SECONDS):
+                arrivals.look()
+                if signals.are_due():
+                    signals.run_handlers()
+    except BaseException:
+        shutdown.keep_broken((duplicated, request))
+        raise
+    duplicated.Set_errhandler(MPI.ERRORS_RETURN)
+    return duplicated
+
+
+class _Arrivals:
+    """A slow one. An open group that holds all its ranks can find out where they are."""
+
+    def __init__(self, comm: MPI.Intracomm, config: CollectiveConfig) -> None:
+        self._rank = rank = comm.rank
+        self._speaks = rank < FIRST_SPEAKERS or rank.bit_count() == 1
+        self._timeout = watchdog.limit_of(config.timeout)
+        self._warn_after = watchdog.limit_of(config.warn_after)
+        self._started = time.monotonic() - FIRST_QUESTION_SECONDS
+        self._next_question = 0.0
+        self._witness, self._witness_ranks = _find_witness(comm)
+
+    def look(self) -> None:
+        waited = time.monotonic() - self._started
+        out_of_band.publish(Wait(CREATING), None)
+        watchdog.attend_to_other_groups()
+        if self._witness is not None and self._speaks:
+            self._enquire(self._witness, waited)
+        if waited >= self._timeout:
+            raise CollectiveTimeout(self._describe(waited), self._absent())
+        if waited >= self._warn_after:
+            self._warn_after = math.inf
+            if self._speaks and not any(map(self._has_come, range(self._rank))):
+                watchdog.warn(self._describe(waited))
+
+    def _enquire(self, witness: OutOfBandChannel, waited: float) -> None:
+        if waited >= self._next_question:
+            self._next_question = waited + out_of_band.ANSWER_SECONDS
+            witness.ask_if_open(set(self._witness_ranks) - {witness.peer_table.rank})
+        for rank, peer in enumerate(self._witness_ranks):
+            if (wait := witness.wait_of(peer)) and wait.label == EXITING:
+                raise watchdog.departure(
+                    f"rank {self._rank} waits to create a group with rank {rank}, which is exiting"
+                )
+
+    def _has_come(self, rank: int) -> bool:
+        wait = self._witness.wait_of(self._witness_ranks[rank]) if self._witness else None
+        return rank == self._rank or (wait is not None and wait.label == CREATING)
+
+    def _absent(self) -> list[int]:
+        ranks = range(len(self._witness_ranks) if self._speaks else 0)
+        return [rank for rank in ranks if not self._has_come(rank)]
+
+    def _describe(self, waited: float) -> str:
+        absent = self._absent()
+        whom = name_ranks(absent) if absent else "all ranks"
+        heading = f"rank {self._rank} has waited {waited:.1f} s for {whom} to create the group"
+        if self._witness is None or not absent:
+            return heading
+        identities = self._witness.peer_table.identities_of(self._witness_ranks[r] for r in absent)
+        return f"{heading}\n  absent: {locate_in_world(identities)}"
+
+
+def _find_witness(comm: MPI.Intracomm) -> tuple[OutOfBandChannel | None, list[int]]:
+    """Return the channel of the oldest group that has all of `comm`'s ranks, and theirs in it."""
+    world_ranks = world_ranks_of(comm)
+    for channel in out_of_band.open_channels():
+        rank_of = {
+            member.world_rank: rank for rank, member in enumerate(channel.peer_table.members)
+        }
+        if rank_of.keys() >= set(world_ranks):
+            return channel, [rank_of[world_rank] for world_rank in world_ranks]
+    return None, []
+
+
+class Origin(NamedTuple):
+    """Where a group comes from, beyond its communicator."""
+
+    is_world: bool = False  # only the world takes a layout from the environment
+    parent: Topology | None = None
+    parent_rank: int = 0
+    tuning: Tuning | None = None  # as the parent read it
+
+
+class Setup(NamedTuple):
+    """A duplicate of the user's communicator, and what all its ranks agree on."""
+
+    comm: MPI.Intracomm
+    config: CollectiveConfig
+    topology: Topology
+    tuning: Tuning | None
+    peer_table: PeerTable
+    trace_identity: int
+
+
+def set_up(user_comm: object, config: object, origin: Origin) -> Setup:
+    checked_comm = _check_comm(user_comm)
+    _check_tags()
+    shutdown.advance_unfinished()
+    # A bad config is reported after the ranks have met, so that all of them raise it.
+    proposal = _resolve(config, origin.is_world)
+    time_slice = proposal if isinstance(proposal, CollectiveConfig) else CollectiveConfig()
+    comm = duplicate(checked_comm, time_slice)
+    try:
+        member = topology.introduce(comm, origin.parent, origin.parent_rank)
+        identity = identify(MPI.COMM_WORLD.rank)
+        introductions = comm.allgather(
+            (hpccoll.__version__, proposal, member, identity, trace.draw_identity())
+        )
+        versions = {version for version, *_ in introductions}  # on which the rest depends
+        if len(versions) > 1:
+            raise LaunchError(f"the ranks run different hpccoll versions: {sorted(versions)}")
+        _, proposals, members, identities, trace_identities = zip(*introductions, strict=True)
+        agreed = _agree(proposals, comm.rank)
+        arranged = topology.arrange(members, comm.rank, agreed, origin.parent)
+        measured = origin.tuning
+        if agreed.tuning_file is not None and origin.parent is None:
+            measured = tuning.read_together(comm, agreed.tuning_file)
+    except Exception:
+        comm.Free()
+        raise
+    return Setup(
+        comm, agreed, arranged, measured, PeerTable(identities, comm.rank), trace_identities[0]
+    )
+
+
+def _check_comm(comm: object) -> MPI.Intracomm:
+    if not isinstance(comm, MPI.Comm):
+        raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise LaunchError("MPI is not running: it has not been initialised, or was finalised")
+    if comm == MPI.COMM_NULL:
+        raise ValueError("comm is MPI.COMM_NULL")
+    if comm.Is_inter():
+        raise TypeError("comm must be an intracommunicator, not an intercommunicator")
+    return MPI.Intracomm(comm)
+
+
+def _check_tags() -> None:
+    """The standard promises only 32767. All ranks have the same bound, so all raise."""
+    bound = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
+    if bound is not None and bound < LARGEST_MPI_TAG:
+        raise LaunchError(
+            f"this MPI's tags end at {bound} (MPI_TAG_UB), and hpccoll needs {LARGEST_MPI_TAG}. "
+            "Give tags more bits in the MPI's settings, or use another transport or another MPI"
+        )
+
+
+def _resolve(config: object, is_world: bool) -> CollectiveConfig | Exception:
+    if config is not None and not isinstance(config, CollectiveConfig):
+        return TypeError(f"config must be a CollectiveConfig, not {type(config).__name__}")
+    try:
+        resolved = config or config_from_environment(with_layout=is_world)
+        resolved.validate()
+        if resolved.progress_thread and not scheduler.allows_threads():
+            raise ConfigError("progress_thread needs MPI to be started with MPI_THREAD_MULTIPLE")
+    except ConfigError as error:
+        return error
+    return resolved
+
+
+def _agree(proposals: Sequence[CollectiveConfig | Exception], rank: int) -> CollectiveConfig:
+    own = proposals[rank]
+    if isinstance(own, Exception):
+        raise own
+    for peer, theirs in enumerate(proposals):
+        if isinstance(theirs, Exception):
+            raise ConfigError(f"rank {peer} has a bad config: {theirs}")
+        if theirs != own:
+            ours, other = own.to_dict(), theirs.to_dict()
+            differences = [
+                f"{field} is {ours[field]!r} on rank {rank} and {other[field]!r} on rank {peer}"
+                for field in ours
+                if ours[field] != other[field]
+            ]
+            raise ConfigError(f"all ranks need the same config, but {'; '.join(differences)}")
+    return own

@@ -1,0 +1,1 @@
+"""Finds out what is wrong or slow: fingerprints, the watchdog and traces."""

@@ -1,0 +1,272 @@
+"""Turns a slow wait into a diagnosis.
+
+Fingerprints catch a disagreement when a message arrives. But ranks that chose different
+algorithms or roots may never send each other one. So a rank that has waited a while asks the
+peers that it awaits what they have called.
+
+Shortly before a warning or a timeout is due, one rank queries all ranks, and then speaks for all.
+"""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from hpccoll.config import CollectiveConfig
+from hpccoll.diagnostics import exit_state, out_of_band
+from hpccoll.diagnostics.diagnosis import Diagnosis, Stall
+from hpccoll.diagnostics.out_of_band import EXITING, OutOfBandChannel, Purpose, Wait, has_closed
+from hpccoll.diagnostics.peer_table import Identity
+from hpccoll.errors import CollectiveTimeout, GroupBrokenError, MismatchError
+
+FIRST_QUESTION_SECONDS = 0.2
+LONGEST_PAUSE_SECONDS = 2.0  # between questions, which start often and back off
+LOOK_EVERY_SECONDS = 0.04
+LONGEST_GAP_SECONDS = 1.0
+
+STATUS_QUERY_SECONDS = 1.0
+SHORTEST_STATUS_QUERY_SECONDS = 0.25
+# For each doubling of the rank. Low ranks go first, so that few start a status query at once.
+STAGGER_SECONDS = 0.05
+DEFERENCE_SECONDS = 2.5  # that another rank's status query is given to end
+DEATH_SECONDS = 1.0  # a peer's last messages have arrived by then
+DEADLOCK_SECONDS = 3.0  # without progress on either side, where one rank is exiting
+
+_collective_stalled_at = -math.inf  # in any group
+
+
+class Watched(Protocol):
+    """What the watchdog needs to know of an `Operation`."""
+
+    label: str | None
+    can_be_dropped: bool
+
+    def progress(self) -> int: ...
+
+    def awaited(self) -> set[int]: ...
+
+
+class WaitTimer:
+    """How long an operation has been waited for since it last got further."""
+
+    def __init__(self, operation: Watched) -> None:
+        self.operation = operation
+        self.is_waited_for = False
+        self._last_look = time.monotonic()
+        self._restart()
+
+    def _restart(self) -> None:
+        self.waited = 0.0
+        self.has_warned = False
+        self.status_query_at: float | None = None
+        self.first_look = math.inf  # what was heard before may be about an earlier wait
+        self._next_question = FIRST_QUESTION_SECONDS
+        self._progress = self.operation.progress()
+
+    def is_due(self, is_waited_for: bool) -> bool:
+        """Add up the time, and return whether the watchdog should take a look."""
+        now = time.monotonic()
+        if now - self._last_look < LOOK_EVERY_SECONDS:
+            return False
+        if self.operation.progress() != self._progress:
+            self._restart()
+        elif is_waited_for:
+            # A long gap is time that the program spent computing, not waiting.
+            self.waited += min(now - self._last_look, LONGEST_GAP_SECONDS)
+        self.is_waited_for = is_waited_for
+        self._last_look = now
+        return True
+
+    def is_time_to_ask(self) -> bool:
+        if self.waited < self._next_question:
+            return False
+        self._next_question = self.waited + min(self.waited, LONGEST_PAUSE_SECONDS)
+        return True
+
+
+class Watchdog:
+    def __init__(
+        self,
+        channel: OutOfBandChannel,
+        config: CollectiveConfig,
+        has_sent_in: Callable[[int, int], bool],
+    ) -> None:
+        self._channel = channel
+        self._peer_table = channel.peer_table
+        self._config = config
+        self._has_sent_in = has_sent_in
+        exit_state.longest_timeout = max(exit_state.longest_timeout, limit_of(config.timeout))
+
+    def look(self, timer: WaitTimer) -> None:
+        """Talk to peers about a call that is taking long, and warn or raise when it is time."""
+        global _collective_stalled_at
+        stall = self._stall(timer)
+        if timer.operation.label is None:
+            _collective_stalled_at = time.monotonic()
+        if timer.is_waited_for and not stall.is_collective:
+            self._check_still_open(timer.operation, stall)
+            self._check_can_finish_at_exit(timer.operation, stall)
+        if timer.is_waited_for:
+            out_of_band.publish(self._wait(stall), self._channel)
+        try:
+            self._channel.read()
+        except CollectiveTimeout as relayed:
+            raise self._own_timeout(stall, relayed) from None
+        timer.first_look = min(timer.first_look, time.monotonic())
+        if not timer.is_waited_for:
+            return
+        if timer.waited >= FIRST_QUESTION_SECONDS:
+            attend_to_other_groups()
+        if timer.is_time_to_ask():
+            self._channel.ask(stall.awaited)
+            if timer.waited >= DEATH_SECONDS:
+                self._check_alive(stall)
+        self._keep_deadlines(timer, stall)
+
+    def _stall(self, timer: WaitTimer) -> Stall:
+        operation = timer.operation
+        calls = self._channel.recent_calls()
+        is_collective = operation.label in (None, EXITING)
+        label = operation.label or f"call {calls[-1].number}, {calls[-1]}"
+        return Stall(label, operation.awaited(), calls, is_collective, timer.waited)
+
+    def _wait(self, stall: Stall) -> Wait:
+        peer_table = self._peer_table
+        culprits: set[Identity] = set()
+        waiting = {peer_table.rank}
+        for peer in stall.awaited:
+            if wait := self._channel.wait_of(peer):
+                culprits |= wait.culprits
+                waiting.add(peer)
+        culprits |= peer_table.identities_of(stall.awaited)
+        culprits -= peer_table.identities_of(waiting)
+        awaited = peer_table.identities_of(stall.awaited)
+        return Wait(
+            stall.label,
+            awaited,
+            frozenset(culprits),
+            self._config.warn_after,
+            stall.waited,
+            is_exiting=exit_state.is_winding_down,
+        )
+
+    def _own_timeout(self, stall: Stall, relayed: CollectiveTimeout) -> CollectiveTimeout:
+        """Another rank has timed out first, but messages can be held up by different ranks."""
+        silent = {peer for peer in stall.awaited if self._channel.wait_of(peer) is None}
+        is_own = silent and silent.isdisjoint(relayed.missing_ranks) and not stall.is_collective
+        if not is_own or stall.waited < out_of_band.ANSWER_SECONDS:
+            return relayed
+        error = CollectiveTimeout(
+            f"rank {self._peer_table.rank} has waited {stall.waited:.1f} s for "
+            f"{self._peer_table.locate(silent)} in {stall.label}, and {relayed}",
+            silent,
+        )
+        error._is_relayed = True
+        return error
+
+    def _check_still_open(self, operation: Watched, stall: Stall) -> None:
+        """Point-to-point has no fingerprints. An earlier look's news leaves a last message time."""
+        if operation.can_be_dropped and exit_state.is_winding_down:
+            return
+        for peer in stall.awaited & self._channel.reports.keys():
+            report = self._channel.reports[peer]
+            if has_closed(report.calls):
+                cause = f", after {report.exception}" if report.exception else ""
+                raise departure(
+                    f"rank {self._peer_table.rank} waits in {stall.label} for rank {peer}, "
+                    f"which has closed the group or exited{cause}"
+                )
+
+    def _check_can_finish_at_exit(self, operation: Watched, stall: Stall) -> None:
+        """A message keeps its group open, so a peer that never takes it would wait for ever."""
+        if not exit_state.is_winding_down or operation.can_be_dropped:
+            return
+        # A collective that is unfinished here may yet let the peer go on.
+        if min(stall.waited, time.monotonic() - _collective_stalled_at) < DEADLOCK_SECONDS:
+            return
+        peer_table = self._peer_table
+        for peer in stall.awaited:
+            wait = self._channel.wait_of(peer)
+            if wait is None or wait.waited < DEADLOCK_SECONDS:
+                continue
+            if wait.is_exiting or peer_table.rank in peer_table.ranks_of(
+                wait.awaited | wait.culprits
+            ):
+                raise departure(
+                    f"rank {peer_table.rank} has exited with {stall.label} unfinished, "
+                    f"and rank {peer} waits in {wait.label} instead"
+                )
+
+    def _check_alive(self, stall: Stall) -> None:
+        """Not every launcher ends a job that has lost a process."""
+        if dead := set(filter(self._peer_table.has_died, stall.awaited)):
+            raise GroupBrokenError(
+                f"rank {self._peer_table.rank} waits in {stall.label} for "
+                f"{self._peer_table.locate(dead)}, whose process has ended"
+            )
+
+    def _keep_deadlines(self, timer: WaitTimer, stall: Stall) -> None:
+        timer.has_warned |= self._channel.warning_at > timer.first_look
+        timeout = limit_of(None if stall.label == EXITING else self._config.timeout)
+        timeout = min(timeout, exit_state.longest_wait)
+        if stall.label == EXITING and self._config.warn_after is not None:
+            exit_state.exit_watched_at = time.monotonic()
+        warn_after = limit_of(None if timer.has_warned else self._config.warn_after)
+        if not self._has_queried_all(timer, min(warn_after, timeout)):
+            return
+        assert timer.status_query_at is not None
+        reports = self._channel.heard_since(timer.status_query_at)
+        diagnosis = Diagnosis(self._peer_table, stall, reports, self._has_sent_in)
+        if timer.waited >= timeout and warn_after >= timeout:
+            raise CollectiveTimeout(diagnosis.describe(), diagnosis.missing)
+        if not diagnosis.is_for_another_group_to_report(warn_after):
+            warn(diagnosis.describe())
+        self._channel.tell(Purpose.WARNED, diagnosis.speaks_for())
+        timer.has_warned, timer.status_query_at = True, None
+
+    def _has_queried_all(self, timer: WaitTimer, limit: float) -> bool:
+        """Take the next step towards speaking at `limit`, and return whether it is time to."""
+        channel, now = self._channel, time.monotonic()
+
+        def defers_to(status_query_at: float) -> bool:
+            is_current = status_query_at > max(timer.first_look, now - DEFERENCE_SECONDS)
+            return is_current and timer.waited < limit + DEFERENCE_SECONDS
+
+        lead = min(STATUS_QUERY_SECONDS, limit / 2)
+        start = limit - lead + STAGGER_SECONDS * self._peer_table.rank.bit_length()
+        if timer.waited < start:
+            timer.status_query_at = None
+        elif timer.status_query_at is None:
+            if not defers_to(channel.status_query_at):
+                timer.status_query_at = now
+                channel.tell(Purpose.STATUS_QUERY, self._peer_table.peers)
+        elif defers_to(channel.senior_status_query_at):
+            timer.status_query_at = None
+        else:
+            has_listened = now - timer.status_query_at >= max(lead, SHORTEST_STATUS_QUERY_SECONDS)
+            return has_listened and timer.waited >= limit
+        return False
+
+
+def attend_to_other_groups() -> None:
+    """Their ranks may be waiting for this one, and want to know what is keeping it."""
+    out_of_band.answer_everywhere()
+    for chore in exit_state.chores:
+        chore()
+
+
+def departure(message: str) -> MismatchError:
+    """Return the error of a rank that waits for one that has left."""
+    error = MismatchError(message)
+    error._is_departure = True
+    return error
+
+
+def warn(message: str) -> None:
+    sys.stderr.write(f"hpccoll: {message}\n")  # in one piece, which launchers do not interleave
+    sys.stderr.flush()
+
+
+def limit_of(seconds: float | None) -> float:
+    return math.inf if seconds is None else seconds

@@ -1,0 +1,1 @@
+"""Checks each kind of call, and turns it into work for the runtime."""

@@ -1,0 +1,161 @@
+"""A collective whose arguments have been checked and whose lengths are known."""
+
+import ctypes
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeAlias
+
+from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.buffer import Buffer
+from hpccoll.arrays.dtypes import travels_as_is
+from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.native.entry_layout import NO_ARRAY, Prepared
+from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.extent import Blocks, Extent, detail_of
+from hpccoll.planning.planner import AnyProgram
+from hpccoll.runtime.cuda.executor import DeviceCall, Messenger
+from hpccoll.runtime.host import HostCall
+from hpccoll.runtime.operation import Job, Operation
+from hpccoll.runtime.staging import Stage
+
+
+class PersistentRequest:
+    """Lets the lean entry repeat a host call, on any plain arrays of the same dtype and size."""
+
+    def __init__(
+        self, program: HostProgram, extent: Extent, x: Buffer | None, out: Buffer | None
+    ) -> None:
+        some = x or out
+        self._keep = (program, extent, some and some.owner.dtype)
+        self._header = program.header_for(extent)
+        self._prepared = Prepared(
+            program=ctypes.addressof(self._header),
+            units=extent.units,
+            dtype=id(some.owner.dtype) if some else 0,
+            itemsize=some.dtype.itemsize if some else 0,
+            input_elements=x.size if x else NO_ARRAY,
+            output_elements=out.size if out else NO_ARRAY,
+            allows_in_place=extent.blocks is None,
+        )
+        self.address = ctypes.addressof(self._prepared)
+
+    def deal(self, sent: list[int], received: list[int], row_elements: int) -> None:
+        """Give an all-to-all other counts of rows. Its program counts in bytes."""
+        prepared = self._prepared
+        row_bytes = row_elements * prepared.itemsize
+        blocks = Blocks([n * row_bytes for n in sent], [n * row_bytes for n in received])
+        self._blocks = blocks  # which the header points into
+        self._header.input_bounds = ctypes.addressof(blocks.input_bounds)
+        self._header.output_bounds = ctypes.addressof(blocks.output_bounds)
+        prepared.units = blocks.longest
+        prepared.input_elements = sum(sent) * row_elements
+        prepared.output_elements = sum(received) * row_elements
+
+
+class Call:
+    """It can be run any number of times, on the same buffers."""
+
+    def __init__(self, buffers: Sequence[Buffer | None], result: Callable[[], Any]) -> None:
+        self.buffers = buffers
+        self.result = result
+
+    @property
+    def targets(self) -> Sequence[Buffer | None]:
+        """The buffers that it writes."""
+        return self.buffers
+
+    def job(self) -> Job:
+        """Make it when the user makes the call: it notes what is queued on their GPU streams."""
+        raise NotImplementedError
+
+    def persistent(self) -> PersistentRequest | None:
+        """Only valid once `job` has run, which makes room for it in the engine."""
+        return None
+
+    def fingerprint(self) -> int:
+        """Return a hash of all that the ranks must agree on."""
+        raise NotImplementedError
+
+    def look_again(self) -> None:
+        """Find out which streams are current now."""
+        self.buffers = [
+            describe(buffer.array, "x") if buffer and buffer.on_device else buffer
+            for buffer in self.buffers
+        ]
+
+
+# Some calls learn their lengths from other ranks first.
+Resolution: TypeAlias = Call | Generator[Operation, None, Call]
+
+
+class EngineCall(Call):
+    """One run of one program. `x` and `out` are None where the program does not use them."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        program: AnyProgram,
+        extent: Extent,
+        x: Buffer | None,
+        out: Buffer | None,
+        result: Callable[[], Any] = lambda: None,
+    ) -> None:
+        super().__init__([x, out], result)
+        self.program = program
+        self.on_start: Callable[[], None] | None = None
+        self._endpoint = endpoint
+        self._extent = extent
+
+    @property
+    def targets(self) -> Sequence[Buffer | None]:
+        return self.buffers[1:]
+
+    def job(self) -> Job:
+        stage = Stage(self._endpoint.comm, self.buffers)
+        x, out = self.buffers
+        is_elementwise = self._extent.blocks is None
+        return stage.run(x, out, lambda *plain: self.run_plain(stage, *plain), is_elementwise)
+
+    def run_plain(self, stage: Stage, x: Buffer | None, out: Buffer | None) -> Job:
+        endpoint, program, extent = self._endpoint, self.program, self._extent
+        source, target = x.address if x else 0, out.address if out else 0
+        if isinstance(program, HostProgram):
+            endpoint.host.reserve(program)
+            if self.on_start is not None:
+                self.on_start()
+            yield HostCall(endpoint.host, program.header_for(extent), source, target, extent.units)
+        else:
+            assert stage.gpu is not None
+            messenger = Messenger(endpoint.comm, endpoint.host)
+            yield DeviceCall(stage.gpu, program, extent, messenger, source, target)
+
+    def persistent(self) -> PersistentRequest | None:
+        # An empty array is plain in either byte order, but its dtype would stand for the result's.
+        present = [buffer for buffer in self.buffers if buffer]
+        is_plain = all(buffer.is_plain and travels_as_is(buffer.dtype) for buffer in present)
+        if not (isinstance(self.program, HostProgram) and is_plain):
+            return None
+        x, out = self.buffers
+        return PersistentRequest(self.program, self._extent, x, out)
+
+    def fingerprint(self) -> int:
+        task = self.program.task
+        nbytes = self._extent.agreed_bytes(task)
+        return detail_of(task.signature, task.types_digest, nbytes, self._extent.detail)
+
+
+def resolve(resolution: Resolution) -> Generator[Operation, None, Call]:
+    return resolution if isinstance(resolution, Call) else (yield from resolution)
+
+
+def job_of(resolution: Resolution) -> Job:
+    """Return the whole job, whose value is the call's result."""
+
+    def finish(call: Call, job: Job) -> Job:
+        yield from job
+        return call.result()
+
+    def resolve_first() -> Job:
+        call = yield from resolve(resolution)
+        return (yield from finish(call, call.job()))
+
+    return finish(resolution, resolution.job()) if isinstance(resolution, Call) else resolve_first()

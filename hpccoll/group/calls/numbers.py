@@ -1,0 +1,340 @@
+"""Reduces and broadcasts single numbers, which combine as Python's do, whatever each rank's type.
+
+A number travels as one `Number` record, on the call's usual program. Nearly always that gives the
+result. Where it cannot, as for an integer beyond 62 bits, it tells all ranks so, and they go on to
+exchange the numbers themselves.
+"""
+
+import copy
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpccoll.arrays import dtypes, scalars
+from hpccoll.arrays.adapt import describe, note_write
+from hpccoll.arrays.buffer import check_output, host_buffer
+from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.errors import MismatchError
+from hpccoll.group.calls import objects
+from hpccoll.group.calls.call import Call, job_of
+from hpccoll.group.calls.elementwise import Elementwise
+from hpccoll.group.calls.rows import Rows
+from hpccoll.native import signals
+from hpccoll.native.layout import Status
+from hpccoll.native.number_layout import (
+    COMPLEX,
+    FIRST_DTYPE,
+    INTEGER,
+    INTEGER_LIMIT,
+    NUMBER,
+    PYTHON,
+    REAL,
+    UNSETTLED,
+)
+from hpccoll.planning.request import Request, check_request
+from hpccoll.runtime.operation import Failed, Job, ResultError
+from hpccoll_kernels.float_mode import in_default_mode
+from hpccoll_kernels.user_op import UserOp
+
+Record: TypeAlias = NDArray[np.void]
+
+DECLINED = Status.DECLINED.value
+SEEN_BY_ALL = ("all_reduce", "broadcast")  # whose record is the same on all ranks
+ALL_REDUCE, LOGICAL_OR = "all_reduce", "lor"  # the lean entry matches these by identity
+
+# Narrower floats travel as arrays, since they round as no number of Python's does.
+NUMPY_TYPES = tuple(np.dtype(code).type for code in "?bhilqBHILQdD")
+_DTYPES = tuple(dict.fromkeys(map(np.dtype, NUMPY_TYPES)))
+_TYPE_BITS = {"b": 0, "i": INTEGER, "u": INTEGER, "f": REAL, "c": COMPLEX}
+KINDS: dict[type, int] = {
+    **{kind: _TYPE_BITS[np.dtype(kind).kind] | PYTHON for kind in (bool, int, float, complex)},
+    **{
+        kind: _TYPE_BITS[np.dtype(kind).kind] | FIRST_DTYPE << _DTYPES.index(np.dtype(kind))
+        for kind in NUMPY_TYPES
+    },
+}
+# The lean entry matches dtypes by identity. With one for each type, it knows which ops suit it.
+RECORD_DTYPES = {kind: copy.copy(NUMBER) for kind in KINDS}
+
+
+class DoesNotFitError(ResultError, OverflowError, ValueError):
+    pass
+
+
+def is_number(x: object) -> bool:
+    is_subclass = isinstance(x, int | float | complex) and not isinstance(x, np.generic)
+    return type(x) in KINDS or is_subclass
+
+
+def _plain(x: Any) -> Any:
+    """Return an instance of a subclass, such as an `IntEnum`, as the number that it stands for."""
+    if type(x) in KINDS:
+        return x
+    bases: tuple[Any, ...] = (int, float, complex)
+    return next(base(x) for base in bases if isinstance(x, base))
+
+
+def encode(x: Any) -> Record:
+    kinds, dtype = KINDS[type(x)], RECORD_DTYPES[type(x)]
+    if kinds & REAL:
+        return np.array((0, x, 0.0, kinds), dtype)
+    if kinds & COMPLEX:
+        return np.array((0, x.real, x.imag, kinds), dtype)
+    if -INTEGER_LIMIT < (whole := int(x)) < INTEGER_LIMIT:
+        return np.array((whole, whole, 0.0, kinds), dtype)
+    return np.array((0, 0.0, 0.0, kinds | UNSETTLED), dtype)
+
+
+def _decode(record: Record) -> Any:
+    integer, real, imaginary, kinds = record.item()
+    if kinds & COMPLEX:
+        return complex(real, imaginary)
+    if kinds & REAL:
+        return real
+    return integer if kinds & INTEGER else bool(integer)
+
+
+def converted(value: Any, dtype: dtypes.DType, may_wrap: bool = False) -> Any:
+    """Return a NumPy scalar of the same value."""
+    if may_wrap and dtype.kind in "iu":
+        return np.uint64(value % 2**64).astype(dtype)
+    if may_wrap or _fits(value, dtype):
+        return dtype.type(value)
+    raise DoesNotFitError(f"the result is {value!r}, which does not fit this rank's {dtype}")
+
+
+def _fits(value: Any, dtype: dtypes.DType) -> bool:
+    if isinstance(value, complex):
+        return dtype.kind == "c"
+    if dtype.kind in "fc":
+        return isinstance(value, float) or abs(value) <= np.finfo(np.float64).max.item()
+    lowest, highest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return bool(lowest <= value <= highest and value == int(value))
+
+
+def _ordered(choose: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    def place(value: Any) -> tuple[Any, float]:
+        return value, 1.0 if value else math.copysign(1.0, value)
+
+    def combine(a: Any, b: Any) -> Any:
+        has_nan = any(isinstance(value, float) and math.isnan(value) for value in (a, b))
+        return math.nan if has_nan else choose(a, b, key=place)
+
+    return combine
+
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": operator.add,
+    "mean": operator.add,
+    "prod": operator.mul,
+    "min": _ordered(min),
+    "max": _ordered(max),
+    "band": operator.and_,
+    "bor": operator.or_,
+    "bxor": operator.xor,
+    "land": operator.and_,
+    "lor": operator.or_,
+}
+
+
+@in_default_mode
+def _fold(op: str, values: list[Any]) -> Any:
+    """Combine neighbours level by level, which is the order of `reproducible`."""
+    count, widest = len(values), max(map(type, values), key=KINDS.__getitem__)
+    combine = op.function if isinstance(op, UserOp) else _OPERATORS[op]
+    is_logical = op in ("land", "lor")
+    values = list(map(bool, values)) if is_logical else values
+    while len(values) > 1:
+        values = [functools.reduce(combine, values[i : i + 2]) for i in range(0, len(values), 2)]
+    if is_logical:
+        return widest(values[0])
+    return values[0] / count if op == "mean" else values[0]
+
+
+class Numbers:
+    def __init__(self, endpoint: Endpoint, elementwise: Elementwise, rows: Rows) -> None:
+        self.endpoint = endpoint
+        self.elementwise = elementwise
+        self.rows = rows
+        self._enter = endpoint.program_cache.enter
+
+    def run(self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any) -> Any:
+        """Make a blocking call. `type(x)` is one of `KINDS`."""
+        arguments = (collective, x, out, op, root, algorithm)
+        if out is not None:
+            return self._run_in_queue(*arguments)
+        if collective not in SEEN_BY_ALL:
+            return self._run_and_agree(*arguments)
+        record = encode(x)
+        if status := self._enter(collective, record, None, op, root, algorithm):
+            if status == DECLINED:
+                return self._run_in_queue(*arguments)
+            self.endpoint.finish(status)
+        integer, real, _, kinds = record.item()
+        kind = type(x)
+        if kinds & REAL and kinds & ~INTEGER == KINDS[kind]:  # the commonest cases, kept short
+            return kind(real)
+        if kinds == INTEGER | PYTHON and kind is int:
+            return integer
+        return self._conclude(arguments, record, kinds)
+
+    @signals.deferred
+    def _run_and_agree(self, *arguments: Any) -> Any:
+        collective, x, _, op, root, algorithm = arguments
+        record = encode(x)
+        if not self._has_run(collective, record, op, root, algorithm):
+            return self._run_in_queue(*arguments)
+        verdict = _verdict(x, record)
+        if not self._has_run(ALL_REDUCE, verdict, LOGICAL_OR, None, None):
+            self.endpoint.run(self.agree(verdict))
+        return self._conclude(arguments, record, verdict.item()[-1])
+
+    def _has_run(self, collective: str, record: Record, op: Any, root: Any, algorithm: Any) -> bool:
+        status = self._enter(collective, record, None, op, root, algorithm)
+        if status and status != DECLINED:
+            self.endpoint.finish(status)
+        return status != DECLINED
+
+    def _conclude(self, arguments: tuple[Any, ...], record: Record, kinds: int) -> Any:
+        collective, x, _, op, root, _ = arguments
+        seen = kinds | KINDS[type(x)]
+        has_no_result = collective == "reduce" and root != self.endpoint.host.rank
+        is_first = collective == "exclusive_scan" and self.endpoint.host.rank == 0
+        if kinds & UNSETTLED or (seen // FIRST_DTYPE).bit_count() > 1 or is_first:
+            return self.settle(arguments, record, kinds)
+        if has_no_result:
+            return None
+        value = _decode(record)
+        if isinstance(x, np.generic):
+            return converted(value, x.dtype, may_wrap=not seen & PYTHON)
+        is_reduced_bool = type(value) is bool and op is not None
+        return _counted(value, dtypes.op_name(op, np.dtype(bool))) if is_reduced_bool else value
+
+    @signals.deferred
+    def settle(self, arguments: tuple[Any, ...], record: Record, kinds: int) -> Any:
+        """Go on with a call whose `record` has been reduced. `kinds` are those of all ranks."""
+        call = NumberCall(self, *arguments)
+        self.endpoint.run(call.settle(record, kinds))
+        return call.result()
+
+    @signals.deferred
+    def _run_in_queue(self, *arguments: Any) -> Any:
+        with self.endpoint.refusing_on_error():
+            job = job_of(NumberCall(self, *arguments))
+        return self.endpoint.run(job)
+
+    def agree(self, verdict: Record) -> Job:
+        """Tell all ranks what some of them have seen."""
+        request = Request(ALL_REDUCE, ALL_REDUCE, NUMBER, LOGICAL_OR)
+        return self.elementwise.on_record(request, verdict, LOGICAL_OR, None).job()
+
+
+def _verdict(x: Any, record: Record) -> Record:
+    return np.array((0, 0.0, 0.0, KINDS[type(x)] | record.item()[-1]), NUMBER)
+
+
+def _counted(value: Any, op: str | None) -> Any:
+    """A lone bool reaches a scan's second rank without passing through any kernel."""
+    return int(value) if isinstance(value, bool) and op in ("sum", "prod") else value
+
+
+class NumberCall(Call):
+    def __init__(
+        self,
+        numbers: Numbers,
+        collective: str,
+        x: Any,
+        out: Any,
+        op: Any,
+        root: Any,
+        algorithm: Any,
+    ) -> None:
+        self.x = x = _plain(x)
+        self._numbers = numbers
+        self._rank, size = numbers.endpoint.host.rank, numbers.endpoint.host.size
+        self._given = op, algorithm
+        self._dtype = np.dtype(type(x))
+        self._is_pythons = not isinstance(x, np.generic)
+        is_mean = isinstance(op, str) and op.lower() == "mean"
+        widens = is_mean and self._is_pythons and self._dtype.kind != "c"
+        like = host_buffer(np.zeros((), float if widens else self._dtype))
+        self._request = check_request(collective, like, op, root, algorithm, size)
+        self._has_result = collective != "reduce" or self._rank == self._request.root
+        target = describe(out, "out") if self._has_result and out is not None else None
+        if target is not None:
+            check_output(target, like, 1)
+        # A plan is asked for the type of its result before it has run.
+        expected = x if not self._is_pythons else _counted(like.owner.item(), self._request.op)
+        self._value: Any = (expected if target is None else out) if self._has_result else None
+        super().__init__([target], lambda: self._value)
+
+    def fingerprint(self) -> int:
+        return self.on_record(encode(self.x)).fingerprint()
+
+    def on_record(self, record: Record) -> Call:
+        request = self._request._replace(dtype=NUMBER)
+        return self._numbers.elementwise.on_record(request, record, *self._given)
+
+    def job(self) -> Job:
+        record = verdict = encode(self.x)
+        yield from self.on_record(record).job()
+        if self._request.collective not in SEEN_BY_ALL:
+            verdict = _verdict(self.x, record)
+            yield from self._numbers.agree(verdict)
+        yield from self.settle(record, verdict.item()[-1])
+
+    def settle(self, record: Record, kinds: int) -> Job:
+        request = self._request
+        seen = kinds | KINDS[type(self.x)]  # a broadcast's record has only the root's
+        seen_dtypes = [dtype for i, dtype in enumerate(_DTYPES) if seen & FIRST_DTYPE << i]
+        if len(seen_dtypes) > 1:
+            names = " and ".join(map(str, seen_dtypes))
+            error = MismatchError(f"ranks disagree about {request.call}: its scalars are {names}")
+            yield Failed(error)
+        if not kinds & UNSETTLED:
+            value = _decode(record)
+        elif isinstance(request.op, UserOp) and (seen_dtypes or kinds & (REAL | COMPLEX)):
+            widest = complex if kinds & COMPLEX else float if kinds & REAL else seen_dtypes[0]
+            value = yield from self._reduce_as_array(np.dtype(widest))
+        else:
+            value = yield from self._exchange()
+        if request.collective == "exclusive_scan" and self._rank == 0:
+            value = dtypes.identity(request.op or "", self._dtype).item()
+        self._value = self._delivered(_counted(value, request.op), may_wrap=not seen & PYTHON)
+
+    def _reduce_as_array(self, dtype: dtypes.DType) -> Job:
+        box = np.asarray(converted(scalars.as_python(self.x), dtype))
+        buffer = host_buffer(box)
+        request = self._request._replace(dtype=dtype)
+        yield from self._numbers.elementwise.call(request, buffer, buffer).job()
+        return box.item()
+
+    def _exchange(self) -> Job:
+        collective, op = self._request.collective, self._request.op
+        content = objects.dump(scalars.as_python(self.x))
+        joined, counts = yield from objects.gather(self._numbers.rows, "all_gather", content, None)
+        values = objects.load_all(joined, counts)
+        if op is None:
+            return values[self._request.root or 0]
+        stop = {"scan": self._rank + 1, "exclusive_scan": self._rank}.get(collective, len(values))
+        if not (stop and self._has_result):
+            return None
+        try:
+            return _fold(op, values[:stop])
+        except ArithmeticError as error:
+            raise DoesNotFitError(f"the ranks' numbers cannot be combined: {error}") from error
+
+    def _delivered(self, value: Any, may_wrap: bool) -> Any:
+        (target,) = self.buffers
+        if not self._has_result:
+            return None
+        if target is None:
+            return value if self._is_pythons else converted(value, self._dtype, may_wrap)
+        note_write(target.array)
+        target.owner[...] = converted(value, dtypes.native(target.dtype), may_wrap)
+        return target.array

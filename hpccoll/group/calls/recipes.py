@@ -1,0 +1,190 @@
+"""Every collective by its public name and arguments, prepared but not yet run."""
+
+from collections.abc import Generator
+from typing import Any
+
+from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.group.calls import objects
+from hpccoll.group.calls.call import Call, EngineCall, Resolution
+from hpccoll.group.calls.elementwise import Elementwise
+from hpccoll.group.calls.fusion import FusedCall
+from hpccoll.group.calls.numbers import NumberCall, Numbers, is_number
+from hpccoll.group.calls.rows import Operands, Rows, check_counts, divide_rows, rows_of
+from hpccoll.group.calls.transpose import Transposes
+from hpccoll.planning.extent import Extent
+from hpccoll.planning.order import fix_order
+from hpccoll.planning.planner import Planner, meeting
+from hpccoll.planning.request import check_algorithm, check_integer, check_request
+from hpccoll.runtime.operation import Operation
+
+NAMES = (
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "scan",
+    "all_gather",
+    "gather",
+    "scatter",
+    "reduce_scatter",
+    "all_to_all",
+    "barrier",
+    "all_reduce_many",
+)
+
+
+class Recipes:
+    def __init__(self, endpoint: Endpoint, planner: Planner) -> None:
+        self.elementwise = Elementwise(endpoint, planner)
+        self.rows = Rows(endpoint, planner)
+        self.numbers = Numbers(endpoint, self.elementwise, self.rows)
+        self._transposes = Transposes(endpoint, self.rows)
+        self._endpoint = endpoint
+        self._planner = planner
+        self._rank = endpoint.comm.rank
+        self._size = endpoint.comm.size
+
+    def on_elements(
+        self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
+    ) -> Call:
+        if is_number(x):
+            return NumberCall(self.numbers, collective, x, out, op, root, algorithm)
+        return self.elementwise.prepare(collective, x, out, op, root, algorithm)
+
+    def all_reduce(
+        self,
+        x: Any,
+        op: Any = "sum",
+        *,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: Any = None,
+    ) -> Call:
+        algorithm = fix_order(algorithm) if reproducible else algorithm
+        return self.on_elements("all_reduce", x, out, op, None, algorithm)
+
+    def reduce(
+        self,
+        x: Any,
+        op: Any = "sum",
+        *,
+        root: Any = 0,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: Any = None,
+    ) -> Call:
+        algorithm = fix_order(algorithm) if reproducible else algorithm
+        return self.on_elements("reduce", x, out, op, root, algorithm)
+
+    def broadcast(self, x: Any, *, root: Any = 0, algorithm: Any = None) -> Call:
+        return self.on_elements("broadcast", x, None, None, root, algorithm)
+
+    def scan(
+        self,
+        x: Any,
+        op: Any = "sum",
+        *,
+        exclusive: bool = False,
+        out: Any = None,
+        algorithm: Any = None,
+    ) -> Call:
+        collective = "exclusive_scan" if exclusive else "scan"
+        return self.on_elements(collective, x, out, op, None, algorithm)
+
+    def all_gather(
+        self,
+        x: Any,
+        *,
+        counts: Any = None,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: Any = None,
+    ) -> Resolution:
+        operands = self.rows.operands("all_gather", x, out, None, None, algorithm)
+        return self.rows.join(operands._replace(return_counts=return_counts), counts)
+
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: Any = 0,
+        counts: Any = None,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: Any = None,
+    ) -> Resolution:
+        operands = self.rows.operands("gather", x, out, None, root, algorithm)
+        return self.rows.join(operands._replace(return_counts=return_counts), counts)
+
+    def scatter(
+        self, x: Any, *, root: Any = 0, counts: Any = None, out: Any = None, algorithm: Any = None
+    ) -> Resolution:
+        """Only the root knows the array, so it first describes it to the others."""
+        root = check_integer("root", root, range(self._size))
+        check_algorithm("scatter", algorithm)
+        given = None if counts is None else check_counts("counts", counts, self._size)
+        source = description = None
+        if self._rank == root:
+            _, template, source, *_ = self.rows.operands("scatter", x, out, None, root, algorithm)
+            description = objects.dump(
+                (template, divide_rows("counts", given, rows_of(template), self._size))
+            )
+        queued_work = self.rows.queued_work(source, out)
+        source = source and source._replace(stream=None)
+
+        def after_description() -> Generator[Operation, None, Call]:
+            yield from queued_work
+            content = yield from objects.broadcast(
+                self.elementwise, "scatter (counts)", description, root
+            )
+            template, roots_counts = objects.load(content)
+            request = check_request("scatter", template, None, root, algorithm, self._size)
+            # Counts that differ from the root's go ahead, and are caught as a mismatch.
+            rows = given or roots_counts
+            return self.rows.call(Operands(request, template, source, out), rows, rows)
+
+        return after_description()
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: Any = "sum",
+        *,
+        counts: Any = None,
+        out: Any = None,
+        reproducible: bool = False,
+        algorithm: Any = None,
+    ) -> Call:
+        algorithm = fix_order(algorithm) if reproducible else algorithm
+        operands = self.rows.operands("reduce_scatter", x, out, op, None, algorithm)
+        counts = divide_rows("counts", counts, rows_of(operands.template), self._size)
+        return self.rows.call(operands, counts, counts)
+
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        send_counts: Any = None,
+        recv_counts: Any = None,
+        split_axis: Any = 0,
+        concat_axis: Any = 0,
+        out: Any = None,
+        return_counts: bool = False,
+        algorithm: Any = None,
+    ) -> Resolution:
+        operands = self.rows.operands("all_to_all", x, out, None, None, algorithm)
+        operands = operands._replace(return_counts=return_counts)
+        return self._transposes.prepare(operands, split_axis, concat_axis, send_counts, recv_counts)
+
+    def barrier(self, *, algorithm: Any = None) -> Call:
+        return self.meeting("barrier", algorithm)
+
+    def all_reduce_many(
+        self, arrays: Any, op: Any = "sum", *, reproducible: bool = False, algorithm: Any = None
+    ) -> Call:
+        algorithm = fix_order(algorithm) if reproducible else algorithm
+        return FusedCall(self._endpoint, self.elementwise, arrays, op, algorithm)
+
+    def meeting(self, call: str, algorithm: Any = None, detail: int = 0) -> EngineCall:
+        request = meeting(call)._replace(algorithm=check_algorithm("all_reduce", algorithm))
+        program = self._planner.program(request, 0)
+        return EngineCall(self._endpoint, program, Extent(0, detail=detail), None, None)

@@ -1,0 +1,200 @@
+"""Checks the collectives that deal out or join blocks of rows."""
+
+import math
+import operator
+from collections.abc import Generator, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpccoll.arrays import scalars
+from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.buffer import Buffer, Template, check_apart, check_output, host_buffer
+from hpccoll.arrays.kinds import template_of
+from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.group.calls.call import Call, EngineCall, Resolution
+from hpccoll.planning.extent import Blocks, Extent, detail_of, extent_of_blocks
+from hpccoll.planning.planner import AnyProgram, Memo, Planner
+from hpccoll.planning.request import Request, check_request
+from hpccoll.runtime.operation import Job, Operation
+from hpccoll.runtime.staging import Stage, new_array
+
+COUNT_DTYPE = np.dtype(np.int64)
+
+
+def rows_of(array: Buffer | Template) -> int:
+    return array.shape[0] if array.shape else 1
+
+
+def split_evenly(rows: int, size: int) -> list[int]:
+    """Split as `numpy.array_split` does."""
+    share, extra = divmod(rows, size)
+    return [share + 1] * extra + [share] * (size - extra)
+
+
+def check_counts(name: str, counts: Any, size: int) -> list[int]:
+    try:
+        checked = list(map(operator.index, counts if type(counts) is list else _entries_of(counts)))
+    except TypeError:
+        raise TypeError(f"{name} must be a sequence of integers, not {counts!r}") from None
+    if len(checked) != size:
+        raise ValueError(f"{name} needs one count for each of {size} ranks, but has {len(checked)}")
+    if min(checked) < 0:
+        rank = checked.index(min(checked))
+        raise ValueError(f"{name} must not be negative, but {name}[{rank}] is {checked[rank]}")
+    return checked
+
+
+def _entries_of(counts: Any) -> Any:
+    entries = counts.tolist() if hasattr(counts, "tolist") else counts
+    if isinstance(entries, str | bytes | dict | set):
+        raise TypeError
+    return entries
+
+
+def divide_rows(name: str, counts: Any, rows: int, size: int) -> list[int]:
+    """Return the counts into which `rows` rows of `x` are divided."""
+    if counts is None:
+        return split_evenly(rows, size)
+    checked = check_counts(name, counts, size)
+    if sum(checked) != rows:
+        raise ValueError(f"{name} add up to {sum(checked)}, but x has {rows} rows")
+    return checked
+
+
+class Operands(NamedTuple):
+    request: Request
+    template: Template  # of x, or in a scatter of the root's
+    x: Buffer | None
+    out: Any
+    return_counts: bool = False
+
+
+class Rows:
+    def __init__(self, endpoint: Endpoint, planner: Planner) -> None:
+        self._endpoint = endpoint
+        self._planner = planner
+        self._rank = endpoint.comm.rank
+        self._size = endpoint.comm.size
+        self._extents: Memo[Hashable, Extent] = Memo()
+
+    def operands(
+        self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
+    ) -> Operands:
+        array = scalars.as_array(x)
+        source = describe(array, "x")
+        request = check_request(collective, source, op, root, algorithm, self._size)
+        return Operands(request, template_of(array, source), source, out)
+
+    def join(self, operands: Operands, counts: Any) -> Resolution:
+        """Prepare an all-gather or a gather."""
+        rows = rows_of(operands.template)
+        if isinstance(counts, str):
+            if counts != "auto":
+                raise ValueError(f"counts must be a sequence of integers or 'auto', not {counts!r}")
+            return self._join_after_exchange(*self.before_exchange(operands), rows)
+        counts = (
+            [rows] * self._size if counts is None else check_counts("counts", counts, self._size)
+        )
+        if counts[self._rank] != rows:
+            raise ValueError(f"counts gives this rank {counts[self._rank]} rows, but x has {rows}")
+        return self.call(operands, counts, counts)
+
+    def all_to_all(self, operands: Operands, send_counts: Any, recv_counts: Any) -> Resolution:
+        sent = divide_rows("send_counts", send_counts, rows_of(operands.template), self._size)
+        if recv_counts is None:
+            return self._all_to_all_after_exchange(*self.before_exchange(operands), sent)
+        received = check_counts("recv_counts", recv_counts, self._size)
+        if sent[self._rank] != received[self._rank]:
+            raise ValueError(
+                f"this rank sends itself {sent[self._rank]} rows, "
+                f"but recv_counts expects {received[self._rank]}"
+            )
+        return self.call(operands, sent, received)
+
+    def exchange_of_counts(self, call: str, collective: str, ours: Any, theirs: Any) -> EngineCall:
+        """Prepare an all-gather or an all-to-all that gives `theirs` one count from each rank."""
+        request = Request(call, collective, COUNT_DTYPE)
+        source = host_buffer(ours)
+        ones = [1] * self._size
+        return self.call(Operands(request, template_of(ours, source), source, theirs), ones, ones)
+
+    def before_exchange(self, operands: Operands) -> tuple[Operands, Job]:
+        """Note what is queued on the GPU now: the exchange may end under another current stream."""
+        x = operands.x
+        if x is None or not x.on_device:
+            return operands, self.queued_work(None, None)
+        return operands._replace(x=x._replace(stream=None)), self.queued_work(x, operands.out)
+
+    def queued_work(self, x: Buffer | None, out: Any) -> Job:
+        target = None if out is None else describe(out, "out")
+        on_gpu = [buffer for buffer in (x, target) if buffer and buffer.on_device]
+        return Stage(self._endpoint.comm, on_gpu).ready()
+
+    def exchange(
+        self, operands: Operands, collective: str, counts: list[int]
+    ) -> Generator[Operation, None, list[int]]:
+        ours, theirs = np.array(counts, COUNT_DTYPE), np.empty(self._size, COUNT_DTYPE)
+        call = operands.request.call
+        label = call if call.endswith("_object") else f"{call} (counts)"
+        yield from self.exchange_of_counts(label, collective, ours, theirs).job()
+        return list(theirs.tolist())
+
+    def _join_after_exchange(
+        self, operands: Operands, queued_work: Job, rows: int
+    ) -> Generator[Operation, None, Call]:
+        yield from queued_work
+        counts = yield from self.exchange(operands, "all_gather", [rows])
+        return self.call(operands, counts, counts)
+
+    def _all_to_all_after_exchange(
+        self, operands: Operands, queued_work: Job, sent: list[int]
+    ) -> Generator[Operation, None, Call]:
+        yield from queued_work
+        received = yield from self.exchange(operands, "all_to_all", sent)
+        return self.call(operands, sent, received)
+
+    def lay_out(
+        self,
+        request: Request,
+        row_shape: tuple[int, ...],
+        sent: Sequence[int],
+        received: Sequence[int],
+        facts: tuple[Hashable, ...] = (),
+    ) -> tuple[AnyProgram, Extent]:
+        """`facts` are whatever else the ranks must agree on."""
+        row_bytes = math.prod(row_shape) * request.dtype.itemsize
+        is_ragged = request.collective == "all_to_all"
+        program = self._planner.program(request, 0 if is_ragged else sum(sent) * row_bytes)
+        key = (program, row_shape, tuple(sent), tuple(received), facts)
+        extent = self._extents.get(key)
+        if extent is None:
+            row_units = row_bytes // program.task.dtype.itemsize
+            blocks = Blocks([n * row_units for n in sent], [n * row_units for n in received])
+            detail = detail_of(row_shape, *facts) if is_ragged else detail_of(row_shape, list(sent))
+            extent = self._extents[key] = extent_of_blocks(program.task, blocks, detail)
+        return program, extent
+
+    def call(self, operands: Operands, sent: Sequence[int], received: Sequence[int]) -> EngineCall:
+        """`sent` and `received` are the rows of every rank's block. Only all-to-all's differ."""
+        request, template, x, out, return_counts = operands
+        row_shape = template.shape[1:]
+        program, extent = self.lay_out(request, row_shape, sent, received)
+        task = program.task
+        if not task.output_chunks:
+            no_result = (None, None) if return_counts else None
+            return EngineCall(self._endpoint, program, extent, x, None, lambda: no_result)
+
+        rows = sum(received[task.output_chunks.start : task.output_chunks.stop])
+        if out is None:
+            out = new_array(template._replace(shape=(rows, *row_shape)), beside=x)
+        target = describe(out, "out")
+        check_output(target, template, rows * math.prod(row_shape))
+        if x is not None:
+            own_row = 0 if request.collective == "all_to_all" else sum(sent[: self._rank])
+            check_apart(target, x, own_row * math.prod(row_shape) * request.dtype.itemsize)
+
+        def result() -> Any:
+            return (out, list(received)) if return_counts else out
+
+        return EngineCall(self._endpoint, program, extent, x, target, result)

@@ -1,0 +1,163 @@
+"""Everything behind one rank's ProcessGroup, and the calls that make and release things."""
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from hpccoll.arrays.dtypes import DType
+from hpccoll.bootstrap import tuning
+from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.bootstrap.setup import Origin, set_up
+from hpccoll.config import CollectiveConfig
+from hpccoll.group.calls import objects
+from hpccoll.group.calls.call import Call, resolve
+from hpccoll.group.calls.dispatch import Dispatcher
+from hpccoll.group.calls.lean_fusion import LeanFusion
+from hpccoll.group.calls.messages import Messaging
+from hpccoll.group.calls.recipes import NAMES, Recipes
+from hpccoll.group.calls.repeats import LeanAllToAll, Repeats
+from hpccoll.group.exact import ExactTotal
+from hpccoll.native import signals
+from hpccoll.planning.planner import Planner
+from hpccoll.planning.request import check_integer
+from hpccoll.planning.tuning_file import Table
+from hpccoll.transport.shm import windows
+
+COLORS = range(2**31)
+KEYS = range(-(2**31), 2**31)
+LENGTHS = range(2**62)
+
+
+class GroupState:
+    def __init__(self, user_comm: MPI.Intracomm, config: object, origin: Origin) -> None:
+        made = set_up(user_comm, config, origin)
+        comm, self.config, self.topology, self._tuning, peer_table, trace_identity = made
+        self.endpoint = Endpoint(comm, self.config, self.topology.local, peer_table, trace_identity)
+        links, fifos = self.endpoint.links, self.endpoint.host.fifos
+        edges = dict(fifos.edge_of) if fifos else {}
+        self.planner = Planner(comm.rank, self.topology.nodes, self.config, links, edges)
+        self.setting = tuning.setting_of(self.topology, self.endpoint.links)
+        if self._tuning is not None and self._tuning.setting == self.setting:
+            self.planner.follow(tuning.table_for(self._tuning, self.config))
+        elif self._tuning is not None and origin.parent is None and comm.rank == 0:
+            tuning.warn_of_misfit(self.config, self._tuning.setting, self.setting)
+        self.recipes = Recipes(self.endpoint, self.planner)
+        self.dispatcher = Dispatcher(self.endpoint, self.recipes)
+        self.repeats = Repeats(self.endpoint, self.recipes, self.dispatcher)
+        self.messaging = Messaging(self.endpoint)
+        self._free_user_comm = None
+        if origin.parent is not None:
+            # The program may keep the communicator for longer than it keeps the group.
+            self._free_user_comm = weakref.finalize(user_comm, MPI.Intracomm(user_comm).free)
+            self._free_user_comm.atexit = False
+
+    @cached_property
+    def lean_fusion(self) -> LeanFusion:
+        return signals.deferred(LeanFusion)(
+            self.endpoint, self.recipes.elementwise, self.dispatcher
+        )
+
+    @cached_property
+    def lean_all_to_all(self) -> LeanAllToAll:
+        return LeanAllToAll(self.endpoint, self.recipes, self.dispatcher)
+
+    @cached_property
+    def exact_sum(self) -> ExactTotal:
+        return self._exact_total("exact_sum")
+
+    @cached_property
+    def exact_dot(self) -> ExactTotal:
+        return self._exact_total("exact_dot")
+
+    @signals.deferred
+    def _exact_total(self, call: str) -> ExactTotal:
+        return ExactTotal(call, self.endpoint, self.recipes.elementwise, self.dispatcher)
+
+    def retune(self, table: Table) -> None:
+        """Follow `table` in plain calls, once the group binds again. No call may be unfinished."""
+        self.planner.follow(table)
+        self.endpoint.program_cache.clear()
+        self.repeats = Repeats(self.endpoint, self.recipes, self.dispatcher)
+
+    def meet(self, call: str, detail: int = 0) -> None:
+        """Wait for all ranks under the engine's checks and deadlines, which MPI's calls lack."""
+        self.endpoint.run(self.recipes.meeting(call, detail=detail).job())
+
+    def plan(self, name: str, *args: Any, **kwargs: Any) -> Call:
+        with self.endpoint.refusing_on_error():
+            if name not in NAMES:
+                raise ValueError(f"name must be one of {', '.join(NAMES)}, not {name!r}")
+            resolution = getattr(self.recipes, name)(*args, **kwargs)
+        call: Call = self.endpoint.run(resolve(resolution))
+        self.meet("plan", call.fingerprint())
+        return call
+
+    @signals.deferred
+    def broadcast_object(self, obj: Any, root: Any) -> Any:
+        with self.endpoint.refusing_on_error():
+            root = check_integer("root", root, range(self.endpoint.host.size))
+            content = objects.dump(obj) if root == self.endpoint.host.rank else None
+        job = objects.broadcast(self.recipes.elementwise, "broadcast_object", content, root)
+        received = self.endpoint.run(job)
+        return objects.load(received) if content is None else obj
+
+    @signals.deferred
+    def gather_objects(self, collective: str, obj: Any, root: Any) -> list[Any] | None:
+        with self.endpoint.refusing_on_error():
+            if collective == "gather":
+                root = check_integer("root", root, range(self.endpoint.host.size))
+            job = objects.gather(self.recipes.rows, collective, objects.dump(obj), root)
+        joined, counts = self.endpoint.run(job)
+        return None if joined is None else objects.load_all(joined, counts)
+
+    @signals.deferred
+    def empty(self, shape: Any, dtype: Any) -> NDArray[Any]:
+        with self.endpoint.refusing_on_error():
+            lengths = shape if isinstance(shape, Iterable) else [shape]
+            shape = tuple(check_integer("each length of shape", n, LENGTHS) for n in lengths)
+            dtype = _check_dtype(dtype)
+            nbytes = check_integer("shape's bytes", math.prod(shape) * dtype.itemsize, LENGTHS)
+        self.meet("empty")
+        memory = None
+        if self.endpoint.links.shared_memory:
+            memory = windows.allocate(self.endpoint.comm, self.topology.local, nbytes)
+        return np.ndarray(shape, dtype, buffer=memory)
+
+    def split(self, color: Any, key: Any) -> tuple[MPI.Intracomm, CollectiveConfig, Origin] | None:
+        with self.endpoint.refusing_on_error():
+            rank = self.endpoint.comm.rank
+            color = int(color) if isinstance(color, bool | np.bool) else color
+            color = MPI.UNDEFINED if color is None else check_integer("color", color, COLORS)
+            key = rank if key is None else check_integer("key", key, KEYS)
+        self.meet("split")
+        comm = self.endpoint.comm.Split(color, key)
+        if comm == MPI.COMM_NULL:
+            return None
+        # The declared layout described the parent; the child inherits its outcome.
+        config = dataclasses.replace(self.config, num_devices=None, num_nodes=None)
+        origin = Origin(parent=self.topology, parent_rank=rank, tuning=self._tuning)
+        return MPI.Intracomm(comm), config, origin
+
+    @signals.deferred
+    def close(self, user_comm: MPI.Intracomm) -> None:
+        self.endpoint.close()
+        windows.release_dropped()
+        if self._free_user_comm is not None and self._free_user_comm.detach():
+            user_comm.free()
+
+
+def _check_dtype(dtype: Any) -> DType:
+    try:
+        checked: DType = np.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"dtype must be a NumPy dtype, not {dtype!r}") from None
+    if checked.hasobject:
+        raise TypeError(f"dtype {checked} holds Python objects, which cannot be shared")
+    return checked

@@ -1,0 +1,1 @@
+"""Interposes on mpi4py's collectives."""

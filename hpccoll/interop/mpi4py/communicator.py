@@ -1,0 +1,166 @@
+"""Gives each class of communicator a subclass whose common collectives are taken over.
+
+Those methods are a hot path: each is one call of a builtin.
+"""
+# ruff: noqa: N802
+
+import contextlib
+import ctypes
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from mpi4py import MPI
+
+from hpccoll.diagnostics.world_ranks import world_ranks_of
+from hpccoll.interop.mpi4py.layout import Method
+from hpccoll.interop.mpi4py.pickling import NO_RESULT
+from hpccoll.interop.mpi4py.state import UNATTACHED, states_of
+
+ALLREDUCE, REDUCE, BCAST = Method.Allreduce, Method.Reduce, Method.Bcast
+ALLGATHER, ALLTOALL, BARRIER = Method.Allgather, Method.Alltoall, Method.Barrier
+
+Comm = TypeVar("Comm", bound=MPI.Comm)
+
+# `Dup`, `Idup` and `Clone` keep the class by themselves. What `Spawn`, `Accept` and `Connect`
+# return reaches other jobs, which may know nothing of hpccoll.
+DERIVING = (
+    "Create",
+    "Create_cart",
+    "Create_dist_graph",
+    "Create_dist_graph_adjacent",
+    "Create_graph",
+    "Create_group",
+    "Create_intercomm",
+    "Merge",
+    "Split",
+    "Split_type",
+    "Sub",
+)
+PREDEFINED = ("COMM_WORLD", "COMM_SELF", "COMM_NULL")
+
+
+class Accelerated(MPI.Comm):
+    # They are attached at the first call, since a handle from `Idup` may not be touched at once.
+    _hpccoll, _hpccoll_allreduce = UNATTACHED
+
+    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
+        if self._hpccoll.enter(ALLREDUCE, sendbuf, recvbuf, op, None):
+            _attached(self)._hpccoll.call(self, ALLREDUCE, sendbuf, recvbuf, op, None)
+
+    def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0) -> None:
+        if self._hpccoll.enter(REDUCE, sendbuf, recvbuf, op, root):
+            _attached(self)._hpccoll.call(self, REDUCE, sendbuf, recvbuf, op, root)
+
+    def Bcast(self, buf: Any, root: int = 0) -> None:
+        if self._hpccoll.enter(BCAST, buf, None, None, root):
+            _attached(self)._hpccoll.call(self, BCAST, buf, None, None, root)
+
+    def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
+        if self._hpccoll.enter(ALLGATHER, sendbuf, recvbuf, None, None):
+            _attached(self)._hpccoll.call(self, ALLGATHER, sendbuf, recvbuf, None, None)
+
+    def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
+        if self._hpccoll.enter(ALLTOALL, sendbuf, recvbuf, None, None):
+            _attached(self)._hpccoll.call(self, ALLTOALL, sendbuf, recvbuf, None, None)
+
+    def Barrier(self) -> None:
+        if self._hpccoll.enter(BARRIER, None, None, None, None):
+            _attached(self)._hpccoll.call(self, BARRIER, None, None, None, None)
+
+    def barrier(self) -> None:
+        """mpi4py makes the same call for both, so ranks may mix them."""
+        Accelerated.Barrier(self)
+
+    def allreduce(self, sendobj: Any, op: Any = MPI.SUM) -> Any:
+        result = self._hpccoll_allreduce.exchange(ALLGATHER, sendobj, op, None)
+        if result is not NO_RESULT:
+            return result
+        return _attached(self)._hpccoll_allreduce.allreduce(self, sendobj, op)
+
+    def bcast(self, obj: Any, root: int = 0) -> Any:
+        if (result := self._hpccoll.exchange(BCAST, obj, None, root)) is not NO_RESULT:
+            return result
+        return _attached(self)._hpccoll.bcast(self, obj, root)
+
+
+def _attached(comm: Accelerated) -> Accelerated:
+    if comm._hpccoll is UNATTACHED.others:
+        comm._hpccoll, comm._hpccoll_allreduce = states_of(comm)
+    return comm
+
+
+def accelerated(comm: Comm) -> Comm:
+    if not isinstance(comm, MPI.Comm):
+        raise TypeError(f"comm must be an mpi4py communicator, not {type(comm).__name__}")
+    if isinstance(comm, Accelerated):
+        return comm
+    original: Any = type(comm)
+    subclass = _subclass_of(original)
+    alias = _alias_of(comm, subclass)
+    _copy_attributes(comm, alias)
+    return cast(Comm, alias)
+
+
+def _alias_of(comm: MPI.Comm, subclass: type) -> Any:
+    # The constructor of a program's own subclass may take anything, so mpi4py's is called.
+    construct = _mpi4py_base(subclass).__new__
+    if MPI.Is_initialized() and not MPI.Is_finalized():
+        return construct(subclass, comm)
+    # Given a handle, the constructor would ask MPI what kind it is, which would end the job.
+    alias = construct(subclass)
+    ctypes.memmove(MPI._addressof(alias), MPI._addressof(comm), MPI._sizeof(MPI.Comm))
+    return alias
+
+
+def _copy_attributes(comm: MPI.Comm, alias: MPI.Comm) -> None:
+    vars(alias).update(getattr(comm, "__dict__", {}))
+    for kind in type(comm).__mro__:
+        for slot in filter(inspect.ismemberdescriptor, vars(kind).values()):
+            with contextlib.suppress(AttributeError):  # it may be empty
+                slot.__set__(alias, slot.__get__(comm))
+
+
+def _mpi4py_base(kind: Any) -> Any:
+    is_mpi4pys = getattr(MPI, kind.__name__, None) is kind
+    return kind if is_mpi4pys else _mpi4py_base(kind.__base__)
+
+
+@functools.cache
+def _subclass_of(original: Any) -> type:
+    """`Accelerated` comes just before `MPI.Comm`, so a program's overrides reach it by `super`."""
+    members: dict[str, Any] = {
+        name: _deriving(getattr(original, name)) for name in DERIVING if hasattr(original, name)
+    }
+    members.update(__module__=original.__module__, __doc__=original.__doc__)
+    if original.__reduce__ is MPI.Comm.__reduce__:
+        members["__reduce__"] = _reduce
+    bases = (Accelerated,) if original is MPI.Comm else (original, Accelerated)
+    return type(original.__name__, bases, members)
+
+
+def _deriving(method: Callable[..., MPI.Comm]) -> Callable[..., MPI.Comm]:
+    @functools.wraps(method)
+    def derive(parent: MPI.Comm, /, *args: Any, **kwargs: Any) -> MPI.Comm:
+        child = method(parent, *args, **kwargs)
+        is_bridge = method.__name__ == "Create_intercomm"
+        if not child or (is_bridge and _may_reach_plain_ranks(cast(MPI.Intercomm, child))):
+            return child
+        return accelerated(child)
+
+    return derive
+
+
+def _may_reach_plain_ranks(bridge: MPI.Intercomm) -> bool:
+    """A side of one rank may have started from `COMM_SELF`, which is seldom accelerated."""
+    is_other_job = MPI.UNDEFINED in world_ranks_of(bridge)
+    return is_other_job or 1 in (bridge.size, bridge.remote_size)
+
+
+def _reduce(comm: MPI.Comm) -> Any:
+    for name in PREDEFINED:
+        predefined = getattr(MPI, name)
+        if comm == predefined:
+            return name if comm is predefined else (accelerated, (predefined,))
+    return MPI.Comm.__reduce__(comm)

@@ -1,0 +1,1 @@
+"""mpi4py's calling conventions, in Numba. Only the compile server imports this."""

@@ -1,0 +1,288 @@
+"""The lean entry for mpi4py's pickling `allreduce` and `bcast`.
+
+Each begins by exchanging parcels, which hold numbers and short pickles whole. Other objects are
+pickled, unpickled and combined just as often as in mpi4py, in its order and on the same ranks.
+See `callbacks` for who owns an object.
+"""
+
+from hpccoll.interop.mpi4py.compiled.callbacks import (
+    NO_THREAD,
+    RAISED,
+    apply,
+    apply_shielded,
+    apply_to_pair,
+    drop,
+    has_succeeded,
+    hold,
+    keep_if,
+    new_list,
+    pair,
+    set_list_item,
+    single,
+)
+from hpccoll.interop.mpi4py.compiled.numbers import (
+    UNKNOWN_OP,
+    are_all_numbers,
+    can_fold,
+    find_op,
+    fold,
+    has_standard_pickle,
+    parcel_at,
+    parcel_of,
+    pickle_at,
+    unwrap,
+    wrap,
+)
+from hpccoll.interop.mpi4py.layout import (
+    NOT_A_NUMBER,
+    PARCEL_BYTES,
+    PARCEL_HEADER_BYTES,
+    UNANNOUNCED,
+    ObjectArguments,
+    Objects,
+    Turns,
+    is_leaf,
+)
+from hpccoll.native import layout
+from hpccoll.native.entry_layout import C_INT_MASK, NO_ROOT
+from hpccoll.native.intrinsics import accessor, c_function, compiled, copy
+from hpccoll.native.spans import DONE, engine_at
+from hpccoll.runtime.compiled.entry import (
+    DECLINED,
+    acquire_gil,
+    cached_program_at,
+    entry_at,
+    find_cached_program,
+    is_free,
+    keep_if_unfinished,
+    long_as_address,
+    new_long,
+    release_gil,
+    root_of,
+    run,
+)
+
+NOBODY = 0
+
+this_thread = c_function("PyThread_get_thread_ident")
+wait_for_semaphore = c_function("sem_wait")
+post_semaphore = c_function("sem_post")
+
+RETIRED = layout.State.RETIRED.value
+PLAIN_ARGUMENTS = len(ObjectArguments.__annotations__)
+UNFILLED = 0  # in place of the address of a new bytes object's content
+
+arguments_at = accessor(ObjectArguments)
+objects_at = accessor(Objects)
+bytes_address = c_function("PyBytes_AsString")
+bytes_length = c_function("PyBytes_Size")
+new_bytes = c_function("PyBytes_FromStringAndSize")
+is_a_leaf = compiled(is_leaf)
+
+
+@compiled
+def take_turn(turns: Turns) -> bool:
+    """Take a lock, under the GIL. Return False if this thread has it already."""
+    thread = this_thread()
+    if turns.owner == thread:
+        return False
+    turns.contenders += 1
+    if turns.contenders > 1:
+        interpreter = release_gil()
+        while wait_for_semaphore(turns.semaphore) & C_INT_MASK != 0:
+            pass  # a signal came
+        acquire_gil(interpreter)
+    turns.owner = thread
+    return True
+
+
+@compiled
+def end_turn(turns: Turns) -> None:
+    turns.owner = NOBODY
+    turns.contenders -= 1
+    if turns.contenders > 0:
+        post_semaphore(turns.semaphore)
+
+
+@compiled
+def call_back(objects: Objects, function: int, operands: int) -> int:
+    thread_function = NO_THREAD if objects.is_deferring else objects.thread_function
+    return apply_shielded(thread_function, function, operands)
+
+
+@compiled
+def find_program(objects: Objects, root: int, nbytes: int) -> int:
+    entry = entry_at(objects.entry)
+    if not is_free(entry):
+        return 0
+    method = objects.allgather if root == NO_ROOT else objects.bcast
+    return find_cached_program(entry, method, entry.none, root, entry.none, entry.none, nbytes)
+
+
+@compiled
+def move(objects: Objects, root: int, source: int, target: int, nbytes: int, kept: int) -> int:
+    """Broadcast, or with no root all-gather. Return `kept`, which may own the memory."""
+    if kept == RAISED:
+        return RAISED
+    entry = entry_at(objects.entry)
+    found = find_program(objects, root, nbytes)
+    if found == 0:
+        operands = pair(new_long(nbytes), new_long(root))
+        if not has_succeeded(call_back(objects, objects.prepare, operands)):
+            return keep_if(False, kept)
+        found = find_program(objects, root, nbytes)
+    status = DECLINED
+    if found != 0:
+        cached_program = cached_program_at(found)
+        status = run(
+            entry, cached_program.program, source, target, nbytes * cached_program.units_per_element
+        )
+        keep_if_unfinished(entry, status, kept, kept)
+    if status == DONE:
+        return kept
+    outcome = call_back(objects, objects.finish, single(new_long(status)))
+    return keep_if(has_succeeded(outcome), kept)
+
+
+@compiled
+def dumps(objects: Objects, value: int) -> int:
+    content = apply(objects.dumps, value)
+    return keep_if(content != RAISED and bytes_address(content) != RAISED, content)
+
+
+@compiled
+def loads(objects: Objects, content: int) -> int:
+    if has_standard_pickle(objects.numbers):
+        return apply(pickle_at(objects.numbers.pickle).loads, content)
+    return apply(objects.custom_loads, content)
+
+
+@compiled
+def fits(length: int, parcel_bytes: int) -> bool:
+    return PARCEL_HEADER_BYTES + length <= parcel_bytes
+
+
+@compiled
+def pack(objects: Objects, value: int, address: int, parcel_bytes: int) -> int:
+    """Return `value`'s pickle, having announced it in the parcel at `address`."""
+    content = dumps(objects, value)
+    if content != RAISED:
+        parcel = parcel_at(address)
+        parcel.kind = NOT_A_NUMBER
+        parcel.value = bytes_length(content)
+        if fits(parcel.value, parcel_bytes):
+            copy(address + PARCEL_HEADER_BYTES, bytes_address(content), parcel.value)
+    return content
+
+
+@compiled
+def broadcast(objects: Objects, value: int, root: int) -> int:
+    """As in mpi4py, the root too gets a copy."""
+    numbers = objects.numbers
+    address = numbers.parcels
+    is_root = root == numbers.rank
+    if is_root and value != RAISED and not wrap(numbers, value, address):
+        value = pack(objects, value, address, PARCEL_BYTES)
+    content = move(objects, root, address, address, PARCEL_BYTES, value)
+    if content == RAISED:
+        return RAISED
+    if parcel_at(address).kind != NOT_A_NUMBER:
+        number = unwrap(numbers, 0)
+        drop(content)
+        return number
+
+    length = parcel_at(address).value
+    has_arrived = fits(length, PARCEL_BYTES)
+    if not is_root:
+        ignored = content
+        content = new_bytes(address + PARCEL_HEADER_BYTES if has_arrived else UNFILLED, length)
+        drop(ignored)
+    if not has_arrived and content != RAISED:
+        memory = bytes_address(content)
+        content = move(objects, root, memory, memory, length, content)
+    return loads(objects, content)
+
+
+@compiled
+def operand_from(objects: Objects, child: int) -> int:
+    numbers = objects.numbers
+    length = UNANNOUNCED
+    if is_a_leaf(child, numbers.size):
+        address = parcel_of(numbers, child)
+        if parcel_at(address).kind != NOT_A_NUMBER:
+            return unwrap(numbers, child)
+        length = parcel_at(address).value
+        if fits(length, numbers.parcel_bytes):
+            return loads(objects, new_bytes(address + PARCEL_HEADER_BYTES, length))
+    operands = pair(new_long(child), new_long(length))
+    return loads(objects, call_back(objects, objects.receive, operands))
+
+
+@compiled
+def reduce_to_first(objects: Objects, value: int, op: int) -> int:
+    """Go up mpi4py's binomial tree. A leaf's `value` is what its parcel has announced."""
+    numbers = objects.numbers
+    rank = numbers.rank
+    if is_a_leaf(rank, numbers.size):
+        own = parcel_at(numbers.own)
+        has_gone = own.kind != NOT_A_NUMBER or fits(own.value, numbers.parcel_bytes)
+        return value if has_gone else call_back(objects, objects.send, single(value))
+    distance = 1
+    while rank & distance == 0 and rank + distance < numbers.size and value != RAISED:
+        value = apply_to_pair(op, value, operand_from(objects, rank + distance))
+        distance *= 2
+    return value if rank == 0 else call_back(objects, objects.send, single(dumps(objects, value)))
+
+
+@compiled
+def allreduce(objects: Objects, value: int, op: int) -> int:
+    numbers = objects.numbers
+    known_op = find_op(numbers, op)
+    if known_op == UNKNOWN_OP or not wrap(numbers, value, numbers.own):
+        if not objects.is_deferring:  # the tree calls back too often to start a thread each time
+            drop(value)
+            return hold(objects.declined)
+        value = loads(objects, dumps(objects, value))  # an op may change its operands
+        parcel_at(numbers.own).kind = NOT_A_NUMBER
+        if is_a_leaf(numbers.rank, numbers.size):
+            value = pack(objects, value, numbers.own, numbers.parcel_bytes)
+    value = move(objects, NO_ROOT, numbers.own, numbers.parcels, numbers.parcel_bytes, value)
+    if value == RAISED:
+        return RAISED
+    if can_fold(numbers, known_op):
+        drop(value)
+        fold(numbers, known_op)
+        return unwrap(numbers, 0)
+    if are_all_numbers(numbers):
+        drop(value)
+        values = new_list(numbers.size)  # a signal's handler may reuse the parcels from now on
+        for rank in range(numbers.size):
+            set_list_item(values, rank, unwrap(numbers, rank))
+        return apply_to_pair(objects.fold, hold(op), values)
+    return broadcast(objects, reduce_to_first(objects, value, op), 0)
+
+
+@compiled
+def try_exchange(objects: Objects, given: ObjectArguments, is_deferring: bool) -> int:
+    entry = entry_at(objects.entry)
+    is_bcast = given.method == objects.bcast
+    root = root_of(entry, given.root)
+    is_ours = 0 <= root < objects.numbers.size if is_bcast else objects.reduces_by_tree != 0
+    if not is_ours or engine_at(entry.engine).state == RETIRED:
+        return hold(objects.declined)
+    is_outermost = take_turn(objects.turns)
+    objects.is_deferring = is_deferring
+    value = hold(given.value)
+    result = broadcast(objects, value, root) if is_bcast else allreduce(objects, value, given.op)
+    if is_outermost:
+        end_turn(objects.turns)
+    return result
+
+
+def exchange(bound_to: int, arguments: int, count: int) -> int:
+    """exchange(method, value, op, root) returns the call's result, or else `Objects.declined`.
+
+    One more argument says that the caller has deferred signals.
+    """
+    objects = objects_at(long_as_address(bound_to))
+    return try_exchange(objects, arguments_at(arguments), count > PLAIN_ARGUMENTS)

@@ -1,0 +1,175 @@
+"""The pickling `allreduce` and `bcast` on a group: what their lean entry needs from Python."""
+
+import ctypes
+import functools
+import marshal
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from hpccoll.arrays.dtypes import BYTE
+from hpccoll.group.calls.messages import Messaging
+from hpccoll.interop.mpi4py import layout
+from hpccoll.interop.mpi4py.buffers import Buffers, thread_function
+from hpccoll.interop.mpi4py.layout import (
+    NUMBER_BYTES,
+    OBJECT_HEADER_BYTES,
+    PARCEL_BYTES,
+    SEMAPHORE_WORDS,
+    UNANNOUNCED,
+    Kind,
+    Method,
+    Numbers,
+    PickleHeader,
+    Turns,
+    is_leaf,
+)
+from hpccoll.interop.mpi4py.pickling import NO_RESULT, PICKLE, REDUCES_BY_TREE
+from hpccoll.native.entry_layout import NO_ROOT
+from hpccoll.native.layout import WORD_BYTES
+from hpccoll_kernels.float_mode import in_default_mode
+
+# In the orders of `PythonKind` and `Fold`.
+PYTHON_TYPES = (float, int, bool, type(None))
+OP_NAMES = ("SUM", "MIN", "MAX", "PROD", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR")
+NUMPY_TYPES = tuple(np.dtype(code).type for code in "dlfi?DFehbLIHB")
+# Among more ranks, gathering room for pickles would slow the reduction of numbers.
+MOST_RANKS_WITH_WIDE_PARCELS = 16
+TAG = NO_TRAITS = 0
+
+_STANDARD_PICKLE = MPI.Pickle()
+_OPS = (ctypes.c_int64 * len(OP_NAMES))(*(id(getattr(MPI, name)) for name in OP_NAMES))
+_KINDS = (Kind * (len(PYTHON_TYPES) + len(NUMPY_TYPES)))(
+    *(Kind(id(kind), WORD_BYTES if kind is float else 0) for kind in PYTHON_TYPES),
+    *(Kind(id(kind), np.dtype(kind).itemsize) for kind in NUMPY_TYPES),
+)
+
+
+@functools.cache
+def _objects_are_as_expected() -> bool:
+    """Check what compiled code assumes. Another build of Python, NumPy or mpi4py may differ."""
+    for number in (1.5, *(kind(3) for kind in NUMPY_TYPES)):
+        value = np.asarray(number).tobytes()
+        if ctypes.string_at(id(number) + OBJECT_HEADER_BYTES, len(value)) != value:
+            return False
+    dumps, loads = marshal.dumps, marshal.loads
+    pickle = MPI.Pickle(dumps, loads)  # type: ignore[arg-type]
+    header = PickleHeader.from_address(id(pickle))
+    return np.little_endian and (header.dumps, header.loads) == (id(dumps), id(loads))
+
+
+class Objects:
+    """Owns all that `exchange` points at. See `compiled/objects.py` for its arguments."""
+
+    def __init__(self, buffers: Buffers, messaging: Messaging) -> None:
+        self._parcels = _Parcels(buffers.rank, buffers.size)
+        self._semaphore = (ctypes.c_int64 * SEMAPHORE_WORDS)()
+        ctypes.CDLL(None).sem_init(self._semaphore, False, 0)
+        branches = _Branches(messaging, buffers.rank, buffers.size)
+        self._held = {
+            "allgather": Method.Allgather,
+            "bcast": Method.Bcast,
+            "declined": NO_RESULT,
+            "dumps": PICKLE.dumps,
+            "custom_loads": _custom_loads,
+            "prepare": functools.partial(_prepare, buffers),
+            "finish": buffers.finish,
+            "fold": _fold,
+            "send": branches.send,
+            "receive": branches.receive,
+        }
+        program_cache = buffers.endpoint.program_cache
+        self._objects = layout.Objects(
+            entry=ctypes.addressof(program_cache.entry),
+            numbers=self._parcels.numbers,
+            turns=Turns(semaphore=ctypes.addressof(self._semaphore)),
+            reduces_by_tree=REDUCES_BY_TREE,
+            thread_function=thread_function(),
+            **{name: id(held) for name, held in self._held.items()},
+        )
+        self.exchange = program_cache.builtin(
+            "interop.mpi4py.compiled.objects", "exchange", self._objects
+        )
+
+
+class _Parcels:
+    """A number travels as a kind and a value."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        parcel_bytes = PARCEL_BYTES if size <= MOST_RANKS_WITH_WIDE_PARCELS else NUMBER_BYTES
+        self._own = np.zeros(parcel_bytes, BYTE)
+        self._all = np.zeros(max(size * parcel_bytes, PARCEL_BYTES), BYTE)
+
+        def column(dtype: Any) -> Any:
+            return np.ndarray(size, dtype, self._all, WORD_BYTES, parcel_bytes)
+
+        self._values: list[Sequence[Any]] = [column(kind).data for kind in (float, int, bool)]
+        self._values += [[None] * size, *map(column, NUMPY_TYPES)]
+        self.numbers = Numbers(
+            rank=rank,
+            size=size,
+            kinds=ctypes.addressof(_KINDS),
+            kind_count=len(_KINDS) if _objects_are_as_expected() else 0,
+            ops=ctypes.addressof(_OPS),
+            op_count=len(_OPS),
+            pickle=id(PICKLE),
+            standard_pickle=id(_STANDARD_PICKLE),
+            own=self._own.ctypes.data,
+            parcels=self._all.ctypes.data,
+            parcel_bytes=parcel_bytes,
+            values=id(self._values),
+        )
+
+
+@in_default_mode  # every rank folds, and all must get the same bits
+def _fold(op: Any, values: list[Any]) -> Any:
+    """Reduce all ranks' numbers up mpi4py's binomial tree."""
+    distance, size = 1, len(values)
+    while distance < size:
+        for rank in range(0, size - distance, 2 * distance):
+            values[rank] = op(values[rank], values[rank + distance])
+        distance *= 2
+    return values[0]
+
+
+class _Branches:
+    """Carries up the tree the pickles that no parcel holds."""
+
+    def __init__(self, messaging: Messaging, rank: int, size: int) -> None:
+        self._messaging = messaging
+        self._parent = rank & (rank - 1)
+        self._is_leaf = is_leaf(rank, size)
+        self._length = np.zeros(1, np.int64)
+
+    def send(self, content: bytes) -> None:
+        if not self._is_leaf:
+            self._length[0] = len(content)
+            self._transfer(self._length, self._parent, None, None)
+        self._transfer(np.frombuffer(content, BYTE), self._parent, None, None)
+
+    def receive(self, child: int, length: int) -> NDArray[np.uint8]:
+        if length == UNANNOUNCED:
+            self._transfer(None, None, self._length, child)
+            length = self._length.item()
+        content: NDArray[np.uint8] = np.empty(length, BYTE)
+        self._transfer(None, None, content, child)
+        return content
+
+    def _transfer(self, x: Any, dest: int | None, out: Any, source: int | None) -> None:
+        if status := self._messaging.exchange(x, dest, out, source, TAG, NO_TRAITS):
+            self._messaging.complete(status, x, dest, out, source, TAG, "out")
+
+
+def _prepare(buffers: Buffers, nbytes: int, root: int) -> None:
+    if root == NO_ROOT:
+        buffers.prepare(Method.Allgather, nbytes)
+    else:
+        buffers.prepare(Method.Bcast, nbytes, root)
+
+
+def _custom_loads(content: Any) -> Any:
+    """mpi4py gives a program's own `loads` an `MPI.buffer`, and never an empty one."""
+    return PICKLE.loads(MPI.buffer(content)) if len(content) else None

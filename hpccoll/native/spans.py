@@ -1,0 +1,106 @@
+"""What the loop and both links share: views of the layout, spans, and the fingerprint check."""
+
+from hpccoll.native import layout
+from hpccoll.native.intrinsics import (
+    COPY_BYTES,
+    accessor,
+    address_of,
+    compiled,
+    copy,
+    copy_line,
+    fence_streams,
+    load,
+    store,
+    stream_line,
+)
+from hpccoll.native.layout import FINGERPRINT_BYTES, Engine, Fingerprint, Instruction, Lane, Stack
+
+# Numba types plain integers much faster than enum members.
+DONE = layout.Status.DONE.value
+WAITING = layout.Status.WAITING.value
+MISMATCH = layout.Status.MISMATCH.value
+INPUT = layout.Place.INPUT.value
+OUTPUT = layout.Place.OUTPUT.value
+PARTIAL = layout.Place.PARTIAL.value
+EVEN = layout.Cutting.EVEN.value
+PIECES = layout.Cutting.PIECES.value
+RAGGED = layout.Cutting.RAGGED.value
+
+SHORT_COPY_BYTES = 2048
+
+engine_at = accessor(Engine)
+fingerprint_at = accessor(Fingerprint)
+program_at = accessor(layout.Program)
+span_limits = compiled(layout.span_limits)
+
+
+@compiled
+def resolve_span(engine: Engine, lane: Lane, instruction: Instruction) -> None:
+    """Fill in `lane.span`."""
+    program = program_at(engine.program)
+    is_input = instruction.place == INPUT
+    if program.cutting == EVEN:
+        low = instruction.first_chunk * lane.chunk_elements
+        high = instruction.end_chunk * lane.chunk_elements
+    else:
+        bounds = program.input_bounds if is_input else program.output_bounds
+        low = load(bounds, instruction.first_chunk)
+        high = load(bounds, instruction.end_chunk)
+    start, stop = span_limits(program.cutting, lane.first_element, lane.elements, low, high)
+
+    span = lane.span
+    itemsize = instruction.itemsize
+    span.nbytes = (stop - start) * itemsize
+    partial_index = frame_index = start - lane.first_element
+    if program.cutting >= PIECES:
+        frame_index = instruction.piece * program.segment_elements
+        partial_index = instruction.first_chunk * program.segment_elements
+    span.frame_offset = frame_index * program.widest_itemsize
+    if program.cutting == RAGGED:
+        span.fingerprint.nbytes = (high - low) * itemsize
+
+    if is_input:
+        span.address = engine.input + (start - program.input_origin) * itemsize
+    elif instruction.place == OUTPUT:
+        span.address = engine.output + (start - program.output_origin) * itemsize
+    elif instruction.place == PARTIAL:
+        span.address = lane.scratch + partial_index * itemsize
+    else:
+        span.address = lane.scratch + instruction.scratch_offset
+
+
+@compiled
+def copy_payload(target: int, source: int, nbytes: int, past_cache: bool) -> None:
+    """Copy with vector moves. On Zen 3, glibc's `rep movsb` is far slower at NumPy's alignment."""
+    if nbytes < SHORT_COPY_BYTES:
+        copy(target, source, nbytes)
+        return
+    done = -target % COPY_BYTES
+    copy(target, source, done)
+    while done + COPY_BYTES <= nbytes:
+        if past_cache:
+            stream_line(target + done, source + done)
+        else:
+            copy_line(target + done, source + done)
+        done += COPY_BYTES
+    copy(target + done, source + done, nbytes - done)
+    if past_cache:
+        fence_streams()  # a release store does not order these
+
+
+@compiled
+def push(stack: Stack, address: int) -> None:
+    store(stack.items, stack.count, address)
+    stack.count += 1
+
+
+@compiled
+def check_fingerprint(engine: Engine, lane: Lane, theirs: Fingerprint, peer: int) -> int:
+    ours = lane.span.fingerprint
+    # The length is compared by itself too, so that memory safety never rests on a hash.
+    if theirs.digest == ours.digest and theirs.nbytes == ours.nbytes:
+        return DONE
+    engine.culprit = peer
+    engine.expected_bytes = ours.nbytes
+    copy(address_of(engine.culprit_fingerprint), address_of(theirs), FINGERPRINT_BYTES)
+    return MISMATCH

@@ -1,0 +1,1 @@
+"""Runs programs: the compiled loop, the queues, and progress."""

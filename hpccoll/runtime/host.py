@@ -1,0 +1,228 @@
+"""Owns the memory that the compiled engine works on, and starts and resumes its calls."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from hpccoll.diagnostics.fingerprints import CallRecord, unexpected_message
+from hpccoll.diagnostics.trace import GroupTrace
+from hpccoll.diagnostics.trace_format import Kind
+from hpccoll.errors import GroupBrokenError, HpccollError
+from hpccoll.native import layout, machine_code
+from hpccoll.native.layout import (
+    HISTORY_LENGTH,
+    LANES,
+    LINE_BYTES,
+    RESUME,
+    Edge,
+    Engine,
+    Fingerprint,
+    Frame,
+    Instruction,
+    Lane,
+    Opcode,
+    Program,
+    Stack,
+    Status,
+    round_up,
+)
+from hpccoll.planning.assembler import HostProgram
+from hpccoll.runtime.operation import Operation
+from hpccoll.runtime.scheduler import NANOSECONDS
+from hpccoll.transport.mpi.symbols import mpi_bindings
+from hpccoll.transport.shm.fifos import Fifos, has_message
+from hpccoll.transport.shm.node import Node
+from hpccoll.transport.shm.windows import WindowTable
+
+# Some microseconds: long enough to outlast a message's flight, short against a time slice.
+SPINS = 400
+# A round has at most two messages for a peer, and over MPI an eager header before them.
+MESSAGES_PER_PEER = 3
+
+_RunFunction = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
+
+
+def copy_record(fingerprint: Fingerprint) -> CallRecord:
+    return CallRecord(
+        fingerprint.number, fingerprint.nbytes, fingerprint.signature, fingerprint.digest
+    )
+
+
+class HostEngine:
+    def __init__(
+        self, comm: MPI.Intracomm, node: Node, fifos: Fifos | None, trace: GroupTrace | None
+    ) -> None:
+        self.fifos = fifos
+        self.rank = comm.rank
+        self.size = comm.size
+        self._comm = comm
+        self._run = _RunFunction(machine_code.run_address())
+        self._allocations: list[Any] = []
+        self._scratch = [np.empty(0, np.uint8)] * LANES
+        shared = layout.Window(fifos.address, fifos.nbytes) if fifos else layout.Window()
+        self._windows = WindowTable(node, shared)
+        self._history = (Fingerprint * HISTORY_LENGTH)()
+        self._lanes = (Lane * LANES)(*(self._new_lane(index) for index in range(LANES)))
+        self.trace = trace
+        self.state = Engine(
+            size=comm.size,
+            spins=0 if node.oversubscribed else SPINS,
+            lanes=ctypes.addressof(self._lanes),
+            history=ctypes.addressof(self._history),
+            shared=shared.address,
+            windows=ctypes.addressof(self._windows.stack),
+            mpi=mpi_bindings(comm, self._allocate(layout.MPI_STATUS_BYTES)),
+            trace=self._keep([self.trace.new_pen()]) if self.trace else 0,
+        )
+        self.address = ctypes.addressof(self.state)
+
+    def reserve(self, program: HostProgram) -> None:
+        """Grow the lanes' scratch memory to what `program` needs."""
+        for index in range(program.lanes):
+            if len(self._scratch[index]) < program.scratch_bytes + LINE_BYTES:
+                self._scratch[index] = np.empty(program.scratch_bytes + LINE_BYTES, np.uint8)
+                self._lanes[index].scratch = round_up(self._scratch[index].ctypes.data, LINE_BYTES)
+
+    def release_scratch(self) -> None:
+        self._scratch = [np.empty(0, np.uint8)] * LANES
+
+    def run(self, program: int, source: int, target: int, units: int, time_slice: int) -> int:
+        self.state.state = layout.State.RUNNING  # while the GIL still keeps other threads out
+        return int(self._run(self.address, program, source, target, units, time_slice))
+
+    def record(self, signature: int, nbytes: int = 0, detail: int = 0) -> None:
+        """Number and fingerprint a call that sends nothing."""
+        self.begin_elsewhere(signature, nbytes, detail, traced_bytes=nbytes)
+        self.end_elsewhere()
+
+    def begin_elsewhere(self, signature: int, nbytes: int, detail: int, traced_bytes: int) -> None:
+        """Number and fingerprint a call that this engine does not carry."""
+        nothing = layout.Program(
+            signature=signature,
+            detail=detail,
+            itemsize=1,
+            window_from=layout.NEVER,
+            runs_elsewhere=True,
+        )
+        self.run(ctypes.addressof(nothing), 0, 0, nbytes, time_slice=0)
+        if self.trace is not None:
+            self.trace.call(Kind.CALL_BEGIN, self.state.fingerprint, traced_bytes)
+
+    def end_elsewhere(self) -> None:
+        if self.trace is not None:
+            self.trace.call(Kind.CALL_END, self.state.fingerprint, 0)
+
+    def recent_calls(self) -> list[CallRecord]:
+        return sorted(copy_record(entry).as_own() for entry in self._history if entry.number > 0)
+
+    def awaited(self) -> set[int]:
+        """Return the peers that the call under way cannot go on without."""
+        peers = set()
+        for lane in self._lanes:
+            if lane.instruction != 0:
+                peers.add(lane.awaited)
+                peers.update(self._silent_senders(lane))
+        return peers
+
+    def _silent_senders(self, lane: Lane) -> Iterator[int]:
+        """Yield the peers of the lane's next reduction whose messages have not come."""
+        address = lane.instruction
+        end = layout.Program.from_address(self.state.program).end
+        while address < end:
+            instruction = Instruction.from_address(address)
+            if instruction.opcode == Opcode.SHARED_OPERAND:
+                edge = Edge.from_address(lane.edges + instruction.edge * ctypes.sizeof(Edge))
+                if not has_message(edge):
+                    yield instruction.peer
+            elif instruction.opcode == Opcode.MPI_RECEIVE:
+                tag = lane.index * layout.TAGS_PER_LANE
+                has_header = (
+                    instruction.flags & layout.Flag.HAS_HEADER and lane.segment == lane.index
+                )
+                if has_header and not self._comm.Iprobe(instruction.peer, tag):
+                    yield instruction.peer
+            elif instruction.opcode != Opcode.OPERAND:
+                return
+            address += ctypes.sizeof(Instruction)
+
+    def _new_lane(self, index: int) -> Lane:
+        lane = Lane(
+            index=index,
+            operands=self._new_stack(ctypes.c_int64),
+            targets=self._new_stack(ctypes.c_int64),
+            borrowers=self._new_stack(layout.Claim),
+            sends=self._new_stack(layout.Request),
+            receives=self._new_stack(layout.Request),
+            eager_header=self._allocate(layout.EAGER_HEADER_BYTES),
+        )
+        if self.fifos is not None:
+            frames = [
+                Frame(self.fifos.frame(index, frame), self._new_stack(layout.Claim))
+                for frame in range(layout.FRAMES_PER_LANE)
+            ]
+            lane.frames = self._keep(frames)
+            lane.edges = self._keep(self.fifos.edges(index))
+        return lane
+
+    def _new_stack(self, item: Any) -> Stack:
+        capacity = MESSAGES_PER_PEER * self._comm.size
+        return Stack(items=self._allocate(capacity * ctypes.sizeof(item)))
+
+    def _allocate(self, nbytes: int) -> int:
+        block = np.empty(nbytes, np.uint8)  # pages that are never touched cost nothing
+        self._allocations.append(block)
+        return block.ctypes.data
+
+    def _keep(self, items: Sequence[ctypes.Structure]) -> int:
+        array = (type(items[0]) * len(items))(*items)
+        self._allocations.append(array)
+        return ctypes.addressof(array)
+
+
+class HostCall(Operation):
+    def __init__(
+        self, host: HostEngine, header: Program | None, source: int, target: int, units: int
+    ) -> None:
+        """With no header, it goes on with the call that the lean entry has begun."""
+        self._host = host
+        self._header = header
+        program = RESUME if header is None else ctypes.addressof(header)
+        self._arguments: tuple[Any, ...] = (program, source, target, units)
+
+    def advance(self, time_slice: float) -> bool:
+        program, source, target, units = self._arguments
+        self._arguments = (RESUME, 0, 0, 0)
+        status = self._host.run(program, source, target, units, int(time_slice * NANOSECONDS))
+        if status not in (Status.DONE, Status.WAITING):
+            raise failure(self._host, status)
+        return status == Status.DONE
+
+    def progress(self) -> int:
+        return self._host.state.progress
+
+    def awaited(self) -> set[int]:
+        return self._host.awaited()
+
+
+def failure(host: HostEngine, status: int) -> HpccollError:
+    state = host.state
+    if status == Status.MISMATCH:
+        theirs = copy_record(state.culprit_fingerprint)
+        calls = host.recent_calls()
+        return unexpected_message(host.rank, calls, state.culprit, theirs, state.expected_bytes)
+    if status == Status.OP_RAISED:
+        call = copy_record(state.fingerprint)
+        return GroupBrokenError(
+            f"the op's function raised an exception on rank {host.rank} in call {call.number}, "
+            f"{call}. Numba has printed it on that rank's stderr"
+        )
+    if status == Status.MPI_FAILED:
+        reason = MPI.Get_error_string(state.error_code)
+        return GroupBrokenError(f"a message to or from rank {state.culprit} failed: {reason}")
+    return GroupBrokenError(
+        f"the kernel could not copy from rank {state.culprit}'s array: "
+        "that rank has died, or its array is not in ordinary memory"
+    )

@@ -1,0 +1,90 @@
+"""The two units of unfinished work: operations, and the jobs that string them together."""
+
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeAlias
+
+from mpi4py import MPI
+
+from hpccoll.native.polling import poll
+
+Steps: TypeAlias = Iterator[None]  # yields wherever it would have to wait
+_FINISHED = object()
+
+Pending: TypeAlias = list[tuple[int, MPI.Request]]  # each with its peer
+
+
+class Operation:
+    """Something that has to be waited for, and whose failure breaks its group."""
+
+    label: str | None = None  # None stands for the group's current collective
+    can_be_dropped = False  # nothing is in flight, and perhaps nothing ever will be
+
+    def advance(self, time_slice: float) -> bool:
+        """Work on it for about `time_slice` seconds at most, and return whether it is done."""
+        raise NotImplementedError
+
+    def progress(self) -> int:
+        """Return a number that changes whenever it gets further."""
+        return 0
+
+    def awaited(self) -> set[int]:
+        """Return the peers that it is waiting for."""
+        return set()
+
+
+# A call is a generator of the operations that it needs, in turn, and returns the call's result.
+# An exception in it, such as counts that turn out not to fit, fails only that call.
+Job: TypeAlias = Generator[Operation, None, Any]
+
+
+class ResultError(Exception):
+    """The call has been made, so the ranks are in step, but this rank cannot take its result."""
+
+
+class Failed(Operation):
+    """What is already known to have failed."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def advance(self, time_slice: float) -> bool:
+        raise self._error
+
+
+def only(operation: Operation) -> Job:
+    yield operation
+
+
+def has_finished(steps: Steps) -> bool:
+    return next(steps, _FINISHED) is _FINISHED
+
+
+class Stepped(Operation):
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+
+    def advance(self, time_slice: float) -> bool:
+        return poll(lambda: has_finished(self._steps), time_slice)
+
+
+def raw_bytes(address: int, nbytes: int) -> list[object]:
+    """Describe host or device memory to mpi4py, which then neither reads nor checks it."""
+    return [MPI.buffer.fromaddress(address, nbytes), MPI.BYTE]
+
+
+class Requests:
+    def __init__(self) -> None:
+        self._waits: dict[int, Pending] = {}
+
+    def complete(self, pending: Pending, on_arrival: Callable[[int], None] | None = None) -> Steps:
+        self._waits[id(pending)] = pending
+        for peer, request in pending:
+            while request and not request.Test():
+                yield
+            if on_arrival is not None:
+                on_arrival(peer)
+        del self._waits[id(pending)]
+
+    def awaited(self) -> set[int]:
+        requests = (entry for pending in self._waits.values() for entry in pending)
+        return {peer for peer, request in requests if not request.Get_status()}

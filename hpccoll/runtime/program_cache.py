@@ -1,0 +1,119 @@
+"""Installs the lean entry as a CPython builtin, and files the programs that it may run."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hpccoll.native import entry_layout, machine_code
+from hpccoll.native.entry_layout import SIZE_CLASSES, ArrayHeader, CachedProgram, Entry
+from hpccoll.native.layout import Status
+from hpccoll.native.machine_code import METH_FASTCALL, MethodDefinition, new_builtin
+from hpccoll.planning.assembler import HostProgram
+from hpccoll.runtime import scheduler
+
+MOST_CACHED_PROGRAMS = 256
+
+
+class Arguments(NamedTuple):
+    """Immutable objects that a user passed, matched by identity, which needs no hashing."""
+
+    collective: str
+    op: object
+    algorithm: object
+    dtype: object
+
+
+class ProgramCache:
+    """A group's builtins. See `runtime/compiled/entry.py` for their arguments."""
+
+    def __init__(self, engine_address: int, in_flight: list[Any]) -> None:
+        self._heads = (ctypes.c_int64 * SIZE_CLASSES)()
+        # Holding the arguments keeps other objects from taking on their identities.
+        self._filed: dict[object, tuple[CachedProgram, Arguments, HostProgram]] = {}
+        self.entry = Entry(
+            engine=engine_address,
+            run=machine_code.run_address(),
+            process=ctypes.addressof(scheduler.process),
+            ndarray=id(np.ndarray),
+            long=id(int),
+            none=id(None),
+            in_flight=id(in_flight),
+            program_cache=ctypes.addressof(self._heads),
+        )
+        self.is_available = array_header_is_as_expected()
+        self.enter = self.builtin("runtime.compiled.entry", "enter", self.entry)
+        self.launch = self.builtin("runtime.compiled.entry", "launch", self.entry)
+
+    def builtin(self, module: str, name: str, bound_to: ctypes.Structure) -> Callable[..., int]:
+        return _builtin(module, name, ctypes.addressof(bound_to)) if self.is_available else decline
+
+    def add(
+        self,
+        arguments: Arguments,
+        root: int | None,
+        counts: range,
+        units: int,
+        program: HostProgram,
+    ) -> None:
+        """File `program` for element counts of one size class, each element being `units` long."""
+        key = (root, counts, *map(id, arguments))
+        if not self.is_available or key in self._filed:
+            return
+        if len(self._filed) == MOST_CACHED_PROGRAMS:
+            self.clear()
+        size_class = counts.start.bit_length()
+        cached_program = CachedProgram(
+            next=self._heads[size_class],
+            root=entry_layout.NO_ROOT if root is None else root,
+            fewest_elements=counts.start,
+            most_elements=counts[-1],
+            units_per_element=units,
+            program=program.address,
+            **{name: id(value) for name, value in arguments._asdict().items()},
+        )
+        self._filed[key] = (cached_program, arguments, program)
+        self._heads[size_class] = ctypes.addressof(cached_program)
+
+    def clear(self) -> None:
+        ctypes.memset(self._heads, 0, ctypes.sizeof(self._heads))
+        self._filed.clear()
+
+
+def decline(*_arguments: object) -> int:
+    return Status.DECLINED
+
+
+@cache
+def _definition(module: str, name: str) -> MethodDefinition:
+    address = machine_code.address_of(module, name)
+    return MethodDefinition(name.encode(), address, METH_FASTCALL, None)
+
+
+def _builtin(module: str, name: str, bound_to: int) -> Callable[..., int]:
+    return new_builtin(_definition(module, name), bound_to)
+
+
+@cache
+def array_header_is_as_expected() -> bool:
+    """Check `ArrayHeader` against real arrays. Another build of Python or NumPy may differ."""
+    plain = np.zeros((3, 5), np.float32)
+    read_only = np.broadcast_to(plain, plain.shape)
+    unaligned = np.zeros(9, np.uint8)[1:].view(np.float32)
+    return all(map(_header_matches, (plain, plain.T, read_only, unaligned)))
+
+
+def _header_matches(array: np.ndarray[Any, Any]) -> bool:
+    header = ArrayHeader.from_address(id(array))
+    seen = (header.type, header.data, header.dtype, header.ndim & entry_layout.C_INT_MASK)
+    if seen != (id(np.ndarray), array.ctypes.data, id(array.dtype), array.ndim):
+        return False
+    flags = {
+        entry_layout.ARRAY_C_CONTIGUOUS: array.flags.c_contiguous,
+        entry_layout.ARRAY_ALIGNED: array.flags.aligned,
+        entry_layout.ARRAY_WRITEABLE: array.flags.writeable,
+    }
+    shape = tuple((ctypes.c_int64 * array.ndim).from_address(header.shape))
+    return shape == array.shape and all(bool(header.flags & f) == on for f, on in flags.items())

@@ -1,0 +1,315 @@
+"""A group's unfinished calls.
+
+Collectives form one queue, and run in the order started. Each peer, tag and direction of
+point-to-point traffic forms another. The heads of all queues advance side by side, a few in each
+turn, so that no call costs more for the number of others that are unfinished.
+"""
+
+import itertools
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from hpccoll.diagnostics.watchdog import LOOK_EVERY_SECONDS, WaitTimer, Watchdog
+from hpccoll.errors import GroupBrokenError
+from hpccoll.native import signals
+from hpccoll.native.entry_layout import Entry
+from hpccoll.runtime import scheduler
+from hpccoll.runtime.operation import Job, Operation, ResultError
+
+COLLECTIVES = "collectives"
+QUEUES_PER_TURN = 8  # beside that of the call which is waited for
+
+
+class QueuedRequest:
+    def __init__(self, job: Job | None, result: Any = None) -> None:
+        self.job = job
+        self.queue: Hashable = COLLECTIVES
+        self.step: tuple[Operation, WaitTimer] | None = None  # the operation under way
+        self.result = result
+        self.error: BaseException | None = None
+        self.callbacks: list[Callable[[], None]] = []
+
+    def is_finished(self) -> bool:
+        return self.job is None
+
+    def finish(self, result: Any = None, error: BaseException | None = None) -> None:
+        self.result, self.error = result, error
+        self.job = self.step = None
+
+
+class Queues:
+    def __init__(
+        self,
+        watchdog: Watchdog,
+        entry: Entry,
+        is_prompt: bool,
+        on_refusal: Callable[[], None],
+        on_failure: Callable[[BaseException, list[Any]], None],
+    ) -> None:
+        """`on_failure` also gets the unfinished jobs, whose memory must never be freed."""
+        self.is_prompt = is_prompt
+        self.has_reported_failure = False
+        self._failure: BaseException | None = None
+        self.waiting_thread: int | None = None
+        self.is_interrupted = False  # a signal's handler is running in the middle of a wait
+        self.when_idle: Callable[[], None] | None = None
+        self._steps = 0  # grows whenever any call gets further
+        self._on_the_clock: Hashable = None  # the queue whose wait can time out; None is all
+        self._awaited: QueuedRequest | None = None
+        self._next_idle_look = 0.0
+        self._due_callbacks: list[Callable[[], None]] = []
+        self._watchdog = watchdog
+        self._entry = entry
+        self._on_refusal = on_refusal
+        self._on_failure = on_failure
+        self._queues: OrderedDict[Hashable, deque[QueuedRequest]] = (
+            OrderedDict()
+        )  # the next in turn first
+        self._queues_lock = threading.RLock()  # held only for moments
+        self.turn = threading.RLock()  # held by the thread that is advancing
+
+    def is_idle(self) -> bool:
+        return not self._queues
+
+    def has(self, queue: Hashable) -> bool:
+        return queue in self._queues
+
+    def add(self, job: Job, queue: Hashable = COLLECTIVES) -> QueuedRequest:
+        request = QueuedRequest(job)
+        request.queue = queue
+        with self._queues_lock:
+            if self._failure is not None:  # the progress thread got there first
+                request.finish(error=broken_by(self._failure))
+                return request
+            self._queues.setdefault(queue, deque()).append(request)
+            self._tell_lean_entry()
+            scheduler.add(self)
+        return request
+
+    def _tell_lean_entry(self) -> None:
+        has_collectives = COLLECTIVES in self._queues
+        self._entry.is_queueing = has_collectives
+        self._entry.is_messaging = len(self._queues) > has_collectives
+
+    def get_going(self, requests: Sequence[QueuedRequest]) -> None:
+        """Post what can be posted, for a caller that will not wait yet."""
+        if not self.is_prompt:
+            self._advance([request.queue for request in requests], scheduler.AT_ONCE_SECONDS, False)
+        scheduler.progress_thread.attend_to(self)
+
+    def when_finished(
+        self, requests: Sequence[QueuedRequest], callback: Callable[[], None]
+    ) -> None:
+        with self._queues_lock:
+            for request in requests:
+                if not request.is_finished():
+                    request.callbacks.append(lambda: self.when_finished(requests, callback))
+                    return
+        callback()
+
+    def wait(self, request: QueuedRequest) -> Any:
+        self.work_on(request, block=True)
+        self._report(request)
+        return request.result
+
+    def test(self, request: QueuedRequest) -> bool:
+        self.work_on(request, block=False)
+        is_finished = request.is_finished()
+        self._report(request)
+        return is_finished
+
+    def work_on(self, request: QueuedRequest, block: bool) -> None:
+        if not (block and request.is_finished()):
+            # Polling a standing receive is not waiting for it.
+            on_the_clock = request.queue if block else COLLECTIVES
+            self._run_until(request.is_finished, block, on_the_clock, request)
+
+    def _report(self, request: QueuedRequest) -> None:
+        if request.error is not None:
+            raise self.to_report(request.error)
+
+    def to_report(self, error: BaseException) -> BaseException:
+        """What broke the group goes first, since its own `Work` may never be waited for."""
+        if self._failure is None or self.has_reported_failure:
+            return error
+        self.has_reported_failure = True
+        return self._failure
+
+    def wait_for_all(self) -> None:
+        self._run_until(self.is_idle, block=True, on_the_clock=None)
+
+    @signals.deferred
+    def _run_until(
+        self,
+        is_done: Callable[[], bool],
+        block: bool,
+        on_the_clock: Hashable,
+        awaited: QueuedRequest | None = None,
+    ) -> None:
+        scheduler.check_thread()
+        outer_wait = self.waiting_thread, self._on_the_clock, self._awaited
+        self._awaited = awaited
+        self.waiting_thread, self._on_the_clock = threading.get_ident(), on_the_clock
+        try:
+            scheduler.run_until(is_done, self, block)
+            while block and not is_done():
+                self._run_signal_handlers()
+                scheduler.run_until(is_done, self, block)
+        except BaseException as error:
+            if not is_done():  # an interrupt leaves the call half made
+                self.fail(error, is_reported=True)
+            raise
+        finally:
+            self.waiting_thread, self._on_the_clock, self._awaited = outer_wait
+
+    def _run_signal_handlers(self) -> None:
+        was_interrupted, self.is_interrupted = self.is_interrupted, True
+        try:
+            signals.run_handlers()
+        finally:
+            self.is_interrupted = was_interrupted
+
+    def advance(self, time_slice: float, is_waited_for: bool) -> bool:
+        names = self._next_in_turn()
+        share = time_slice if len(names) == 1 else scheduler.AT_ONCE_SECONDS
+        return self._advance(names, share, is_waited_for)
+
+    def _next_in_turn(self) -> list[Hashable]:
+        awaited = self._awaited
+        with self._queues_lock:
+            names = list(itertools.islice(self._queues, QUEUES_PER_TURN))
+            for name in names:
+                self._queues.move_to_end(name)
+            # Peers may need the collectives to go on, however many messages are unfinished.
+            urgent = [COLLECTIVES] if awaited is None else [awaited.queue, COLLECTIVES]
+            return [name for name in dict.fromkeys(urgent + names) if name in self._queues]
+
+    def _advance(self, names: list[Hashable], time_slice: float, is_waited_for: bool) -> bool:
+        if not self.turn.acquire(timeout=scheduler.BACKGROUND_PAUSE_SECONDS):
+            return False
+        steps, awaited = self._steps, self._awaited if is_waited_for else None
+        was_finished = awaited is None or awaited.is_finished()
+        try:
+            for name in names:
+                queue = self._queues.get(name)
+                while queue and self._advance_request(queue[0], name, time_slice, is_waited_for):
+                    if self._remove_head(name, queue) or is_waited_for:
+                        break  # the waiter may want this very call, and not the next
+                if awaited is not None and awaited.is_finished() and not was_finished:
+                    break
+        except Exception as error:
+            self._fail(error, is_reported=False)
+        finally:
+            self.turn.release()
+        self._run_callbacks()
+        if self.when_idle is not None and self.is_idle():
+            when_idle, self.when_idle = self.when_idle, None
+            when_idle()
+        return self._steps != steps
+
+    def _run_callbacks(self) -> None:
+        while self._due_callbacks:
+            with self._queues_lock:
+                callbacks, self._due_callbacks = self._due_callbacks, []
+            with scheduler.outside_own_wait():
+                for callback in callbacks:
+                    callback()
+
+    def _advance_request(
+        self, request: QueuedRequest, name: Hashable, time_slice: float, is_waited_for: bool
+    ) -> bool:
+        while not request.is_finished():
+            step = request.step  # a finalizer may finish the request at any moment
+            if step is None:
+                following = self._next_operation(request, name)
+                request.step = None if following is None else (following, WaitTimer(following))
+                self._steps += 1
+                continue
+            operation, timer = step
+            progress = operation.progress()
+            if operation.advance(time_slice):
+                request.step = None
+            elif not request.is_finished():
+                self._steps += operation.progress() != progress
+                self._keep_watch(timer, is_waited_for and self._on_the_clock in (name, None))
+                return False
+        return True
+
+    def _keep_watch(self, timer: WaitTimer, is_on_the_clock: bool) -> None:
+        if not timer.is_due(is_on_the_clock):
+            return
+        if not is_on_the_clock and timer.operation.label is not None:
+            # Such a look only reads the group's news, so one serves all its messages.
+            if time.monotonic() < self._next_idle_look:
+                return
+            self._next_idle_look = time.monotonic() + LOOK_EVERY_SECONDS
+        self._watchdog.look(timer)
+
+    def _next_operation(self, request: QueuedRequest, name: Hashable) -> Operation | None:
+        assert request.job is not None
+        try:
+            return next(request.job)
+        except StopIteration as end:
+            request.finish(end.value)
+        except Exception as error:
+            if name != COLLECTIVES:
+                raise  # half a message may have been taken
+            if not isinstance(error, ResultError):
+                self._on_refusal()
+            request.finish(error=error)
+        return None
+
+    def _remove_head(self, name: Hashable, queue: deque[QueuedRequest]) -> bool:
+        """Return whether the queue is now gone."""
+        with self._queues_lock:
+            if self._failure is not None:
+                return True
+            self._due_callbacks += queue.popleft().callbacks
+            if queue:
+                return False
+            del self._queues[name]
+            self._tell_lean_entry()
+            if not self._queues:
+                scheduler.remove(self)
+            return True
+
+    @signals.deferred
+    def drop_unmatched(self) -> None:
+        """Give up the receives that no message has come for."""
+        with self.turn:
+            for name, queue in list(self._queues.items()):
+                step = queue[0].step
+                if step is not None and step[0].can_be_dropped:
+                    queue[0].finish()
+                    self._remove_head(name, queue)
+        self._run_callbacks()
+
+    @signals.deferred
+    def fail(self, error: BaseException, is_reported: bool) -> None:
+        """Break the group. The calls under way get `error`, and those behind them its echo."""
+        self._fail(error, is_reported)
+        self._run_callbacks()
+
+    def _fail(self, error: BaseException, is_reported: bool) -> None:
+        with self.turn, self._queues_lock:
+            self._failure = self._failure or error
+            self.has_reported_failure |= is_reported
+            queues, self._queues = self._queues, OrderedDict()
+            scheduler.remove(self)
+            requests = [request for queue in queues.values() for request in queue]
+            remains = [(request.job, request.step) for request in requests]
+            heads = {queue[0] for queue in queues.values() if isinstance(error, Exception)}
+            for request in requests:
+                if not request.is_finished():
+                    request.finish(error=error if request in heads else broken_by(error))
+                self._due_callbacks += request.callbacks
+            self._on_failure(error, remains)
+
+
+def broken_by(cause: BaseException) -> GroupBrokenError:
+    error = GroupBrokenError(f"the group broke earlier, with {cause!r}")
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,89 @@
+"""Gives the engine plain buffers: the user's own where possible, and otherwise copies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from mpi4py import MPI
+
+from hpccoll.arrays import kinds
+from hpccoll.arrays.adapt import note_write
+from hpccoll.arrays.buffer import Buffer, Template, dense_strides, host_buffer
+from hpccoll.arrays.dtypes import DType, native
+from hpccoll.native import cuda_runtime
+from hpccoll.native.cuda_runtime import Memory
+from hpccoll.runtime.cuda.gpu import Gpu
+from hpccoll.runtime.operation import Job
+
+Body: TypeAlias = Callable[[Buffer | None, Buffer | None], Job]
+
+
+class Stage:
+    """The memory that a call's arrays are in, host or GPU. Make it when the user makes the call."""
+
+    def __init__(self, comm: MPI.Intracomm, buffers: Sequence[Buffer | None]) -> None:
+        present = [buffer for buffer in buffers if buffer is not None]
+        self.gpu = Gpu(comm, present) if any(buffer.on_device for buffer in present) else None
+        self._queued_work = self.gpu.after_queued_work(present) if self.gpu else None
+        self._borrowed: list[Memory] = []
+
+    def ready(self) -> Job:
+        """Wait for what the user had queued on the GPU."""
+        yield from self._queued_work or ()
+
+    def temporary(self, count: int, dtype: DType) -> Buffer:
+        """Return a plain array that lasts until `release`."""
+        dtype = native(dtype)
+        if self.gpu is None:
+            return host_buffer(np.empty(count, dtype))
+        memory = self.gpu.borrow(count * dtype.itemsize)
+        self._borrowed.append(memory)
+        strides = dense_strides((count,), dtype.itemsize)
+        return Buffer(memory.address, (count,), strides, dtype, True, memory, on_device=True)
+
+    def release(self) -> None:
+        while self.gpu is not None and self._borrowed:
+            self.gpu.pool.return_memory(self._borrowed.pop(), pinned=False)
+
+    def copy(self, pairs: Sequence[tuple[Buffer, Buffer]]) -> Job:
+        """Copy each (target, source) in C order. One of the two is contiguous."""
+        if self.gpu is not None and pairs:
+            yield from self.gpu.copy(pairs)
+            return
+        for target, source in pairs:
+            if target.owner.flags.c_contiguous:
+                target.owner.reshape(source.shape)[...] = source.owner
+            else:
+                target.owner[...] = source.owner.reshape(target.shape)
+
+    def run(self, x: Buffer | None, out: Buffer | None, body: Body, is_elementwise: bool) -> Job:
+        """Run `body` on plain buffers. Unless it is elementwise, it cannot work in place."""
+        yield from self.ready()
+        if out is not None:
+            note_write(out.array)
+        source, target = x, out
+        if x is not None:
+            would_overwrite = not is_elementwise and out is not None and x.shares_memory(out)
+            if would_overwrite or not x.is_plain:
+                source = self.temporary(x.size, x.dtype)
+                yield from self.copy([(source, x)])
+        if out is not None and not out.is_plain:
+            can_reuse = is_elementwise and source is not x
+            target = source if can_reuse else self.temporary(out.size, out.dtype)
+        yield from body(source, target)
+        if out is not None and target is not None and target is not out:
+            yield from self.copy([(out, target)])
+        self.release()
+
+
+def new_array(template: Template, beside: Buffer | None) -> Any:
+    """A device array goes on the GPU that holds `beside`, or failing that on the current one."""
+    if not template.on_device:
+        return kinds.new_host_array(template)
+    cuda = cuda_runtime.load()
+    device = cuda.device_of(beside.address) if beside is not None and beside.nbytes else None
+    device = cuda.current_device() if device is None else device
+    if template.is_torch:
+        return kinds.new_tensor(template, f"cuda:{device}")
+    with cuda.on_device(device):
+        return cuda.new_array(template.shape, template.dtype)

@@ -1,0 +1,1 @@
+"""The algorithms of one level."""

@@ -1,0 +1,1 @@
+"""Algorithms of two levels: inside the nodes, and between them."""

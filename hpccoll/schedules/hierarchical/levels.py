@@ -1,0 +1,247 @@
+"""Two-level collectives: inside each node, between the nodes, and inside each node again.
+
+The message is cut in *slices*. Each node's s-th rank is its *leader* for slice s, and those leaders
+alone take that slice between the nodes. In the root's node, ranks are counted from the root.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from math import lcm
+
+from hpccoll.schedules.registry import Algorithm
+from hpccoll.schedules.steps import (
+    Complexity,
+    Position,
+    Receive,
+    Reduce,
+    Round,
+    Send,
+    chunk,
+    renumber,
+    spread,
+    unfinished,
+)
+
+Nodes = tuple[tuple[int, ...], ...]
+
+NAME = "two_level"  # of every algorithm that is composed for a placement
+# These have a setting for each level. The other `hierarchy_*` modules serve other collectives.
+TWO_LEVEL_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
+
+
+def two_level(
+    collective: str, nodes: Nodes, local: Algorithm | None, across: Algorithm, slices: int
+) -> Algorithm:
+    """One flat algorithm for the group whose nodes hold the ranks in `nodes`.
+
+    `across` runs between the nodes and `local` inside each. With `local=None`, every slice goes
+    straight to its leader and comes straight back.
+    """
+    check_levels(collective, TWO_LEVEL_COLLECTIVES, local, across)
+    check_nodes(nodes, slices)
+    hierarchy = _Hierarchy(collective, nodes, local, across, slices)
+    return Algorithm(
+        collective,
+        NAME,
+        hierarchy.rounds,
+        hierarchy.complexity,
+        lambda size: len(hierarchy.message),
+        single_hop=collective == "broadcast",
+    )
+
+
+def check_levels(collective: str, choices: Sequence[str], *levels: Algorithm | None) -> None:
+    if collective not in choices:
+        raise ValueError(f"{NAME} is for {', '.join(choices)}, not {collective!r}")
+    for level in levels:
+        if level is not None and level.collective != collective:
+            raise ValueError(f"{level.collective}'s {level.name} cannot be a level of {collective}")
+
+
+def check_nodes(nodes: Nodes, slices: int) -> None:
+    ranks = sorted(chain.from_iterable(nodes))
+    if not ranks or ranks != list(range(len(ranks))):
+        raise ValueError(f"nodes must hold each rank of the group once, not {nodes}")
+    smallest = min(map(len, nodes))
+    if not 1 <= slices <= smallest:
+        raise ValueError(f"slices must be from 1 to the smallest node's {smallest}, not {slices}")
+
+
+def node_of_each_rank(nodes: Nodes) -> list[int]:
+    node_of = [0] * sum(map(len, nodes))
+    for index, node in enumerate(nodes):
+        for rank in node:
+            node_of[rank] = index
+    return node_of
+
+
+class _Hierarchy:
+    """What is the same for all ranks and roots."""
+
+    def __init__(
+        self, collective: str, nodes: Nodes, local: Algorithm | None, across: Algorithm, slices: int
+    ) -> None:
+        self.collective = collective
+        self.nodes = nodes
+        self.local = local
+        self.across = across
+        self.node_of = node_of_each_rank(nodes)
+        self.ranks_in_place = [[node[place] for node in nodes] for place in range(slices)]
+        self._largest_node = max(map(len, nodes))
+        self.message = range(self._chunk_count(slices))
+        self.slices = [spread(chunk(index), slices, over=self.message) for index in range(slices)]
+
+    def rounds(self, position: Position) -> Iterator[Round]:
+        member = _Member(self, position)
+        if self.collective == "all_reduce":
+            return member.all_reduce()
+        if self.collective == "reduce":
+            return unfinished(member.reduce())  # only the root rounds
+        return member.broadcast()
+
+    def complexity(self, size: int, arity: int) -> Complexity:
+        """An estimate: the sum of the levels' costs, as if all links were alike."""
+        slices, node_size = len(self.slices), self._largest_node
+        parts = []
+        if len(self.nodes) > 1:
+            whole = self.across.complexity(len(self.nodes), arity)
+            traffic, reduced = whole.traffic / slices, whole.reduced / slices
+            parts.append(whole._replace(traffic=traffic, reduced=reduced))
+        if node_size > 1:
+            with_leaders = max((node_size - 1) / slices, 1)
+            direct = Complexity(rounds=1, traffic=with_leaders, reduced=with_leaders)
+            parts += [self._local_complexity(arity) or direct, direct]
+        rounds, traffic, reduced = (sum(column) for column in zip(*parts, strict=True))
+        return Complexity(rounds, traffic, 0 if self.collective == "broadcast" else reduced)
+
+    def _local_complexity(self, arity: int) -> Complexity | None:
+        if self.local is None:
+            return None
+        once = self.local.complexity(self._largest_node, arity)
+        slices = len(self.slices)
+        runs = {"all_reduce": 1, "reduce": slices, "broadcast": 1 + slices}
+        return once._replace(rounds=runs[self.collective] * once.rounds)
+
+    def _chunk_count(self, slices: int) -> int:
+        # Smaller nodes get slightly uneven chunks: a multiple of every node's count could be huge.
+        across = self.across.chunk_count(len(self.nodes))
+        local = 1 if self.local is None else self.local.chunk_count(self._largest_node)
+        if self.collective == "all_reduce":  # its local level runs on all slices at once
+            return lcm(slices * across, local)
+        return slices * lcm(across, local)
+
+
+class _Member:
+    """One rank's rounds."""
+
+    def __init__(self, hierarchy: _Hierarchy, position: Position) -> None:
+        self._hierarchy = hierarchy
+        self._position = position
+        self._rank = position.rank
+        self._root = (
+            hierarchy.nodes[0][0] if hierarchy.collective == "all_reduce" else position.root
+        )
+        self._node = self._ranks_of(hierarchy.node_of[self._rank])
+        self._slices = dict(zip(self._node, hierarchy.slices, strict=False))  # by leader
+
+    def all_reduce(self) -> Iterator[Round]:
+        hierarchy = self._hierarchy
+        if hierarchy.local is None:
+            yield self._reduce_at_leaders()
+        else:
+            inside = self._inside(hierarchy.local, hierarchy.message, root=self._node[0])
+            if len(hierarchy.nodes) == 1:
+                yield from inside
+                return
+            yield from unfinished(inside)
+        yield from self._across()
+        yield self._send_slices_to(self._node)
+
+    def reduce(self) -> Iterator[Round]:
+        if self._hierarchy.local is None:
+            yield self._reduce_at_leaders()
+        else:
+            yield from self._inside_by_slice(self._hierarchy.local)
+        yield from self._across()
+        if self._root in self._node:
+            yield self._send_slices_to([self._root])
+
+    def broadcast(self) -> Iterator[Round]:
+        local = self._hierarchy.local
+        if local is None:
+            if self._root in self._node:
+                yield self._scatter_to_leaders()
+            yield from self._across()
+            yield self._send_slices_to([rank for rank in self._node if rank != self._root])
+        elif self._root in self._node:
+            yield from self._inside(local, self._hierarchy.message, self._root)
+            yield from self._across()
+        else:
+            yield from self._across()
+            yield from self._inside_by_slice(local)
+
+    def _reduce_at_leaders(self) -> Round:
+        steps: Round = [Send(leader, chunks) for leader, chunks in self._others_slices()]
+        if self._rank in self._slices and len(self._node) > 1:
+            steps.append(Reduce(self._node, self._slices[self._rank]))
+        return steps
+
+    def _scatter_to_leaders(self) -> Round:
+        if self._rank == self._root:
+            return [Send(leader, chunks) for leader, chunks in self._others_slices()]
+        if self._rank in self._slices:
+            return [Receive(self._root, self._slices[self._rank])]
+        return []
+
+    def _send_slices_to(self, takers: Sequence[int]) -> Round:
+        steps: Round = []
+        if own_slice := self._slices.get(self._rank):
+            steps += [Send(taker, own_slice) for taker in takers if taker != self._rank]
+        if self._rank in takers:
+            steps += [Receive(leader, chunks) for leader, chunks in self._others_slices()]
+        return steps
+
+    def _others_slices(self) -> list[tuple[int, range]]:
+        return [(leader, chunks) for leader, chunks in self._slices.items() if leader != self._rank]
+
+    def _inside_by_slice(self, local: Algorithm) -> Iterator[Round]:
+        # One after the other: rounds of different roots, if joined, could wait in a cycle.
+        for leader, chunks in self._slices.items():
+            yield from self._inside(local, chunks, root=leader)
+
+    def _inside(self, local: Algorithm, chunks: range, root: int) -> Iterator[Round]:
+        return self._run(
+            local, self._node, chunks, self._node.index(self._rank), self._node.index(root)
+        )
+
+    def _across(self) -> Iterator[Round]:
+        if self._rank not in self._slices:
+            return
+        hierarchy = self._hierarchy
+        place = self._node.index(self._rank)
+        own_node, root_node = hierarchy.node_of[self._rank], hierarchy.node_of[self._root]
+        leaders = hierarchy.ranks_in_place[place].copy()
+        leaders[root_node] = self._ranks_of(root_node)[place]
+        own_slice = self._slices[self._rank]
+        yield from self._run(hierarchy.across, leaders, own_slice, own_node, root_node)
+
+    def _run(
+        self,
+        algorithm: Algorithm,
+        ranks: Sequence[int],
+        chunks: range,
+        own_index: int,
+        root_index: int,
+    ) -> Iterator[Round]:
+        if len(ranks) > 1:
+            position = Position(own_index, len(ranks), root_index, self._position.arity)
+            chunk_count, rounds = algorithm.schedule(position)
+            yield from renumber(rounds, ranks, chunks, chunk_count)
+
+    def _ranks_of(self, node: int) -> tuple[int, ...]:
+        """A node's ranks, leaders first. The root is one, which saves its slice a hop."""
+        ranks = self._hierarchy.nodes[node]
+        if node != self._hierarchy.node_of[self._root]:
+            return ranks
+        start = ranks.index(self._root)
+        return ranks[start:] + ranks[:start]

@@ -1,0 +1,1 @@
+"""Proves schedules correct."""

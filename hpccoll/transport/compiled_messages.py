@@ -1,0 +1,292 @@
+"""Takes point-to-point messages through their phases: an envelope, then the payload.
+
+Like the loop, it is resumable.
+"""
+
+from hpccoll.diagnostics import trace_format
+from hpccoll.diagnostics.compiled_trace import trace_message
+from hpccoll.native import message_layout
+from hpccoll.native.intrinsics import (
+    accessor,
+    address_of,
+    compiled,
+    copy,
+    load,
+    load_acquire,
+    store,
+    store_release,
+)
+from hpccoll.native.layout import EAGER_HEADER_PAYLOAD_BYTES, FIRST_USER_TAG, WORD_BYTES, Edge
+from hpccoll.native.message_layout import (
+    DETOUR_OFFSET,
+    FIRST_SLOT_OFFSET,
+    LONGEST_ENVELOPE_BYTES,
+    MESSAGE_FIFO_SLOTS,
+    MESSAGE_FIFO_TAG,
+    PIPE_CAPACITY,
+    PIPE_CHUNK_BYTES,
+    SLOT_BYTES,
+    SLOT_ROOM,
+    Envelope,
+    Phase,
+    Post,
+    Transfer,
+)
+from hpccoll.native.spans import DONE, WAITING, engine_at
+from hpccoll.transport.mpi import compiled_link as mpi_link
+from hpccoll.transport.mpi.compiled_link import deadline_after, should_go_on
+from hpccoll.transport.shm import compiled_pipes as pipes
+from hpccoll.transport.shm.compiled_link import edge_at, read_released
+
+ENCLOSED = message_layout.Route.ENCLOSED.value
+PIPE = message_layout.Route.PIPE.value
+PULL = message_layout.Route.PULL.value
+MPI = message_layout.Route.MPI.value
+ON_DEVICE = message_layout.Trait.ON_DEVICE.value
+
+envelope_at = accessor(Envelope)
+enclosure_offset = compiled(message_layout.enclosure_offset)
+
+IDLE = Phase.IDLE.value
+TO_SEND = Phase.TO_SEND.value
+SENDING = Phase.SENDING.value
+TO_RECEIVE = Phase.TO_RECEIVE.value
+AWAITING_ENVELOPE = Phase.AWAITING_ENVELOPE.value
+ENVELOPE_TAKEN = Phase.ENVELOPE_TAKEN.value
+HELD = Phase.HELD.value
+RECEIVING = Phase.RECEIVING.value
+SEND_BEGIN = trace_format.Kind.SEND_BEGIN.value
+SEND_END = trace_format.Kind.SEND_END.value
+RECEIVE_BEGIN = trace_format.Kind.RECEIVE_BEGIN.value
+RECEIVE_END = trace_format.Kind.RECEIVE_END.value
+# Enough to fill a pipe, however short the time slice: its receiver must not have to wait for more.
+FEWEST_TURNS = 2 * PIPE_CAPACITY // PIPE_CHUNK_BYTES
+
+post_at = accessor(message_layout.Post)
+transfer_at = accessor(Transfer)
+
+
+@compiled
+def enclosure(envelope: Envelope) -> int:
+    return address_of(envelope) + enclosure_offset(envelope.ndim)
+
+
+@compiled
+def length_of(envelope: Envelope) -> int:
+    enclosed = envelope.nbytes if envelope.route == ENCLOSED else 0
+    return enclosure_offset(envelope.ndim) + enclosed
+
+
+@compiled
+def slot_of(message_fifo: int, number: int) -> int:
+    return message_fifo + FIRST_SLOT_OFFSET + number % MESSAGE_FIFO_SLOTS * SLOT_BYTES
+
+
+@compiled
+def is_numbered(post: Post, transfer: Transfer) -> bool:
+    return transfer.tag == MESSAGE_FIFO_TAG and load(post.edges, transfer.peer) != 0
+
+
+@compiled
+def has_free_slot(edge: Edge) -> bool:
+    if edge.sent - edge.released >= MESSAGE_FIFO_SLOTS:
+        read_released(edge)
+    return edge.sent - edge.released < MESSAGE_FIFO_SLOTS
+
+
+@compiled
+def choose_route(post: Post, transfer: Transfer, has_slot: bool) -> int:
+    envelope = transfer.envelope
+    if envelope.traits & ON_DEVICE:
+        return MPI
+    is_short = transfer.nbytes <= EAGER_HEADER_PAYLOAD_BYTES
+    fits_slot = enclosure_offset(envelope.ndim) + transfer.nbytes <= SLOT_ROOM
+    if (fits_slot and has_slot) or (is_short and not has_slot):
+        return ENCLOSED
+    # A sender that has gone back to its program cannot feed a pipe.
+    is_fed = transfer.stays or transfer.nbytes <= PIPE_CAPACITY
+    is_local = load(post.edges, transfer.peer) != 0
+    if is_local and (is_fed or post.single_copy) and pipes.claim(post, transfer):
+        return PIPE if is_fed else PULL
+    return ENCLOSED if is_short else MPI
+
+
+@compiled
+def send(post: Post, transfer: Transfer) -> int:
+    """Start the envelope on its way. Afterwards `has_request` says whether MPI is still at it."""
+    envelope = transfer.envelope
+    edge = edge_at(load(post.edges, transfer.peer))
+    numbered = is_numbered(post, transfer)
+    has_slot = numbered and has_free_slot(edge)
+    envelope.route = choose_route(post, transfer, has_slot)
+    if envelope.route == ENCLOSED:
+        copy(enclosure(envelope), transfer.address, transfer.nbytes)
+        transfer.done = transfer.nbytes
+    elif envelope.route == PIPE:
+        pipes.fill(post, transfer)
+    length = length_of(envelope)
+    if numbered:
+        edge.sent += 1
+        if has_slot and length <= SLOT_ROOM:
+            slot = slot_of(edge.outbox, edge.sent)
+            copy(slot + WORD_BYTES, address_of(envelope), length)
+            store_release(slot, edge.sent)
+            return DONE
+        store_release(edge.outbox + DETOUR_OFFSET, edge.sent)
+    store(post.sent, transfer.peer, load(post.sent, transfer.peer) + 1)
+    return start_request(
+        post, transfer, engine_at(post.engine).mpi.isend, address_of(envelope), length
+    )
+
+
+@compiled
+def take(post: Post, transfer: Transfer) -> int:
+    """Take the next envelope if it has come. Afterwards `has_request` says whether MPI still is."""
+    engine = engine_at(post.engine)
+    edge = edge_at(load(post.edges, transfer.peer))
+    numbered = is_numbered(post, transfer)
+    target = address_of(transfer.envelope)
+    if numbered:
+        # Read first, or a later message's detour could be taken for this one's.
+        last_detour = load_acquire(edge.inbox + DETOUR_OFFSET)
+        slot = slot_of(edge.inbox, edge.received + 1)
+        if load_acquire(slot) > edge.received:
+            copy(target, slot + WORD_BYTES, length_of(envelope_at(slot + WORD_BYTES)))
+            count_taken(edge)
+            return DONE
+        if last_detour <= edge.received:
+            return WAITING
+    # No receive is posted before there is a message, so one that never comes can be given up.
+    if not mpi_link.has_message(engine, transfer.peer, FIRST_USER_TAG + transfer.tag):
+        return WAITING
+    if numbered:
+        count_taken(edge)
+    post.received += 1
+    return start_request(post, transfer, engine.mpi.irecv, target, LONGEST_ENVELOPE_BYTES)
+
+
+@compiled
+def count_taken(edge: Edge) -> None:
+    edge.received += 1
+    store_release(edge.inbox, edge.received)
+
+
+@compiled
+def start_request(post: Post, transfer: Transfer, function: int, buffer: int, nbytes: int) -> int:
+    transfer.has_request = True
+    transfer.request.peer = transfer.peer
+    tag = FIRST_USER_TAG + transfer.tag
+    return mpi_link.post(engine_at(post.engine), function, buffer, nbytes, tag, transfer.request)
+
+
+@compiled
+def trace(post: Post, transfer: Transfer, kind: int) -> None:
+    if post.pen != 0:
+        trace_message(post.pen, kind, transfer.peer, transfer.tag, transfer.nbytes)
+
+
+@compiled
+def start_piece(post: Post, transfer: Transfer, function: int) -> int:
+    start = transfer.done
+    transfer.done = min(start + post.piece_bytes, transfer.stop)
+    nbytes = transfer.done - start
+    return start_request(post, transfer, function, transfer.address + start, nbytes)
+
+
+@compiled
+def send_some(post: Post, transfer: Transfer) -> int:
+    route = transfer.envelope.route
+    if transfer.done == transfer.nbytes:
+        if route in (PIPE, PULL):
+            pipes.let_go(post, transfer)
+        trace(post, transfer, SEND_END)
+        transfer.phase = IDLE
+        return DONE
+    if route == PIPE:
+        return pipes.fill(post, transfer)
+    if route == PULL:
+        return pipes.await_pull(post, transfer)
+    # A synchronous send cannot be left behind, unreceived, in a communicator that is freed.
+    return start_piece(post, transfer, engine_at(post.engine).mpi.issend)
+
+
+@compiled
+def receive_some(post: Post, transfer: Transfer) -> int:
+    route = transfer.envelope.route
+    if transfer.done == transfer.nbytes:
+        trace(post, transfer, RECEIVE_END)
+        transfer.phase = IDLE
+        return DONE
+    if route == ENCLOSED:
+        source = enclosure(transfer.envelope) + transfer.done
+        copy(transfer.address + transfer.done, source, transfer.stop - transfer.done)
+        transfer.done = transfer.stop
+        return DONE
+    is_long = transfer.nbytes > PIPE_CAPACITY  # so its sender is waiting, with the array at hand
+    if route == PIPE and (transfer.stays or not (is_long and post.single_copy)):
+        return pipes.drain(post, transfer)
+    if route in (PIPE, PULL):
+        return pipes.pull(post, transfer)
+    return start_piece(post, transfer, engine_at(post.engine).mpi.irecv)
+
+
+@compiled
+def step(post: Post, transfer: Transfer) -> int:
+    phase = transfer.phase
+    envelope = transfer.envelope
+    if transfer.has_request:
+        status = mpi_link.poll(engine_at(post.engine), transfer.request)
+        transfer.has_request = status != DONE
+        return status
+    if phase == TO_SEND:
+        trace(post, transfer, SEND_BEGIN)
+        transfer.done = 0
+        transfer.phase = SENDING
+        return send(post, transfer)
+    if phase == SENDING:
+        return send_some(post, transfer)
+    if phase == TO_RECEIVE:
+        trace(post, transfer, RECEIVE_BEGIN)
+        transfer.done = 0
+        transfer.phase = AWAITING_ENVELOPE
+        return DONE
+    if phase == AWAITING_ENVELOPE:
+        status = take(post, transfer)
+        if status == DONE:
+            transfer.phase = ENVELOPE_TAKEN
+        return status
+    if phase == ENVELOPE_TAKEN:
+        is_expected = envelope.dtype == transfer.dtype and envelope.nbytes == transfer.nbytes
+        transfer.phase = RECEIVING if is_expected else HELD
+        return DONE
+    return receive_some(post, transfer)
+
+
+@compiled
+def is_at_rest(transfer: Transfer) -> bool:
+    if transfer.phase in (SENDING, RECEIVING) and not transfer.has_request:
+        return transfer.stop <= transfer.done < transfer.nbytes
+    return transfer.phase in (IDLE, HELD)
+
+
+def advance(first: int, second: int, time_slice: int) -> int:
+    """Work on two transfers, or twice on one, until both are at rest or `time_slice` is over."""
+    post = post_at(transfer_at(first).post)
+    deadline = deadline_after(time_slice)
+    fruitless = turns = 0
+    while not (is_at_rest(transfer_at(first)) and is_at_rest(transfer_at(second))):
+        fruitless += 1
+        turns += 1
+        for address in (first, second):
+            transfer = transfer_at(address)
+            status = WAITING if is_at_rest(transfer) else step(post, transfer)
+            if status == DONE:
+                transfer.progress += 1
+                fruitless = 0
+            elif status != WAITING:
+                return status
+        if fruitless == 0 and turns < FEWEST_TURNS:
+            continue
+        if not should_go_on(engine_at(post.engine), fruitless, deadline):
+            return WAITING
+    return DONE

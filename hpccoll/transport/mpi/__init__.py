@@ -1,0 +1,1 @@
+"""The link over MPI's point-to-point calls."""

@@ -1,0 +1,195 @@
+"""The link over MPI's point-to-point calls.
+
+No receive is posted into user memory before the peer's eager header has been checked: some MPIs
+write an oversized message past the end of the buffer before they report the truncation.
+"""
+
+from hpccoll.native import layout
+from hpccoll.native.intrinsics import (
+    accessor,
+    address_of,
+    call_for_int,
+    compiled,
+    copy,
+    load,
+    now,
+    pause,
+    sched_yield,
+    store,
+    two_stack_words,
+)
+from hpccoll.native.layout import (
+    EAGER_HEADER_BYTES,
+    EAGER_HEADER_PAYLOAD_BYTES,
+    FINGERPRINT_BYTES,
+    TAGS_PER_LANE,
+    Engine,
+    Instruction,
+    Lane,
+    Request,
+    Stack,
+)
+from hpccoll.native.spans import DONE, WAITING, check_fingerprint, fingerprint_at
+
+HAS_HEADER = layout.Flag.HAS_HEADER.value
+MPI_FAILED = layout.Status.MPI_FAILED.value
+MPI_SUCCESS = 0
+
+request_at = accessor(Request)
+
+ONLY_SPIN = 0  # in place of a deadline, for a caller that holds the GIL
+
+
+@compiled
+def status_of(engine: Engine, code: int, peer: int) -> int:
+    if code == MPI_SUCCESS:
+        return DONE
+    engine.error_code = code
+    engine.culprit = peer
+    return MPI_FAILED
+
+
+@compiled
+def new_request(requests: Stack, peer: int) -> Request:
+    request = request_at(requests.items, requests.count)
+    request.peer = peer
+    requests.count += 1
+    return request
+
+
+@compiled
+def post(
+    engine: Engine, function: int, buffer: int, nbytes: int, tag: int, request: Request
+) -> int:
+    """Call MPI_Isend or MPI_Irecv."""
+    mpi = engine.mpi
+    peer = request.peer
+    code = call_for_int(
+        function, buffer, nbytes, mpi.byte, peer, tag, mpi.comm, address_of(request)
+    )
+    return status_of(engine, code, peer)
+
+
+@compiled
+def poll(engine: Engine, request: Request) -> int:
+    is_complete = two_stack_words()
+    store(is_complete, 0, 0)
+    code = call_for_int(engine.mpi.test, address_of(request), is_complete, engine.mpi.status)
+    if code == MPI_SUCCESS and load(is_complete, 0) == 0:
+        return WAITING
+    return status_of(engine, code, request.peer)
+
+
+@compiled
+def test(engine: Engine, lane: Lane, request: Request) -> int:
+    lane.awaited = request.peer
+    return poll(engine, request)
+
+
+@compiled
+def complete(engine: Engine, lane: Lane, requests: Stack) -> int:
+    while requests.count > 0:
+        status = test(engine, lane, request_at(requests.items, requests.count - 1))
+        if status != DONE:
+            return status
+        requests.count -= 1
+    return DONE
+
+
+@compiled
+def has_header(lane: Lane, instruction: Instruction) -> bool:
+    is_first_segment = lane.segment == lane.index
+    return is_first_segment and instruction.flags & HAS_HEADER != 0
+
+
+@compiled
+def send(engine: Engine, lane: Lane, instruction: Instruction) -> int:
+    source = lane.span.address
+    nbytes = lane.span.nbytes
+    eager_header_tag = lane.index * TAGS_PER_LANE
+    if has_header(lane, instruction):
+        eager_header = lane.scratch + instruction.scratch_offset
+        enclosed = nbytes if nbytes <= EAGER_HEADER_PAYLOAD_BYTES else 0
+        copy(eager_header, address_of(lane.span.fingerprint), FINGERPRINT_BYTES)
+        copy(eager_header + FINGERPRINT_BYTES, source, enclosed)
+        request = new_request(lane.sends, instruction.peer)
+        length = FINGERPRINT_BYTES + enclosed
+        status = post(engine, engine.mpi.isend, eager_header, length, eager_header_tag, request)
+        if status != DONE or enclosed == nbytes:
+            return status
+    request = new_request(lane.sends, instruction.peer)
+    return post(engine, engine.mpi.isend, source, nbytes, eager_header_tag + 1, request)
+
+
+@compiled
+def await_eager_header(engine: Engine, lane: Lane, peer: int) -> int:
+    request = lane.eager_header_request
+    if not lane.expects_eager_header:
+        request.peer = peer
+        tag = lane.index * TAGS_PER_LANE
+        status = post(engine, engine.mpi.irecv, lane.eager_header, EAGER_HEADER_BYTES, tag, request)
+        if status != DONE:
+            return status
+        lane.expects_eager_header = True
+    status = test(engine, lane, request)
+    if status != DONE:
+        return status
+    lane.expects_eager_header = False
+    return check_fingerprint(engine, lane, fingerprint_at(lane.eager_header), peer)
+
+
+@compiled
+def receive(engine: Engine, lane: Lane, instruction: Instruction) -> int:
+    target = lane.span.address
+    nbytes = lane.span.nbytes
+    if has_header(lane, instruction):
+        status = await_eager_header(engine, lane, instruction.peer)
+        if status != DONE:
+            return status
+        if nbytes <= EAGER_HEADER_PAYLOAD_BYTES:
+            copy(target, lane.eager_header + FINGERPRINT_BYTES, nbytes)
+            return DONE
+    request = new_request(lane.receives, instruction.peer)
+    payload_tag = lane.index * TAGS_PER_LANE + 1
+    return post(engine, engine.mpi.irecv, target, nbytes, payload_tag, request)
+
+
+@compiled
+def has_message(engine: Engine, source: int, tag: int) -> bool:
+    mpi = engine.mpi
+    found = two_stack_words()
+    store(found, 0, 0)
+    call_for_int(mpi.iprobe, source, tag, mpi.comm, found, mpi.status)
+    return load(found, 0) != 0
+
+
+@compiled
+def keep_mpi_moving(engine: Engine) -> None:
+    """Let MPI work on the program's own requests, which the awaited peer may be waiting for.
+
+    A probe would do that too, but MPICH's walks through all messages that have not been received.
+    """
+    mpi = engine.mpi
+    call_for_int(mpi.get_status, mpi.endless_request, two_stack_words(), mpi.status)
+
+
+@compiled
+def deadline_after(time_slice: int) -> int:
+    return now() + time_slice if time_slice > 0 else ONLY_SPIN
+
+
+@compiled
+def should_go_on(engine: Engine, fruitless: int, deadline: int) -> bool:
+    """Pause as suits that many `fruitless` tries in a row, and return whether to make another."""
+    if 0 < fruitless <= engine.spins:
+        pause()
+        return True
+    if deadline == ONLY_SPIN:
+        return fruitless == 0
+    if fruitless > 0:
+        keep_mpi_moving(engine)
+    if now() > deadline:
+        return False  # with the core, which a caller that is not waiting needs
+    if fruitless > 0:
+        sched_yield()
+    return True

@@ -1,0 +1,1 @@
+"""The link between the ranks of one node."""

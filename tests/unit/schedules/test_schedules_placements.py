@@ -1,0 +1,102 @@
+"""Two-level all-gathers, reduce-scatters and scans are proved, and their traffic is counted."""
+
+import random
+from collections import Counter
+from itertools import accumulate, pairwise
+
+import pytest
+
+from hpccoll.schedules.hierarchical.ranges import ON_BLOCKS, by_relays, in_ranges, laps_of
+from hpccoll.schedules.hierarchical.scan import SCANS, two_level_scan
+from hpccoll.schedules.registry import find, names
+from hpccoll.schedules.steps import Send
+from hpccoll.schedules.verify.verifier import verify
+
+RANDOM_CASES = 15
+MOST_NODES = 7
+MOST_RANKS_PER_NODE = 5
+
+
+def in_blocks(sizes, generator=None):
+    return tuple(tuple(range(*ends)) for ends in pairwise(accumulate(sizes, initial=0)))
+
+
+def round_robin(sizes, generator=None):
+    turns = range(max(sizes))
+    return dealt([node for turn in turns for node, size in enumerate(sizes) if turn < size])
+
+
+def shuffled(sizes, generator):
+    node_of = [node for node, size in enumerate(sizes) for _ in range(size)]
+    generator.shuffle(node_of)
+    return dealt(node_of)
+
+
+def dealt(node_of):
+    nodes = range(max(node_of) + 1)
+    return tuple(tuple(rank for rank, at in enumerate(node_of) if at == node) for node in nodes)
+
+
+def random_sizes(generator):
+    smallest = generator.randint(1, MOST_RANKS_PER_NODE)
+    count = generator.randint(1, MOST_NODES)
+    return [generator.randint(smallest, MOST_RANKS_PER_NODE) for _ in range(count)]
+
+
+def prove(algorithm, nodes):
+    """Return the chunks that leave each node, and those that enter it."""
+    node_of = {rank: index for index, node in enumerate(nodes) for rank in node}
+    proof = verify(algorithm, len(node_of))
+    assert proof.rounds <= algorithm.complexity(len(node_of), 2).rounds, nodes
+    outwards, inwards = Counter(), Counter()
+    for rank, schedule in enumerate(proof.schedules):
+        for step in (step for steps in schedule.rounds for step in steps):
+            if isinstance(step, Send) and node_of[step.peer] != node_of[rank]:
+                outwards[node_of[rank]] += len(step.chunks)
+                inwards[node_of[step.peer]] += len(step.chunks)
+    return outwards, inwards
+
+
+@pytest.mark.parametrize("collective", ON_BLOCKS)
+@pytest.mark.parametrize("place", [in_blocks, round_robin, shuffled])
+def test_each_foreign_block_crosses_a_nodes_link_once(collective, place):
+    generator = random.Random(collective)
+    for _ in range(RANDOM_CASES):
+        sizes = random_sizes(generator)
+        nodes, helpers = place(sizes, generator), generator.randint(1, min(sizes))
+        across = find(collective, generator.choice(names(collective)))
+        foreign = Counter({node: sum(sizes) - size for node, size in enumerate(sizes)})
+        for algorithm in (
+            in_ranges(collective, nodes, across, helpers),
+            by_relays(collective, nodes, helpers),
+        ):
+            outwards, inwards = prove(algorithm, nodes)
+            assert (inwards if collective == "all_gather" else outwards) == foreign, nodes
+
+
+@pytest.mark.parametrize("collective", SCANS)
+def test_a_scan_puts_one_message_more_on_a_link_than_its_upper_level(collective):
+    generator = random.Random(collective)
+    for _ in range(2 * RANDOM_CASES):
+        nodes = in_blocks(random_sizes(generator))
+        local, across = (find("scan", generator.choice(names("scan"))) for _ in range(2))
+        algorithm = two_level_scan(collective, nodes, local, across)
+        outwards, inwards = prove(algorithm, nodes)
+        most = 1 + across.complexity(max(len(nodes), 2), 2).traffic
+        busiest = max([0, *outwards.values(), *inwards.values()])
+        assert busiest <= most * algorithm.chunk_count(0), nodes
+
+
+def test_laps():
+    def laps(nodes):
+        return [lap.ranks for lap in laps_of(nodes)]
+
+    assert laps(in_blocks([3, 1, 2])) == [range(6)]
+    assert laps(round_robin([3, 2, 3])) == [range(3), range(3, 6), range(6, 8)]
+    assert laps(((0, 1, 4, 5), (2, 3, 6, 7))) == [range(4), range(4, 8)]
+
+
+def test_a_scan_refuses_nodes_out_of_rank_order():
+    chain = find("scan", "ring")
+    with pytest.raises(ValueError, match="list the ranks in order"):
+        two_level_scan("scan", round_robin([2, 2]), chain, chain)
