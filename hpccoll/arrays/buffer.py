@@ -110,18 +110,23 @@ def check_apart(out: Buffer, x: Buffer, own_offset: int = 0) -> None:
 
 
 def without_repeats(buffers: list[Buffer], names: list[str] | None = None) -> list[Buffer]:
-    """Keep the first of those that have the same elements. Any other overlap is an error."""
+    repeats = find_repeats(buffers, names)
+    return [buffer for index, buffer in enumerate(buffers) if index not in repeats]
+
+
+def find_repeats(buffers: list[Buffer], names: list[str] | None = None) -> dict[int, int]:
+    """Map each that has an earlier one's elements to that one. Any other overlap is an error."""
     footprints = {
         index: _footprint(buffer) for index, buffer in enumerate(buffers) if buffer.nbytes
     }
-    repeats = set()
+    repeats = {}
     within_reach: list[int] = []
     for index in sorted(footprints, key=lambda index: footprints[index].start):
         footprint = footprints[index]
         within_reach = [other for other in within_reach if footprints[other].stop > footprint.start]
         for other in within_reach:
             if footprints[other] == footprint:
-                repeats.add(index)
+                repeats[index] = other
                 break
             if buffers[other].shares_memory(buffers[index]):
                 pair = sorted((other, index))
@@ -129,7 +134,7 @@ def without_repeats(buffers: list[Buffer], names: list[str] | None = None) -> li
                 raise ValueError(f"{first} and {second} overlap in part, or differ in dtype")
         else:
             within_reach.append(index)
-    return [buffer for index, buffer in enumerate(buffers) if index not in repeats]
+    return dict(sorted(repeats.items()))
 
 
 class _Footprint(NamedTuple):

@@ -20,6 +20,8 @@ def check_values_are_memory(tensor: Any, name: str) -> None:
         )
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         raise TypeError(f"{name} is wrapped by a torch.func transform, and has no memory")
+    if tensor._is_zerotensor() or torch._is_functional_tensor(tensor):
+        raise TypeError(f"{name} is a zero tensor or a functional one, and has no memory")
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(
             f"{name} is lazily conjugated or negated, so its memory does not hold its values; "

@@ -10,12 +10,35 @@ from hpccoll.arrays import kinds
 from hpccoll.arrays.adapt import note_write
 from hpccoll.arrays.buffer import Buffer, Template, dense_strides, host_buffer
 from hpccoll.arrays.dtypes import DType, native
+from hpccoll.arrays.libraries import is_tensor
 from hpccoll.native import cuda_runtime
 from hpccoll.native.cuda_runtime import Memory
 from hpccoll.runtime.cuda.gpu import Gpu
-from hpccoll.runtime.operation import Job
+from hpccoll.runtime.operation import Job, ResultError
 
 Body: TypeAlias = Callable[[Buffer | None, Buffer | None], Job]
+
+
+class MovedError(ResultError, ValueError):
+    pass
+
+
+def on_unmoved_tensors(job: Job, buffers: Sequence[Buffer | None]) -> Job:
+    """Nothing can keep a tensor's memory in place, so at least say if it has gone."""
+    tensors = [buffer for buffer in buffers if buffer and is_tensor(buffer.array)]
+
+    def have_moved() -> bool:
+        return any(buffer.array.data_ptr() != buffer.address for buffer in tensors)
+
+    if have_moved():
+        raise ValueError("a tensor's storage was freed or replaced before its call's turn came")
+    result = yield from job
+    if have_moved():
+        raise MovedError(
+            "a tensor's storage was freed or replaced while a call was using it, so the result is "
+            "lost, and memory that was freed may have been overwritten"
+        )
+    return result
 
 
 class Stage:

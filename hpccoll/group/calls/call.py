@@ -15,7 +15,7 @@ from hpccoll.planning.planner import AnyProgram
 from hpccoll.runtime.cuda.executor import DeviceCall, Messenger
 from hpccoll.runtime.host import HostCall
 from hpccoll.runtime.operation import Job, Operation
-from hpccoll.runtime.staging import Stage
+from hpccoll.runtime.staging import Stage, on_unmoved_tensors
 
 
 class PersistentRequest:
@@ -151,7 +151,7 @@ def job_of(resolution: Resolution) -> Job:
     """Return the whole job, whose value is the call's result."""
 
     def finish(call: Call, job: Job) -> Job:
-        yield from job
+        yield from on_unmoved_tensors(job, call.buffers)
         return call.result()
 
     def resolve_first() -> Job:

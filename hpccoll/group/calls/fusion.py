@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hpccoll.arrays.adapt import describe, note_write
-from hpccoll.arrays.buffer import Buffer, check_writable, host_buffer, without_repeats
+from hpccoll.arrays.buffer import Buffer, check_writable, find_repeats, host_buffer
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.diagnostics.fingerprints import types_digest
 from hpccoll.group.calls.call import Call
@@ -21,9 +21,9 @@ from hpccoll.runtime.staging import Stage
 DEVICE_BUCKET_BYTES = 32 * BUCKET_BYTES
 
 
-def bucket_detail(lengths: Any, array_count: int) -> int:
-    """A bucket's ranks must agree on its arrays' lengths, and on how many the whole call has."""
-    return detail_of(np.asarray(lengths, np.int64).tobytes(), array_count)
+def bucket_detail(lengths: Any, array_count: int, *repeats: tuple[int, int]) -> int:
+    """A bucket's ranks must agree on its arrays' lengths, and on the whole call's list."""
+    return detail_of(np.asarray(lengths, np.int64).tobytes(), array_count, *repeats)
 
 
 def check_bucket(buffer: Buffer, op: Any, algorithm: Any, size: int) -> Request:
@@ -43,7 +43,8 @@ class FusedCall(Call):
             check_writable(buffer, f"arrays[{index}]")
         if len({buffer.on_device for buffer in buffers}) > 1:
             raise TypeError("arrays must all be host arrays, or all be device arrays")
-        self._distinct = distinct = without_repeats(buffers)
+        self._repeats = find_repeats(buffers)
+        self._distinct = distinct = [b for i, b in enumerate(buffers) if i not in self._repeats]
         super().__init__(buffers, lambda: listed)
         self._endpoint = endpoint
         self._elementwise = elementwise
@@ -59,7 +60,7 @@ class FusedCall(Call):
         kinds = [
             (each.dtype.name, types_digest(each.op, None) or each.op) for each in self._requests
         ]
-        return detail_of(sizes, kinds)
+        return detail_of(sizes, kinds, self._repeats)
 
     def _run(self, stage: Stage) -> Job:
         yield from stage.ready()
@@ -79,7 +80,8 @@ class FusedCall(Call):
                 bounds = np.cumsum([0, *lengths]).tolist()
                 pairs = list(zip(map(flat.part, bounds, bounds[1:]), members, strict=True))
             yield from stage.copy(pairs)
-            call = self._elementwise.call(request, flat, flat, bucket_detail(lengths, len(buffers)))
+            detail = bucket_detail(lengths, len(buffers), *self._repeats.items())
+            call = self._elementwise.call(request, flat, flat, detail)
             yield from call.run_plain(stage, flat, flat)
             yield from stage.copy([(member, part) for part, member in pairs])
             stage.release()

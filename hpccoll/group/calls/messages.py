@@ -37,7 +37,7 @@ from hpccoll.runtime.operation import Failed, Job, Operation, only
 from hpccoll.runtime.program_cache import decline
 from hpccoll.runtime.queues import QueuedRequest
 from hpccoll.runtime.scheduler import NANOSECONDS
-from hpccoll.runtime.staging import Stage, new_array
+from hpccoll.runtime.staging import Stage, new_array, on_unmoved_tensors
 from hpccoll.runtime.work import Work
 
 # A dtype that has no code is pickled, and goes ahead as a message of its own.
@@ -308,14 +308,16 @@ class Messaging:
         array = scalars.as_array(x)
         buffer = describe(array, "x")
         channel = Channel(self._endpoint, dest, tag)
-        return channel.send(buffer, template_of(array, buffer), stays), ("send", dest, tag)
+        job = channel.send(buffer, template_of(array, buffer), stays)
+        return on_unmoved_tensors(job, [buffer]), ("send", dest, tag)
 
     def _receiving(self, x: Any, name: str, source: Any, tag: int, stays: bool) -> Queued:
         source = check_integer("source", source, self._ranks)
         target = None if x is None else describe(x, name)
         if target is not None:
             check_writable(target, name)
-        return Channel(self._endpoint, source, tag).receive(x, target, stays), ("recv", source, tag)
+        job = Channel(self._endpoint, source, tag).receive(x, target, stays)
+        return on_unmoved_tensors(job, [target]), ("recv", source, tag)
 
 
 def _traits_of(x: Any) -> int:

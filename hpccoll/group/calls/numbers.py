@@ -263,7 +263,12 @@ class NumberCall(Call):
         is_mean = isinstance(op, str) and op.lower() == "mean"
         widens = is_mean and self._is_pythons and self._dtype.kind != "c"
         like = host_buffer(np.zeros((), float if widens else self._dtype))
-        self._request = check_request(collective, like, op, root, algorithm, size)
+        # Python runs a user's function on its own integers, so Numba need not be able to.
+        is_run_by_python = isinstance(op, UserOp) and type(x) in (bool, int)
+        checked_op = "sum" if is_run_by_python and collective != "exclusive_scan" else op
+        self._request = check_request(collective, like, checked_op, root, algorithm, size)
+        if is_run_by_python:
+            self._request = self._request._replace(op=op)
         self._has_result = collective != "reduce" or self._rank == self._request.root
         target = describe(out, "out") if self._has_result and out is not None else None
         if target is not None:

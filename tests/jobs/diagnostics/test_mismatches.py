@@ -38,6 +38,11 @@ DISAGREEMENTS = [
     (all_reduce, lambda g: g.barrier(), ["all_reduce(", "barrier()"]),
     (all_reduce, lambda g: g.close(), ["all_reduce(", "close()"]),
     (all_reduce, lambda g: g.split(0), ["all_reduce(", "split()"]),
+    (
+        lambda g: g.all_reduce_many([(a := ones()), ones(), a]),
+        lambda g: g.all_reduce_many([ones(), (b := ones()), b]),
+        ["all_reduce_many("],
+    ),
     (all_reduce, refused, ["call 3"]),
     (lambda g: g.all_reduce(0), lambda g: g.all_reduce(ones(1)), ["a number", "1 x float32"]),
     (lambda g: g.all_reduce(np.int8(0)), lambda g: g.all_reduce(np.int64(0)), ["int8 and int64"]),

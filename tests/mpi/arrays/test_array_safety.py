@@ -71,6 +71,7 @@ def test_tensors_that_are_not_their_memory_are_refused(world, torch):
         (complexes.conj(), "conjugated"),
         (complexes.conj().imag, "negated"),
         (freed, "freed"),
+        (torch._efficientzerotensor(8), "zero tensor"),
     ]:
         assert_refused_everywhere(world, bad, torch.ones(8), words)
     with pytest.raises(TypeError, match=r"torch\.func"):
@@ -216,3 +217,19 @@ def test_autograd_sees_every_write_and_no_other_use(world, torch):
                 loss.backward()
         elif not is_written:
             loss.backward()
+
+
+def test_a_tensor_that_moves_under_a_started_call_is_reported(world, torch):
+    if world.size == 1:
+        pytest.skip("a lone rank's call is over at once")
+    x = torch.ones(8)
+    if world.rank == 0:
+        work = world.all_reduce(x, async_op=True)
+        x.data = torch.zeros(8)
+    world.comm.Barrier()
+    if world.rank == 0:
+        with pytest.raises(ValueError, match="freed or replaced"):
+            work.wait()
+    else:
+        assert world.all_reduce(x)[0] == world.size
+    assert world.all_reduce(1) == world.size

@@ -124,6 +124,9 @@ def test_a_users_op_gets_whole_integers_or_the_widest_type(world):
     for _ in range(2):
         assert_same(world.all_reduce(2**62, add), 2**62 * world.size)
         assert world.all_reduce(1 if world.rank else 0.5, add) == world.size - 0.5
+    assert world.all_reduce(world.rank + 2, hpccoll.reduction(math.lcm)) == math.lcm(
+        *range(2, world.size + 2)
+    )
 
 
 @numba.njit
