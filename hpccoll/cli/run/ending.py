@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from hpccoll.bootstrap import launchers
+
 MPI_MODULE = "mpi4py.MPI"
 
 
@@ -65,6 +67,8 @@ class Ending:
         if job_end.is_in_charge():
             shutdown.watch_for_the_end()
             job_end.connect()
+        elif not self._mpi.Is_finalized() and self._mpi.COMM_WORLD.size == 1:
+            launchers.check_lone_process()
 
     def _note_rank(self) -> None:
         if self._mpi is not None and self._mpi.Is_initialized() and not self._mpi.Is_finalized():

@@ -7,8 +7,9 @@ from types import TracebackType
 from typing import Any
 
 import hpccoll
+from hpccoll.bootstrap import launchers
 from hpccoll.cli.run.ending import MPI_MODULE, Ending
-from hpccoll.cli.run.import_hook import after_import
+from hpccoll.cli.run.import_hook import around_import
 
 
 def run(start: Callable[[], None], *, with_report: bool) -> None:
@@ -20,7 +21,7 @@ def run(start: Callable[[], None], *, with_report: bool) -> None:
         ending.watch(mpi)
 
     atexit.register(ending.finish)  # first, so that it runs after the program's own handlers
-    after_import(MPI_MODULE, take_over)
+    around_import(MPI_MODULE, launchers.check_before_start, take_over)
     try:
         start()
     except BaseException as error:

@@ -87,8 +87,12 @@ def test_a_process_that_is_meant_to_be_alone_passes(pretend, variables):
         (TORCHRUN | PMI2_STEP | {"SLURM_STEP_NUM_TASKS": "1", "PMI_SIZE": "1"}, "torchrun"),
     ],
 )
-def test_torchrun_is_refused(variables, launcher):
-    job = launch.run([sys.executable, "-c", PRINT_SIZE], env=launch.ALWAYS | variables)
+@pytest.mark.parametrize("way", ["init", "run"])
+def test_torchrun_is_refused(tmp_path, way, variables, launcher):
+    unedited = tmp_path / "unedited.py"
+    unedited.write_text("from mpi4py import MPI; print(MPI.COMM_WORLD.size)")
+    arguments = {"init": ["-c", PRINT_SIZE], "run": ["-m", "hpccoll", "run", str(unedited)]}[way]
+    job = launch.run([sys.executable, *arguments], env=launch.ALWAYS | variables)
     assert (job.status, job.stdout) == (1, ""), job
     assert f"LaunchError: {launcher} started 6 processes" in job.stderr, job
     assert "Use mpiexec -n 6 python" in job.stderr, job
