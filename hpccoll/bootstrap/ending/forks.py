@@ -1,17 +1,15 @@
 """Lets a forked child exit as Python would, but without finalizing its parent's MPI.
 
-mpi4py finalizes MPI once the interpreter has shut down, which cannot be turned off after its
-import. So the child leaves just before that step, and has to know its own status to do so.
+mpi4py finalizes MPI once the interpreter has shut down, and has no switch for that after its
+import. It does ask MPI_Initialized first, so in an exiting child that call is made to do nothing.
 """
 
 import atexit
 import ctypes
-import inspect
-import signal
-import sys
-import traceback
-from collections.abc import Callable
-from types import FrameType
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from mpi4py import MPI
@@ -19,52 +17,64 @@ from mpi4py import MPI
 from hpccoll.bootstrap.ending import exit_status, open_files
 
 ALL_STREAMS = 0  # the null pointer, to fflush
+POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 
-_exit_request: SystemExit | None = None
 
+class _AfterExitHandlers:
+    """Python releases a handler's argument once all have run, or when it discards them."""
 
-class _HandlerArgument:
-    """Python releases it once all the exit handlers have run."""
+    is_exiting = False
 
-    on_release: Callable[[], None] | None = None
+    def note_exit(self) -> None:
+        self.is_exiting = True
 
     def __del__(self) -> None:
-        if self.on_release is not None:
-            self.on_release()
+        if self.is_exiting:
+            _hide_mpi_from_mpi4py()
+            # Python's shutdown may close a file before the compressed stream that writes to it.
+            open_files.close_compressed()
 
 
 def detach_from_mpi() -> None:
     """Call it in the child."""
     if MPI.Is_finalized() or not MPI.Is_initialized():
         return
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    if any(frame.f_globals.get("__name__") == "multiprocessing.popen_fork" for frame in frames):
-        return  # it will leave by os._exit
     atexit.unregister(MPI.Finalize)
-    atexit.register(_leave_before_finalize, _HandlerArgument())
-    # Exit handlers are not told the status, but a SystemExit must pass the outermost frame.
-    outermost = frames[-1]
-    outermost.f_trace, outermost.f_trace_lines = _note_exit_request, False
-    sys.settrace(lambda *_: None)
+    atexit.register(_AfterExitHandlers.note_exit, _AfterExitHandlers())
+    _skip_inherited_c_handlers()
 
 
-def _note_exit_request(frame: FrameType, event: str, argument: Any) -> Any:
-    global _exit_request
-    if event == "exception" and isinstance(argument[1], SystemExit):
-        _exit_request = SystemExit(argument[1].code)  # the original holds the program's frames
-    elif event == "return" and exit_status.has_returned(frame):
-        _exit_request = None
-    return _note_exit_request
+def _skip_inherited_c_handlers() -> None:
+    """Those of MPI's network libraries would release devices and files that the parent uses."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc's, whose handlers are given the status
+        libc.on_exit(libc._exit, None)
+        exit_status.call_at_c_exit("fflush", ALL_STREAMS)
 
 
-def _leave_before_finalize(argument: _HandlerArgument) -> None:
-    # Python's shutdown may close a file before the compressed stream that writes to it.
-    argument.on_release = open_files.close_compressed
-    error = exit_status.uncaught_exception() or _exit_request
-    # Python's last hooks take no argument, so the hook is `exit`, and the status is given to the
-    # handlers that it runs first. The older ones, which include MPI's, are never reached.
-    exit_status.call_at_c_exit("_exit", exit_status.status_of(error))
-    if isinstance(error, KeyboardInterrupt):
-        exit_status.call_at_c_exit("raise", signal.SIGINT)
-    exit_status.call_at_c_exit("fflush", ALL_STREAMS)
-    ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).exit)
+def _hide_mpi_from_mpi4py() -> None:
+    """Rebind MPI_Initialized, in mpi4py alone, to a function that leaves the flag at false."""
+    libc = ctypes.CDLL(None)
+    # A preloaded profiler's definition comes before MPI's own.
+    library = libc if hasattr(libc, "MPI_Initialized") else ctypes.CDLL(MPI.__file__)
+    for slot in _slots_holding(_address_of(library.MPI_Initialized)):
+        page = ctypes.c_void_p(slot - slot % mmap.PAGESIZE)
+        if libc.mprotect(page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE) == 0:
+            ctypes.c_void_p.from_address(slot).value = _address_of(libc.getpid)
+
+
+def _slots_holding(pointer: int | None) -> Iterator[int]:
+    """Search the data of mpi4py's extension module, which includes its global offset table."""
+    extension = os.path.realpath(MPI.__file__)
+    for mapping in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        addresses, permissions, *_ = mapping.split()
+        if extension in mapping and permissions in ("r--p", "rw-p"):
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            words = memoryview(ctypes.string_at(start, end - start)).cast("P")
+            yield from (
+                start + i * POINTER_BYTES for i, word in enumerate(words) if word == pointer
+            )
+
+
+def _address_of(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value

@@ -26,7 +26,22 @@ def fork_again():
         sys.exit(5)
     sys.exit(1 + os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
+def recover_from_recursion():
+    def recurse():
+        recurse()
+    try:
+        recurse()
+    except RecursionError:
+        sys.exit(7)
+
+def stop_tracing():
+    was_traced = sys.gettrace() is not None
+    sys.settrace(None)
+    sys.exit(0 if was_traced else 8)
+
 ENDINGS = [
+    (recover_from_recursion, 7),
+    (stop_tracing, 8),
     (lambda: sys.exit(3), 3),
     (lambda: sys.exit("why"), 1),
     (sys.exit, 0),
@@ -74,6 +89,27 @@ def test_a_child_keeps_its_files_and_its_status(tmp_path, way, before):
     job = run_program(tmp_path, way, 2, CHILDREN, before=before)
     assert (job.status, job.stdout.count("<2>")) == (0, 2), job
     assert "hpccoll: " not in job.stderr, job
+
+
+def test_a_child_runs_its_own_c_exit_handlers_and_not_its_parents(tmp_path):
+    body = """
+        import ctypes
+        from hpccoll.bootstrap.ending.exit_status import call_at_c_exit
+        libc = ctypes.CDLL(None)
+
+        def remove_at_exit(name):
+            Path(name).touch()
+            libc.strdup.restype = ctypes.c_void_p
+            call_at_c_exit("unlink", libc.strdup(name.encode()))
+
+        remove_at_exit("parent")
+        if (child := os.fork()) == 0:
+            remove_at_exit("child")
+            sys.exit(3)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+        print(Path("parent").exists(), Path("child").exists())
+    """
+    assert run_program(tmp_path, "init", 1, body) == (0, "True False\n", "")
 
 
 def test_a_child_keeps_an_array_that_its_parent_drops(tmp_path):
