@@ -42,11 +42,11 @@ def status_of(error: BaseException | None) -> int:
     return 0 if error is None else FAILURE
 
 
-def force_failure() -> None:
+def force_failure(status: int) -> None:
     """Change the status only after Python and MPI have finished, so that no output is lost."""
     libc = ctypes.CDLL(None)
     # glibc lets a handler call exit() again, and goes on with the remaining handlers.
-    call_at_c_exit("exit" if hasattr(libc, "gnu_get_libc_version") else "_exit", FAILURE)
+    call_at_c_exit("exit" if hasattr(libc, "gnu_get_libc_version") else "_exit", status)
 
 
 def call_at_c_exit(function: str, argument: int) -> None:

@@ -6,6 +6,7 @@ Only a crash aborts the job: an uncaught exception that did not come of another 
 
 import atexit
 import contextlib
+import faulthandler
 import math
 import os
 import socket
@@ -17,7 +18,7 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from hpccoll.bootstrap.ending import exit_status, open_files, stalls
+from hpccoll.bootstrap.ending import exit_status, finalizers, open_files, threads
 from hpccoll.bootstrap.ending.stalls import ExitTimer, exit_after, print_stacks
 from hpccoll.config import CollectiveConfig
 from hpccoll.diagnostics import exit_state
@@ -75,9 +76,9 @@ class ExitBarrier:
 
 
 # What a rank with an uncaught exception allows for:
-THREAD_SECONDS = 5.0  # its other threads to finish
+THREAD_SECONDS = 5.0  # its other threads to finish, or to write something
 COLLECTIVE_SECONDS = 10.0  # a wait in hpccoll, so that one exit handler does not block the rest
-STALL_SECONDS = 30.0  # exit handlers that write nothing, which may be blocked in MPI
+STALL_SECONDS = 30.0  # a thread or an exit handler between two writes; it may be blocked in MPI
 LAST_WORDS_SECONDS = 1.0  # other ranks to fail too, and the launcher to forward the output
 
 OUTPUT_SECONDS = 0.1  # an abort can overtake the output that the launcher has yet to forward
@@ -90,7 +91,6 @@ is_aborting = False
 
 _owner: int | None = None  # a library must not decide how its host program ends
 _exit_timer: ExitTimer | None = None
-_writers: stalls.Writers | None = None
 _main_module: object = None
 
 
@@ -157,8 +157,14 @@ def say(what: str) -> None:
         sys.stderr.flush()
 
 
-def has_threads_at_work() -> bool:
-    return _writers is not None and _writers.are_at_work()
+def run_finalizers(error: BaseException | None) -> None:
+    """One may block, which must not keep alive a job that has failed."""
+    is_limited = error is not None and is_in_charge()
+    if is_limited:
+        exit_after(timeout())
+    finalizers.run(error)
+    if is_limited:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def stop_exit_timer() -> None:
@@ -168,7 +174,7 @@ def stop_exit_timer() -> None:
 
 def _check_for_failure() -> None:
     """The program has ended. Python will join its threads, and then run the exit handlers."""
-    global failure, is_aborting, _exit_timer, _writers
+    global failure, is_aborting, _exit_timer
     if _exit_timer is not None or not is_in_charge():
         return
     failure = exit_status.uncaught_exception() or failure
@@ -178,16 +184,33 @@ def _check_for_failure() -> None:
         _exit_timer = ExitTimer(timeout(), math.inf, _abort_stalled_exit)
     else:
         is_aborting, exit_state.longest_wait = True, COLLECTIVE_SECONDS
-        deadline = time.monotonic() + max(timeout(), STALL_SECONDS)
-        _exit_timer = ExitTimer(STALL_SECONDS, deadline, _abort_stalled_exit)
+        _exit_timer = ExitTimer(STALL_SECONDS, _cleanup_limit(), _abort_stalled_exit)
         say(f"{describe(failure)}, so the job is ending")
         atexit.unregister(MPI.Finalize)  # it would never return, and so keep older handlers waiting
         if barrier is not None:
             barrier.tell_all(Tag.CRASHED)
     if not isinstance(failure, SystemExit):
         open_files.flush()
-        _writers = stalls.Writers(STALL_SECONDS)
-        stalls.limit_join(THREAD_SECONDS)
+        _limit_wait_for_threads(_exit_timer)
+
+
+def _cleanup_limit() -> float:
+    return max(timeout(), STALL_SECONDS)
+
+
+def _limit_wait_for_threads(timer: ExitTimer) -> None:
+    first_slice = THREAD_SECONDS if is_aborting else STALL_SECONDS
+    writers = threads.Writers(first_slice, STALL_SECONDS, _cleanup_limit())
+
+    def keep_waiting() -> bool:
+        timer.restart()  # the exit handlers' time has yet to begin
+        if writers.are_at_work():
+            return True
+        for thread in threads.awaited():
+            say(f"stops waiting for its thread {thread.name!r}, which has not finished")
+        return False
+
+    threads.limit_join(keep_waiting)
 
 
 def _comes_of_a_departure(error: BaseException | None) -> bool:
@@ -211,7 +234,7 @@ def _abort_stalled_exit() -> NoReturn:
 
 def finish_crash() -> None:
     """Ranks often fail together, and the first abort would cut the others' exit handlers short."""
-    open_files.complete(finalizers_will_run=True)
+    finalizers.run(failure)
     stop_exit_timer()
     if barrier is None:
         time.sleep(LAST_WORDS_SECONDS)

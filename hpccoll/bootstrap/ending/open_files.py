@@ -36,6 +36,11 @@ def flush() -> None:
     ctypes.CDLL(None).fflush(None)
 
 
+def find_all() -> list[Any]:
+    """Return the files that this module can write out."""
+    return _instances_of((*BUFFERED, io.FileIO, *_loaded(ARCHIVES), *_loaded(COMPRESSED)))
+
+
 def complete(*, finalizers_will_run: bool) -> None:
     """Also close the files that need a trailer, unless a finalizer may have more to write."""
     _close(_loaded(ARCHIVES), finalizers_will_run)
@@ -79,12 +84,13 @@ def _is_written_to_disk(file: io.IOBase) -> bool:
 
 
 def _held_for_finalizers() -> set[int]:
-    """Return the ids of the attributes of objects that have a `__del__`, and are not files."""
+    """Return the ids of the attributes of objects whose `__del__` has yet to run, bar files."""
     objects = gc.get_objects()
     files = (io.IOBase, *_loaded(ARCHIVES))
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
     owners = {kind for kind in kinds if kind.__dictoffset__ and not issubclass(kind, files)}
-    held = [value for each in objects if type(each) in owners for value in vars(each).values()]
+    waiting = [each for each in objects if type(each) in owners and not gc.is_finalized(each)]
+    held = [value for each in waiting for value in vars(each).values()]
     held += [text.buffer for text in held if type(text) is io.TextIOWrapper]
     return set(map(id, held))
 

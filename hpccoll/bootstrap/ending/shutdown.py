@@ -17,7 +17,7 @@ from typing import Protocol
 
 from mpi4py import MPI
 
-from hpccoll.bootstrap.ending import exit_status, forks, job_end, open_files
+from hpccoll.bootstrap.ending import exit_status, forks, job_end, late_signals, open_files
 from hpccoll.bootstrap.ending.job_end import ExitBarrier
 from hpccoll.diagnostics import exit_state
 from hpccoll.native import signals
@@ -57,6 +57,7 @@ _serial_numbers = itertools.count()
 _broken: list[object] = []  # MPI cannot take a message back, so their buffers are never freed
 _broke_first = False  # then this rank speaks for the others
 _unfinished: deque[Steps] = deque()
+_in_finalizers: "_Exit | None" = None
 
 
 def track(endpoint: Tracked) -> None:
@@ -116,7 +117,13 @@ def watch_for_the_exit() -> None:
 
 
 def _before_finalize(*_attribute: object) -> None:
+    if _in_finalizers is not None:  # one of the program's calls MPI_Finalize
+        _in_finalizers.finish_in_finalize()
     _wind_down(is_exiting=False)
+
+
+class _MpiFinalizedError(Exception):
+    """Unwinds a wait that was finished inside one of the program's finalizers."""
 
 
 class _AfterExitHandlers:
@@ -125,7 +132,7 @@ class _AfterExitHandlers:
     def __del__(self) -> None:
         if os.getpid() == _pid and MPI.Is_initialized() and not MPI.Is_finalized():
             is_aborting = _wind_down(is_exiting=True)
-            if must_finalize and not is_aborting:
+            if must_finalize and not is_aborting and not MPI.Is_finalized():
                 MPI.Finalize()
 
 
@@ -135,26 +142,30 @@ def _wind_down(is_exiting: bool) -> bool:
         return False
     exit_state.is_winding_down = True
     leaving = _Exit(is_exiting)
-    if job_end.is_aborting:
+    with late_signals.contained(is_ending_job=is_exiting and job_end.is_in_charge()):
+        if not job_end.is_aborting:
+            return _wait_for_others(leaving)
         try:
             scheduler.progress_thread.stop()
             job_end.finish_crash()
         finally:
             leaving.abort()
         return True
-    while True:
-        try:
-            scheduler.progress_thread.stop()
-            job_end.stop_exit_timer()
-            return leaving.run()
-        except SystemExit as request:  # a signal reaches the ranks that have left already, too
-            leaving.note_signal(request)
-        except BaseException as error:
-            if not job_end.is_in_charge():
-                raise
-            traceback.print_exception(error)
-            job_end.say(f"{job_end.describe(error)}, so the job is ending")
-            job_end.abort(exit_status.status_of(error))
+
+
+def _wait_for_others(leaving: "_Exit") -> bool:
+    try:
+        scheduler.progress_thread.stop()
+        job_end.stop_exit_timer()
+        return leaving.run()
+    except _MpiFinalizedError:
+        return False
+    except BaseException as error:
+        if not job_end.is_in_charge():
+            raise
+        traceback.print_exception(error)
+        job_end.say(f"{job_end.describe(error)}, so the job is ending")
+        job_end.abort(exit_status.status_of(error))
 
 
 class _Exit:
@@ -166,12 +177,11 @@ class _Exit:
         self._failure = job_end.failure or exit_status.uncaught_exception()
         if not is_exiting and exit_status.status_of(sys.exception()):  # in a `finally` clause
             self._failure = sys.exception()
-        self._must_fail = False
         self._started = time.monotonic()
         self._has_saved_files = self._has_given_notice = self._has_warned = False
 
     def run(self) -> bool:
-        """Return whether the job is to be aborted. It can be resumed after an exception."""
+        """Return whether the job is to be aborted. It can be called again to resume."""
         self._leave_groups()
         if job_end.barrier is None:
             # After an error, or where mpi4py is about to abort the job, peers may never come.
@@ -182,17 +192,20 @@ class _Exit:
         else:
             self.abort()
             return True
-        if self._is_in_charge and (self._must_fail or has_unraised_failure) and not self._failure:
-            exit_status.force_failure()
+        status = exit_status.FAILURE if has_unraised_failure else late_signals.requested_status
+        if self._is_in_charge and status and not self._failure:
+            exit_status.force_failure(status)
         if _broken or (self._is_in_charge and self._failure):
             self._limit_finalize()
+        if self._has_raised() and not self._has_saved_files:
+            self._save_files()  # the traceback keeps the program's objects past Python's collection
         if scheduler.process.threads_inside == 0:  # a daemon thread may be waiting still
             free_endless_request()
         return False
 
-    def note_signal(self, request: SystemExit) -> None:
-        if self._failure is None and exit_status.status_of(request):
-            self._must_fail = True
+    def finish_in_finalize(self) -> None:
+        if self.run():
+            job_end.abort(exit_status.status_of(self._failure) or exit_status.FAILURE)
 
     def abort(self) -> None:
         status = exit_status.status_of(self._failure) or exit_status.FAILURE
@@ -223,7 +236,7 @@ class _Exit:
 
     def _meet(self, barrier: ExitBarrier) -> bool:
         """Return False if this rank has failed, and the others have not come within the timeout."""
-        while job_end.has_threads_at_work() or not barrier.have_all_arrived():
+        while not barrier.have_all_arrived():
             self._take_turn()
             waited = time.monotonic() - self._started
             trouble = self._trouble()
@@ -267,17 +280,24 @@ class _Exit:
             self._sleep()
 
     def _take_turn(self) -> None:
-        if self._is_long() and not self._has_saved_files and not job_end.has_threads_at_work():
+        if self._is_long() and not self._has_saved_files:
             self._save_files()
         advance_unfinished()
 
     def _save_files(self) -> None:
         """Another rank's crash, or the scheduler, may kill this one while it waits."""
-        if self._is_exiting:
-            open_files.complete(finalizers_will_run=True)
-        else:
-            open_files.flush()
+        global _in_finalizers
         self._has_saved_files = True
+        if not self._is_exiting:
+            open_files.flush()
+            return
+        _in_finalizers = self
+        try:
+            job_end.run_finalizers(self._failure)
+        finally:
+            _in_finalizers = None
+        if MPI.Is_finalized():
+            raise _MpiFinalizedError
 
     def _is_long(self) -> bool:
         return time.monotonic() - self._started > SHORT_WAIT_SECONDS

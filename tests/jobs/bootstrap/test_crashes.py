@@ -148,6 +148,58 @@ time.sleep(1000)
     assert [path.read_bytes() for path in tmp_path.glob("checkpoint*")] == [b"x" * 7] * 2
 
 
+def test_a_thread_that_keeps_writing_finishes(tmp_path):
+    body = """
+job_end.THREAD_SECONDS, job_end.STALL_SECONDS = 1, 1.5
+
+def save():
+    with open("checkpoint", "wb", buffering=0) as file:
+        for _ in range(16):
+            time.sleep(0.2)
+            file.write(b"x")
+
+if rank == 1:
+    threading.Thread(target=save).start()
+    atexit.register(Path("handled").touch)
+    raise RuntimeError("planted")
+wait_for_all()
+"""
+    job = run_program(tmp_path, "init", 2, IMPATIENT + body)
+    assert_crashed(job)
+    assert (tmp_path / "checkpoint").read_bytes() == b"x" * 16
+    assert (tmp_path / "handled").exists()
+    assert "stops waiting" not in job.stderr, job
+
+
+@pytest.mark.parametrize(
+    ("step", "timeout"),
+    [
+        ("pass", 1000),
+        ("print('alive', file=appended, flush=True)", 1000),
+        slow("print('alive', flush=True)", 1000),
+        slow("print('alive', file=written, flush=True)", 4),
+    ],
+)
+def test_a_thread_that_never_ends_is_cut_and_named(tmp_path, step, timeout):
+    body = f"""
+def log():
+    with open("appended", "a") as appended, open("written", "w") as written:
+        while True:
+            time.sleep(0.05)
+            {step}
+
+if rank == 1:
+    threading.Thread(target=log, name="logger").start()
+    atexit.register(Path("handled").touch)
+    raise RuntimeError("planted")
+time.sleep(1000)
+"""
+    job = run_program(tmp_path, "init", 2, IMPATIENT + body, env={"HPCCOLL_TIMEOUT": str(timeout)})
+    assert_crashed(job)
+    assert job.stderr.count("rank 1 stops waiting for its thread 'logger'") == 1, job
+    assert (tmp_path / "handled").exists()
+
+
 @pytest.mark.parametrize("way", ["init", slow("run")])
 def test_a_handled_exception_ends_nothing(tmp_path, way):
     body = """

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import re
+import shelve
 import textwrap
 
 import pytest
@@ -255,19 +256,152 @@ def test_an_exit_that_is_known_to_fail_ends_the_job_after_the_timeout(tmp_path, 
     assert_saved(tmp_path, job)
 
 
-@pytest.mark.slow
-def test_a_signal_to_a_rank_that_has_left_does_not_end_its_wait(tmp_path):
-    body = """
-        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
-        leaver = comm.bcast(os.getpid())
+UNWRITTEN = """
+import shelve
+import numpy as np
+
+FOOTER = ["footer"]
+
+class Log:
+    def __init__(self, name):
+        self.file = gzip.open(name, "wt")
+
+    def on_signal(self, *_):
+        pass
+
+    def __del__(self):
+        self.file.writelines(FOOTER)
+
+def rows():
+    with open("generator", "w") as file:
+        try:
+            yield
+        finally:
+            file.writelines(FOOTER)
+
+def beat():
+    while FOOTER:
+        time.sleep(0.001)
+
+if rank == 0:
+    shelf = shelve.open("db", writeback=True)
+    shelf["loss"] = []
+    shelf["loss"].append(np.float64(0.5))
+    generator = rows()
+    next(generator)
+    log = Log("global.gz")
+    signal.signal(signal.SIGUSR1, Log("handler.gz").on_signal)
+    threading.Thread(target=beat, daemon=True).start()
+"""
+
+
+@pytest.mark.parametrize(
+    ("way", "leaver", "peer"),
+    [
+        ("init", "sys.exit()", "1 / 0"),
+        ("run", "sys.exit(2)", "comm.Abort(1)"),
+        ("init", "1 / 0", "time.sleep(60)"),
+        slow("init", "wait_for_all()", "world.close()"),
+        slow("library", "sys.exit()", "os.kill(os.getpid(), signal.SIGKILL)"),
+    ],
+)
+def test_what_finalizers_write_survives_the_end_of_the_job(tmp_path, way, leaver, peer):
+    body = f"""
+def main():
+    local = Log("local.gz")
+    {leaver}
+
+if rank == 0:
+    main()
+time.sleep({BRIEFLY})
+{peer}
+"""
+    job = run_program(tmp_path, way, 2, UNWRITTEN + body)
+    assert job.status != 0, job
+    assert "Exception ignored" not in job.stderr, job
+    with shelve.open(str(tmp_path / "db")) as shelf:
+        assert shelf["loss"] == [0.5]
+    assert (tmp_path / "generator").read_text() == "footer"
+    for name in "global.gz", "handler.gz", "local.gz":
+        assert gzip.decompress((tmp_path / name).read_bytes()) == b"footer", name
+
+
+def test_the_leaver_frees_objects_that_have_no_finalizer(tmp_path):
+    body = f"""
+        import fcntl, mmap
+        if rank == 0:
+            with open("locked", "w+b") as file:
+                file.truncate(1)
+                fcntl.flock(file, fcntl.LOCK_EX)
+                mapping = mmap.mmap(file.fileno(), 1)  # holds the lock until it is freed
+        wait_for_all()
         if rank == 1:
-            time.sleep(0.5)
-            os.kill(leaver, signal.SIGUSR1)
+            signal.alarm({LONG})
+            with open("locked") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            signal.alarm(0)
+    """
+    assert run_program(tmp_path, "init", 2, body) == (0, "", "")
+
+
+def test_a_finalizer_may_finalize_mpi(tmp_path):
+    body = """
+        from mpi4py import MPI
+
+        class Session:
+            def __del__(self, finalize=MPI.Finalize):
+                finalize()
+
+        session = Session()
+        if rank == 1:
             checkpoint()
     """
     job = run_program(tmp_path, "init", 2, body, before=checkpoint(1))
-    assert job.status != 0, job
+    assert job == (0, "", "")
     assert_saved(tmp_path, job)
+
+
+@pytest.mark.parametrize(
+    ("own_status", "reaction", "status"),
+    [
+        (143, "raise TimeoutError", 143),
+        (143, "sys.exit(143)", 143),
+        slow(0, "sys.exit(3)", 3),
+        slow(0, "raise KeyboardInterrupt", 0),
+        slow(0, "signal.signal(signal.SIGALRM, lambda *_: 1 / 0)", 0),
+    ],
+)
+def test_a_signal_to_a_rank_that_has_left_does_not_end_its_wait(
+    tmp_path, own_status, reaction, status
+):
+    body = f"""
+        def react(*_):
+            {reaction}
+
+        if rank == 0:
+            signal.signal(signal.SIGALRM, react)
+            signal.setitimer(signal.ITIMER_REAL, 0.5, 0.02)
+            sys.exit({own_status})
+        checkpoint()
+    """
+    job = run_program(tmp_path, "init", 2, body, before=checkpoint(BRIEFLY))
+    assert job.status == status, job
+    assert ("Traceback" in job.stderr) == ("sys.exit" not in reaction), job
+    assert_saved(tmp_path, job)
+
+
+def test_ctrl_c_to_a_rank_that_has_left_ends_the_job(tmp_path):
+    body = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        leaver = comm.bcast(os.getpid())
+        if rank == 1:
+            time.sleep(1)
+            os.kill(leaver, signal.SIGINT)
+            time.sleep(1000)
+    """
+    job = run_program(tmp_path, "init", 2, body)
+    assert job.status != 0, job
+    assert "with KeyboardInterrupt, so the job is ending" in job.stderr, job
 
 
 def test_init_leaves_the_interpreter_alone(tmp_path):
