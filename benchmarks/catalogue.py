@@ -77,6 +77,14 @@ FIGURES = {
     "compiled": Figure(
         "compiled.py", heading="| library | 8 B | mean | worst |", targets=(Target("", "mean", 4),)
     ),
+    "forms": Figure(
+        "forms.py",
+        targets=(Target(r"\| mean", "speed-up", 1.5), Target(r"\| worst", "speed-up", 0.8)),
+    ),
+    "long_forms": Figure(
+        "forms.py --long",
+        targets=(Target(r"\| mean", "speed-up", 1.5), Target(r"\| worst", "speed-up", 1)),
+    ),
     "halo": Figure("halo.py", targets=(Target("", "worst", 1),)),
     "transfers": Figure("transfers.py", targets=(Target(r"\| shared memory", "mean", 1),)),
     "experts": Figure("experts.py --samples 9", targets=(Target("", "worst", 2.5),)),

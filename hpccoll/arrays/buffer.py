@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import DType, native, travels_as_is
 
+NOTHING = np.empty(0, np.uint8)  # what a barrier reduces
+
 
 class Buffer(NamedTuple):
     address: int  # of the first element

@@ -112,7 +112,7 @@ def op_name(op: object, dtype: DType) -> str:
 
 def _name_of(op: object) -> str:
     if isinstance(op, str):
-        return op.lower()
+        return sys.intern(op.lower())  # programs are cached by identity
     # Whoever holds an MPI.Op has imported MPI, and importing it here would start it.
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not isinstance(op, mpi.Op):

@@ -51,7 +51,8 @@ def describe(tensor: Any, name: str) -> Buffer:
 def placement_of(tensor: Any) -> tuple[Any, ...]:
     storage_bytes = tensor.untyped_storage().nbytes()
     is_lazy = tensor.is_conj() or tensor.is_neg()
-    return tensor.data_ptr(), storage_bytes, tensor.shape, tensor.stride(), tensor.dtype, is_lazy
+    place = tensor.data_ptr(), tensor.storage_offset(), storage_bytes
+    return *place, tensor.shape, tensor.stride(), tensor.dtype, is_lazy
 
 
 def _check_storage(buffer: Buffer, storage: Any, name: str) -> None:

@@ -24,8 +24,9 @@ from hpccoll.runtime import scheduler
 from hpccoll.runtime.host import HostCall, HostEngine, failure
 from hpccoll.runtime.operation import Failed, Job, only
 from hpccoll.runtime.point_to_point import PointToPoint
+from hpccoll.runtime.post import Post
 from hpccoll.runtime.program_cache import ProgramCache
-from hpccoll.runtime.queues import COLLECTIVES, QueuedRequest, Queues, broken_by
+from hpccoll.runtime.queues import COLLECTIVES, Queues, broken_by
 from hpccoll.runtime.work import Work
 from hpccoll.transport.links import connect
 from hpccoll.transport.shm.node import Node
@@ -47,6 +48,7 @@ class Endpoint:
         """Set up on `comm`, which it then owns. Collective."""
         self.comm = comm
         self.is_closed = False
+        self.post: Post | None = None
         self.is_relayed_on = False  # so unfinished work may need it even while its queues are empty
         self._pid = os.getpid()
         self._in_flight: list[Any] = []  # whatever peers or MPI may still read or write
@@ -78,7 +80,7 @@ class Endpoint:
         has_other_waiter = self.queues.waiting_thread not in (None, threading.get_ident())
         is_in_use = has_other_waiter or self.queues.is_interrupted
         # A relay's next call is made by whoever finds it ready, on behalf of the waiter.
-        if (is_in_use and not scheduler.is_relaying()) or self._is_in_lean_entry():
+        if (is_in_use and not scheduler.is_relaying()) or self._is_in_compiled_entry():
             raise self.in_use_error()
         scheduler.check_thread()
 
@@ -91,12 +93,12 @@ class Endpoint:
     def _has_sent_in(self, peer: int, number: int) -> bool:
         return self.host.fifos is not None and self.host.fifos.has_sent_in(peer, number)
 
-    def _is_in_lean_entry(self) -> bool:
+    def _is_in_compiled_entry(self) -> bool:
         entry = self.program_cache.entry
         if entry.is_queueing:
             return False
         is_in_message = not entry.is_messaging and self.point_to_point.is_counter_busy()
-        return is_in_message or self.host.state.state == State.RUNNING
+        return is_in_message or bool(entry.is_posting) or self.host.state.state == State.RUNNING
 
     @signals.deferred
     def run(self, job: Job, queue: Hashable = COLLECTIVES) -> Any:
@@ -121,18 +123,20 @@ class Endpoint:
         A refused call still takes its number, in its turn, so peers that made it see a mismatch.
         """
 
-        def record() -> Job:
-            self._record_refusal()
-            yield from ()
-
         self.check_usable()
         try:
             yield
         except BaseException:
-            self.start((record(), COLLECTIVES))
+            self.refuse()
             raise
 
-    @signals.deferred
+    def refuse(self) -> None:
+        def record() -> Job:
+            self._record_refusal()
+            yield from ()
+
+        self.start((record(), COLLECTIVES))
+
     def sign(self, purpose: tuple[int, ...]) -> None:
         """Mix `purpose` into the digest that the next collective carries, in its turn."""
 
@@ -148,55 +152,51 @@ class Endpoint:
             next(mix(), None)
 
     def finish(self, status: int) -> None:
-        """Complete a call that the lean entry has begun, and left with `status`."""
+        """Complete a call that the compiled entry has begun, and left with `status`."""
         if self._broken_by is not None:
             raise broken_by(self._broken_by)
-        self.run(self._rest_of_call(status, None))
+        self.run(self.rest_of_call(status))
 
     def finish_exchange(self, status: int, *jobs: tuple[Job, Hashable]) -> None:
-        """Complete the point-to-point call that the lean entry has left with `status`."""
+        """Complete the point-to-point call that the compiled entry has left with `status`."""
         if status != Status.WAITING:
             self.finish(status)
         self.run_together(*jobs)
         self._in_flight.clear()
 
-    def continue_later(self, status: int, result: Any) -> Work:
-        if status == Status.DONE:
-            return Work(self.queues, [QueuedRequest(None, result)])
-        return self.start((self._rest_of_call(status, result), COLLECTIVES))
-
-    def _rest_of_call(self, status: int, result: Any) -> Job:
-        if status != Status.WAITING:
+    def rest_of_call(self, status: int) -> Job:
+        if status not in (Status.DONE, Status.WAITING):
             yield Failed(failure(self.host, status))
         elif self.host.state.state != State.IDLE:  # see `advance_interrupted_call`
             yield HostCall(self.host, None, 0, 0, 0)
         self._in_flight.clear()
-        return result
 
     def advance_interrupted_call(self) -> None:
-        """A signal's handler can run before a call that the lean entry has begun is queued.
+        """A signal's handler can run before a call that the compiled entry has begun is queued.
 
         If the handler then waits in another group, its peers may first need that call to end.
         """
         if not (self._in_flight and self.queues.turn.acquire(blocking=False)):
             return
         try:
-            if self._is_in_lean_entry():
-                status = self._resume_lean_entry()
+            if self._is_in_compiled_entry():
+                status = self._resume_compiled_entry()
                 if status not in (Status.DONE, Status.WAITING):
                     self.queues.fail(failure(self.host, status), is_reported=False)
         finally:
             self.queues.turn.release()
 
-    def _resume_lean_entry(self) -> int:
+    def _resume_compiled_entry(self) -> int:
         if self.host.state.state == State.RUNNING:
             return self.host.run(RESUME, 0, 0, 0, TIME_SLICE_NANOSECONDS)
+        if not self.point_to_point.is_counter_busy():
+            return Status.DONE
         return self.point_to_point.advance_counter(TIME_SLICE_NANOSECONDS)
 
     @signals.deferred
     def interrupt(self, error: BaseException) -> None:
-        """Break the group if `error` struck between the lean entry and the rest of its call."""
-        is_half_made = self._is_in_lean_entry() and scheduler.process.threads_inside == 0
+        """Break the group if `error` struck between the compiled entry and the rest of its call."""
+        is_half_made = self._is_in_compiled_entry() and scheduler.process.threads_inside == 0
         if is_half_made and not _refuses_this_call(error):
             self.queues.fail(error, is_reported=True)
 
@@ -235,14 +235,14 @@ class Endpoint:
             self._report_unraised(self._broken_by, has_raised)
 
     def forget(self) -> None:
-        """Stop the lean entry in a forked child, which shares its parent's FIFOs."""
+        """Stop the compiled entry in a forked child, which shares its parent's FIFOs."""
         self.host.state.state = State.RETIRED
 
     def _record_refusal(self) -> None:
         self.host.record(fingerprints.encode(fingerprints.REFUSED))
 
     def _begin_finalization(self, is_abandoned: bool) -> Finalization | None:
-        if self._is_in_lean_entry():
+        if self._is_in_compiled_entry():
             self._fail_current_call()
         self.is_closed = True
         self.out_of_band.retire()

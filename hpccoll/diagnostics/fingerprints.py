@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType, named
 from hpccoll.errors import MismatchError
 from hpccoll.native.number_layout import NUMBER
+from hpccoll.native.post_layout import few_bits
 from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES
 from hpccoll_kernels.user_op import UserOp
 
@@ -76,7 +77,7 @@ def encode(
     on_device: bool = False,
 ) -> int:
     codes: dict[str, int] = {
-        "counts": _few_bits(types_digest(op, None)) if isinstance(op, UserOp) else 0,
+        "counts": few_bits(types_digest(op, None)) if isinstance(op, UserOp) else 0,
         "call": CALLS.index(call),
         "op": _OPS.index(_USER_OP if isinstance(op, UserOp) else op),
         "algorithm": _ALGORITHMS.index(algorithm),
@@ -105,11 +106,7 @@ def types_digest(op: str | None, dtype: DType | None) -> int:
 
 def with_counts(signature: int, detail: int) -> int:
     """Add a few bits of a call's `detail`, so that a mismatch in it shows in the message."""
-    return signature ^ _few_bits(detail)
-
-
-def _few_bits(detail: int) -> int:
-    return detail % ((1 << _FIELD_BITS["counts"]) - 1) + 1 if detail else 0
+    return signature ^ few_bits(detail)
 
 
 def legend() -> dict[str, Any]:

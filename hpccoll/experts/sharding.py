@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from hpccoll.arrays.counts import split_evenly
 from hpccoll.experts.config import ExpertParallelismConfig, check_config, check_whole
-from hpccoll.group.calls.rows import split_evenly
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, host_buffer
 from hpccoll.bootstrap.endpoint import Endpoint
-from hpccoll.group.calls.call import PersistentRequest
 from hpccoll.group.calls.dispatch import Dispatcher
 from hpccoll.group.calls.elementwise import Elementwise
 from hpccoll.native import signals
+from hpccoll.native.post_layout import DECLINED
 from hpccoll.planning.planner import Memo
 from hpccoll.planning.request import Request
 from hpccoll.runtime.cuda.gpu import Gpu, OnGpu
@@ -75,7 +75,7 @@ class ExactTotal:
     ) -> None:
         endpoint.check_usable()  # planning reads what a closed group has released
         self._endpoint = endpoint
-        self._launch, self._view = dispatcher.launch, dispatcher.numpy_view
+        self._call, self._attempt, self._view = call, dispatcher.attempt, dispatcher.numpy_view
         self._is_in_use = False
         self._names = OPERANDS_OF_CALL[call]
         self._factors = len(self._names)
@@ -83,7 +83,6 @@ class ExactTotal:
         words = host_buffer(self._accumulator.tally)
         request = Request(call, "all_reduce", words.dtype, "sum")
         self._all_reduce = elementwise.call(request, words, words)
-        self._persistent: PersistentRequest | None = None
         self._known: Memo[Hashable, Terms] = Memo()
 
     def run(self, x: Any, y: Any) -> float:
@@ -101,12 +100,12 @@ class ExactTotal:
         x_view = x if type(x) is np.ndarray else self._view(x, "x")
         y_view = x_view if y is x else y if type(y) is np.ndarray else self._view(y, "y")
         # An unfinished call may yet write these arrays, so then this one queues behind it.
-        is_lean = x_view is not None and y_view is not None and endpoint.queues.is_idle()
-        if is_lean and (terms := self._known.get(_layout(x_view, y_view))):
+        is_plain = x_view is not None and y_view is not None and endpoint.queues.is_idle()
+        if is_plain and (terms := self._known.get(_layout(x_view, y_view))):
             address = x_view.ctypes.data
             accumulator.clear()
             accumulator.add(terms, address, address if y is x else y_view.ctypes.data)
-            if not (self._persistent and self._launch(self._persistent, words, words)):
+            if self._attempt(self._call, words, None, "sum", None, None, False) is DECLINED:
                 endpoint.check_usable()
                 endpoint.run(self._all_reduce.job())
         else:
@@ -118,7 +117,6 @@ class ExactTotal:
         with self._endpoint.refusing_on_error():
             job = self._job(self._check(x, y))
         self._endpoint.run(job)
-        self._persistent = self._persistent or self._all_reduce.persistent()
 
     def _check(self, *arrays: Any) -> list[Buffer]:
         named = zip(arrays, self._names, strict=False)

@@ -9,9 +9,9 @@ import numpy as np
 
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.counts import check_counts
 from hpccoll.group.calls.fusion import check_bucket, fill_buckets
 from hpccoll.group.calls.recipes import NAMES
-from hpccoll.group.calls.rows import check_counts
 from hpccoll.group.state import GroupState
 from hpccoll.planning import device_program
 from hpccoll.planning.order import fix_order

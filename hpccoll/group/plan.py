@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from hpccoll.arrays.adapt import note_write, placement_of
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.native import signals
 from hpccoll.native.entry_layout import header_of
+from hpccoll.native.post_layout import DECLINED
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from hpccoll.group.calls.call import Call, PersistentRequest
+    from hpccoll.group.calls.call import Call
     from hpccoll.group.calls.dispatch import Dispatcher
     from hpccoll.group.process_group import ProcessGroup
     from hpccoll.runtime.work import Work
@@ -32,28 +33,34 @@ class Plan:
         self._group = group  # which would otherwise close when the program drops it
         self._dispatcher = dispatcher
         self._call = call
-        self._persistent: PersistentRequest | None = None
+        is_on_host = not any(buffer and buffer.on_device for buffer in call.buffers)
+        posted = call.as_posted if is_on_host else None
+        self._posted = posted and posted.for_post()
+        self._started = posted and posted._replace(async_op=True).for_post()
+        self._attempt = dispatcher.attempt
         self._box: NDArray[Any] | None = None  # for a scalar result, in compiled code
-        self._arrays = [buffer and buffer.owner for buffer in call.buffers]
         given = {id(b.array): b.array for b in call.buffers if b and b.array is not None}
         self._placements = [_Placement(array) for array in given.values()]
         self._written_tensors = [b.array for b in call.targets if b and is_tensor(b.array)]
-        # The lean entry reads where these are at each call, and declines any that no longer fit.
-        self._is_on_ndarrays = all(type(array) is np.ndarray for array in given.values())
+        # `post` reads where these are at each call, and declines any that no longer fit.
+        self._is_on_ndarrays = all(isinstance(array, np.ndarray) for array in given.values())
 
     def run(self) -> Any:
         """Make the call, and return its result."""
-        persistent = self._persistent if self._is_on_ndarrays or self._claim_arrays() else None
-        if persistent and self._dispatcher.launch(persistent, *self._arrays):
-            return self._call.result()
-        result = self._dispatcher.submit(self._fresh_call, async_op=False)
-        self._persistent = self._persistent or self._call.persistent()
-        return result
+        if self._posted and (self._is_on_ndarrays or self._claim_arrays()):
+            result = self._attempt(*self._posted)
+            if result is not DECLINED:
+                return result
+        return self._dispatcher.submit(self._fresh_call, async_op=False)
 
     def start(self) -> Work:
         """Start the call, as `async_op=True` does."""
-        work: Work = self._dispatcher.submit(self._fresh_call, async_op=True)
-        return work
+        work: Any = DECLINED
+        if self._started and (self._is_on_ndarrays or self._claim_arrays()):
+            work = self._attempt(*self._started)
+        if work is DECLINED:
+            work = self._dispatcher.submit(self._fresh_call, async_op=True)
+        return cast("Work", work)
 
     @cached_property
     @signals.deferred

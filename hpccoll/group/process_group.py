@@ -6,8 +6,7 @@ import weakref
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
 
-from numpy import ndarray
-
+from hpccoll.arrays.buffer import NOTHING
 from hpccoll.group.plan import Plan
 from hpccoll.native import signals
 from hpccoll.planning.order import fix_order
@@ -24,11 +23,6 @@ if TYPE_CHECKING:
     from hpccoll.group.state import GroupState
 
     Counts: TypeAlias = Sequence[SupportsIndex] | NDArray[Any]
-
-# The lean entry matches these by identity. A status of 0 from it means that the call is done.
-ALL_REDUCE, REDUCE, BROADCAST = "all_reduce", "reduce", "broadcast"
-SCAN, EXCLUSIVE_SCAN = "scan", "exclusive_scan"
-ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL = "all_gather", "reduce_scatter", "all_to_all"
 
 
 class ProcessGroup:
@@ -80,14 +74,8 @@ class ProcessGroup:
         """Keep what the hot paths use one look-up away."""
         self.rank: int = group_state.endpoint.comm.rank
         self._state = group_state
-        self._enter = group_state.endpoint.program_cache.enter
-        self._complete = group_state.dispatcher.complete
-        self._start = group_state.dispatcher.start
+        self._post = group_state.dispatcher.post
         self._interrupt = group_state.endpoint.interrupt
-        self._submit = group_state.dispatcher.submit
-        self._recipes = group_state.recipes
-        self._repeats = group_state.repeats
-        self._table = group_state.repeats.table
         self._messaging = group_state.messaging
 
     def all_reduce(
@@ -106,15 +94,7 @@ class ProcessGroup:
         scalar. With `reproducible`, rounding depends only on the group's size.
         """
         choice = fix_order(algorithm) if reproducible else algorithm
-        if async_op:
-            return self._start(ALL_REDUCE, x, out, op, None, choice)
-        try:
-            if status := self._enter(ALL_REDUCE, x, out, op, None, choice):
-                return self._complete(status, ALL_REDUCE, x, out, op, None, choice)
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return x if out is None else out
+        return self._post("all_reduce", x, out, op, None, choice, async_op)
 
     def reduce(
         self,
@@ -129,30 +109,13 @@ class ProcessGroup:
     ) -> Any:
         """Like `all_reduce` on `root`. Elsewhere it writes nothing and returns None."""
         choice = fix_order(algorithm) if reproducible else algorithm
-        if async_op:
-            return self._start(REDUCE, x, out, op, root, choice)
-        result = x if out is None else out
-        try:
-            if status := self._enter(REDUCE, x, out, op, root, choice):
-                result = self._complete(status, REDUCE, x, out, op, root, choice)
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return result if root == self.rank else None
+        return self._post("reduce", x, out, op, root, choice, async_op)
 
     def broadcast(
         self, x: Any, *, root: int = 0, algorithm: str | None = None, async_op: bool = False
     ) -> Any:
         """Copy `root`'s `x` into every other rank's, and return it."""
-        if async_op:
-            return self._start(BROADCAST, x, None, None, root, algorithm)
-        try:
-            if status := self._enter(BROADCAST, x, None, None, root, algorithm):
-                return self._complete(status, BROADCAST, x, None, None, root, algorithm)
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return x
+        return self._post("broadcast", x, None, None, root, algorithm, async_op)
 
     def scan(
         self,
@@ -168,15 +131,8 @@ class ProcessGroup:
 
         The result goes to `x` or `out`. An exclusive scan gives rank 0 the op's identity.
         """
-        collective = EXCLUSIVE_SCAN if exclusive else SCAN
-        if async_op:
-            return self._start(collective, x, out, op, None, algorithm)
-        try:
-            status = self._enter(collective, x, out, op, None, algorithm)
-            return self._complete(status, collective, x, out, op, None, algorithm)
-        except BaseException as error:
-            self._interrupt(error)
-            raise
+        collective = "exclusive_scan" if exclusive else "scan"
+        return self._post(collective, x, out, op, None, algorithm, async_op)
 
     def all_reduce_many(
         self,
@@ -190,10 +146,10 @@ class ProcessGroup:
         """All-reduce each array in place, in few messages. Shapes and dtypes may differ."""
         choice = fix_order(algorithm) if reproducible else algorithm
         is_simple = isinstance(arrays, list | tuple) and algorithm is None and not async_op
-        if is_simple and type(op) is str and self._state.lean_fusion.run([*arrays], op, choice):
+        if is_simple and type(op) is str and self._state.plain_fusion.run([*arrays], op, choice):
             return arrays
-        return self._submit(
-            self._recipes.all_reduce_many, arrays, op, algorithm=choice, async_op=async_op
+        return self._state.dispatcher.submit(
+            self._state.recipes.all_reduce_many, arrays, op, algorithm=choice, async_op=async_op
         )
 
     def exact_sum(self, x: Any) -> float:
@@ -221,23 +177,8 @@ class ProcessGroup:
 
         Ranks with different numbers of rows give all of them as `counts`, or `counts="auto"`.
         """
-        is_simple = counts is None and algorithm is None and not (return_counts or async_op)
-        if type(x) is ndarray and is_simple:
-            try:
-                if status := self._table.repeat(ALL_GATHER, x, out, None):
-                    return self._repeats.complete(status, ALL_GATHER, x, out, None)
-            except BaseException as error:
-                self._interrupt(error)
-                raise
-            return out
-        return self._submit(
-            self._recipes.all_gather,
-            x,
-            counts=counts,
-            out=out,
-            return_counts=return_counts,
-            algorithm=algorithm,
-            async_op=async_op,
+        return self._post(
+            "all_gather", x, out, None, None, algorithm, async_op, counts, None, return_counts
         )
 
     def gather(
@@ -252,18 +193,8 @@ class ProcessGroup:
         async_op: bool = False,
     ) -> Any:
         """Like `all_gather` on `root`. Elsewhere it returns None."""
-        is_simple = counts is None and algorithm is None and not (return_counts or async_op)
-        if type(x) is ndarray and type(root) is int and is_simple:
-            return self._repeats.call("gather", x, out, root)
-        return self._submit(
-            self._recipes.gather,
-            x,
-            root=root,
-            counts=counts,
-            out=out,
-            return_counts=return_counts,
-            algorithm=algorithm,
-            async_op=async_op,
+        return self._post(
+            "gather", x, out, None, root, algorithm, async_op, counts, None, return_counts
         )
 
     def scatter(
@@ -277,15 +208,7 @@ class ProcessGroup:
         async_op: bool = False,
     ) -> Any:
         """Return this rank's rows of `root`'s `x`. The other ranks pass None."""
-        return self._submit(
-            self._recipes.scatter,
-            x,
-            root=root,
-            counts=counts,
-            out=out,
-            algorithm=algorithm,
-            async_op=async_op,
-        )
+        return self._post("scatter", x, out, None, root, algorithm, async_op, counts, None, False)
 
     def reduce_scatter(
         self,
@@ -299,25 +222,8 @@ class ProcessGroup:
         async_op: bool = False,
     ) -> Any:
         """Return this rank's rows of what `all_reduce` would give."""
-        is_simple = counts is None and algorithm is None and not (reproducible or async_op)
-        if type(x) is ndarray and type(op) is str and is_simple:
-            try:
-                if status := self._table.repeat(REDUCE_SCATTER, x, out, op):
-                    return self._repeats.complete(status, REDUCE_SCATTER, x, out, op)
-            except BaseException as error:
-                self._interrupt(error)
-                raise
-            return out
-        return self._submit(
-            self._recipes.reduce_scatter,
-            x,
-            op,
-            counts=counts,
-            out=out,
-            reproducible=reproducible,
-            algorithm=algorithm,
-            async_op=async_op,
-        )
+        choice = fix_order(algorithm) if reproducible else algorithm
+        return self._post("reduce_scatter", x, out, op, None, choice, async_op, counts, None, False)
 
     def all_to_all(
         self,
@@ -336,30 +242,19 @@ class ProcessGroup:
 
         Given axes, it cuts `x` along `split_axis`, and joins the pieces along `concat_axis`.
         """
-        is_on_rows = split_axis == 0 == concat_axis
-        is_simple = type(x) is ndarray and is_on_rows and algorithm is None and not async_op
-        if is_simple and x.ndim and not x.dtype.hasobject:
-            if send_counts is None and recv_counts is None and not return_counts:
-                try:
-                    if status := self._table.repeat(ALL_TO_ALL, x, out, None):
-                        return self._repeats.complete(status, ALL_TO_ALL, x, out, None)
-                except BaseException as error:
-                    self._interrupt(error)
-                    raise
-                return out
-            result, counts = self._state.lean_all_to_all.run(x, send_counts, recv_counts, out)
-            return (result, counts) if return_counts else result
-        return self._submit(
-            self._recipes.all_to_all,
+        return self._post(
+            "all_to_all",
             x,
-            send_counts=send_counts,
-            recv_counts=recv_counts,
-            split_axis=split_axis,
-            concat_axis=concat_axis,
-            out=out,
-            return_counts=return_counts,
-            algorithm=algorithm,
-            async_op=async_op,
+            out,
+            None,
+            None,
+            algorithm,
+            async_op,
+            send_counts,
+            recv_counts,
+            return_counts,
+            split_axis,
+            concat_axis,
         )
 
     def send(self, x: Any, dest: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
@@ -412,9 +307,7 @@ class ProcessGroup:
 
     def barrier(self, *, algorithm: str | None = None, async_op: bool = False) -> Any:
         """Return once every rank has called it."""
-        if algorithm is None and not async_op:
-            return self._repeats.barrier()
-        return self._submit(self._recipes.barrier, algorithm=algorithm, async_op=async_op)
+        return self._post("barrier", NOTHING, None, None, None, algorithm, async_op)
 
     def broadcast_object(self, obj: Any, *, root: int = 0) -> Any:
         """Return `root`'s `obj`, which may be anything that pickles."""
@@ -422,11 +315,11 @@ class ProcessGroup:
 
     def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
         """Return every rank's `obj` on `root`, and None elsewhere."""
-        return self._state.gather_objects("gather", obj, root)
+        return self._state.gather_objects("gather_object", obj, root)
 
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Return every rank's `obj`."""
-        return self._state.gather_objects("all_gather", obj, None) or []
+        return self._state.gather_objects("all_gather_object", obj, None) or []
 
     @signals.deferred
     def plan(self, name: str, /, *args: Any, **kwargs: Any) -> Plan:

@@ -19,15 +19,16 @@ from hpccoll.config import CollectiveConfig
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import Call, resolve
 from hpccoll.group.calls.dispatch import Dispatcher
-from hpccoll.group.calls.lean_fusion import LeanFusion
 from hpccoll.group.calls.messages import Messaging
+from hpccoll.group.calls.plain_fusion import PlainFusion
 from hpccoll.group.calls.recipes import NAMES, Recipes
-from hpccoll.group.calls.repeats import LeanAllToAll, Repeats
 from hpccoll.group.exact import ExactTotal
 from hpccoll.native import signals
+from hpccoll.native.post_layout import DECLINED
 from hpccoll.planning.planner import Planner
 from hpccoll.planning.request import check_integer
 from hpccoll.planning.tuning_file import Table
+from hpccoll.runtime.post import AUTO
 from hpccoll.transport.shm import windows
 
 COLORS = range(2**31)
@@ -49,8 +50,6 @@ class GroupState:
         elif self._tuning is not None and origin.parent is None and comm.rank == 0:
             tuning.warn_of_misfit(self.config, self._tuning.setting, self.setting)
         self.recipes = Recipes(self.endpoint, self.planner)
-        self.dispatcher = Dispatcher(self.endpoint, self.recipes)
-        self.repeats = Repeats(self.endpoint, self.recipes, self.dispatcher)
         self.messaging = Messaging(self.endpoint)
         self._free_user_comm = None
         if origin.parent is not None:
@@ -59,14 +58,15 @@ class GroupState:
             self._free_user_comm.atexit = False
 
     @cached_property
-    def lean_fusion(self) -> LeanFusion:
-        return signals.deferred(LeanFusion)(
+    def plain_fusion(self) -> PlainFusion:
+        return signals.deferred(PlainFusion)(
             self.endpoint, self.recipes.elementwise, self.dispatcher
         )
 
     @cached_property
-    def lean_all_to_all(self) -> LeanAllToAll:
-        return LeanAllToAll(self.endpoint, self.recipes, self.dispatcher)
+    def dispatcher(self) -> Dispatcher:
+        """An accelerated communicator has no use for it, nor for the code that it loads."""
+        return Dispatcher(self.endpoint, self.recipes)
 
     @cached_property
     def exact_sum(self) -> ExactTotal:
@@ -81,10 +81,9 @@ class GroupState:
         return ExactTotal(call, self.endpoint, self.recipes.elementwise, self.dispatcher)
 
     def retune(self, table: Table) -> None:
-        """Follow `table` in plain calls, once the group binds again. No call may be unfinished."""
+        """Follow `table` from now on. No call may be unfinished."""
         self.planner.follow(table)
         self.endpoint.program_cache.clear()
-        self.repeats = Repeats(self.endpoint, self.recipes, self.dispatcher)
 
     def meet(self, call: str, detail: int = 0) -> None:
         """Wait for all ranks under the engine's checks and deadlines, which MPI's calls lack."""
@@ -99,23 +98,39 @@ class GroupState:
         self.meet("plan", call.fingerprint())
         return call
 
-    @signals.deferred
     def broadcast_object(self, obj: Any, root: Any) -> Any:
+        is_root = type(root) is int and root == self.endpoint.host.rank
+        content = self._dump(obj) if is_root else None
+        opening = objects.opening_of(content)
+        arguments = ("broadcast_object", opening, None, None, root, None, False)
+        if type(root) is not int or self.dispatcher.attempt(*arguments) is DECLINED:
+            return self._broadcast_in_queue(obj, content, root)
+        content, rest = objects.after_opening(opening, content)
+        if rest.size and self.dispatcher.attempt(arguments[0], rest, *arguments[2:]) is DECLINED:
+            self.endpoint.run(objects.share(self.recipes.elementwise, arguments[0], rest, root))
+        return obj if is_root else objects.load(content)
+
+    @signals.deferred
+    def _broadcast_in_queue(self, obj: Any, content: NDArray[np.uint8] | None, root: Any) -> Any:
         with self.endpoint.refusing_on_error():
             root = check_integer("root", root, range(self.endpoint.host.size))
-            content = objects.dump(obj) if root == self.endpoint.host.rank else None
+            if content is None and root == self.endpoint.host.rank:
+                content = objects.dump(obj)
         job = objects.broadcast(self.recipes.elementwise, "broadcast_object", content, root)
         received = self.endpoint.run(job)
         return objects.load(received) if content is None else obj
 
-    @signals.deferred
-    def gather_objects(self, collective: str, obj: Any, root: Any) -> list[Any] | None:
-        with self.endpoint.refusing_on_error():
-            if collective == "gather":
-                root = check_integer("root", root, range(self.endpoint.host.size))
-            job = objects.gather(self.recipes.rows, collective, objects.dump(obj), root)
-        joined, counts = self.endpoint.run(job)
+    def gather_objects(self, call: str, obj: Any, root: Any) -> list[Any] | None:
+        arguments = (call, self._dump(obj), None, None, root, None, False, AUTO, None, True)
+        joined, counts = self.dispatcher.post(*arguments)
         return None if joined is None else objects.load_all(joined, counts)
+
+    def _dump(self, obj: Any) -> NDArray[np.uint8]:
+        try:
+            return objects.dump(obj)
+        except Exception:
+            with self.endpoint.refusing_on_error():
+                raise
 
     @signals.deferred
     def empty(self, shape: Any, dtype: Any) -> NDArray[Any]:

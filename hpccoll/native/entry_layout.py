@@ -1,4 +1,4 @@
-"""The memory that Python shares with the lean entry, and what that knows of NumPy's arrays."""
+"""The memory that Python shares with the compiled entry, and what that knows of NumPy's arrays."""
 
 import ctypes
 from enum import IntEnum
@@ -6,9 +6,7 @@ from enum import IntEnum
 from hpccoll.native.layout import struct
 
 SIZE_CLASSES = 64  # a count's size class is its bit length
-NO_ARRAY = -1  # in place of an element count
 NO_ROOT = -1
-IN_EXCHANGE = 16  # added to a status that is of a call's exchange of counts, with the rest to come
 
 
 class Move(IntEnum):
@@ -32,50 +30,12 @@ class CachedProgram(ctypes.Structure):
     units_per_element: int  # a program that only moves data counts in bytes
     program: int
 
-
-@struct
-class Prepared(ctypes.Structure):
-    """A program with its lengths fixed, which only needs arrays that fit."""
-
-    program: int
-    units: int
-    dtype: int
-    itemsize: int
-    input_elements: int
-    output_elements: int
-    allows_in_place: int
-
-
-@struct
-class Repeat(ctypes.Structure):
-    """A call on rows, filed under the identities of its arguments and the shape of `x`."""
-
-    next: int
-    collective: int
-    op: int
-    dtype: int
-    ndim: int
-    shape: int
-    prepared: int
-
-    exchange: int  # the Prepared that exchanges counts first, or 0
-    sent: int  # its two arrays
-    received: int
-    expected: int  # the counts that `prepared` is for
-
-
-@struct
-class RepeatTable(ctypes.Structure):
-    entry: int
-    heads: int  # for each size class of element counts, the first Repeat of a list
-
-
-@struct
-class RepeatArguments(ctypes.Structure):
-    collective: int
-    x: int
-    out: int
-    op: int
+    has_input: int
+    has_output: int
+    first_input: int  # chunks that this rank's arrays hold
+    first_output: int
+    end_output: int
+    identity: int  # the element that fills the output, where no program writes that, or 0
 
 
 @struct
@@ -94,28 +54,12 @@ class Entry(ctypes.Structure):
     process: int
     is_queueing: int  # earlier calls are unfinished, so a new one must take its turn
     is_messaging: int  # the same, for point-to-point calls
+    is_posting: int  # `post` is in the middle of a call
     ndarray: int
     long: int  # the type `int`
     none: int
     in_flight: int  # a list, to which the arrays of an unfinished call are added
     program_cache: int  # for each size class of element counts, the first Cached program of a list
-
-
-@struct
-class EntryArguments(ctypes.Structure):
-    collective: int
-    x: int
-    out: int
-    op: int
-    root: int
-    algorithm: int
-
-
-@struct
-class LaunchArguments(ctypes.Structure):
-    prepared: int
-    x: int
-    out: int
 
 
 @struct

@@ -30,7 +30,15 @@ COPY_BYTES = 64  # moved by `copy_line` and `stream_line`, whose targets must be
 def compiled(function: Function) -> Function:
     # Nothing calls these from Python, and their wrappers would double the time to compile.
     jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_BARE)
-    return cast(Function, jit(function))
+    dispatcher = jit(function)
+    template_for = dispatcher.get_call_template
+
+    def without_literals(arguments: Any, keywords: Any) -> Any:
+        """Or each constant argument would have the function and its callees compiled again."""
+        return template_for(tuple(map(types.unliteral, arguments)), keywords)
+
+    dispatcher.get_call_template = without_literals
+    return cast(Function, dispatcher)
 
 
 def export(function: Callable[..., int]) -> Any:

@@ -49,7 +49,7 @@ MPI_STATUS_BYTES = 64  # more than any MPI needs
 class Status(IntEnum):
     DONE = 0
     WAITING = 1
-    DECLINED = 2  # the lean entry leaves this call to Python
+    DECLINED = 2  # the compiled entry leaves this call to Python
     MISMATCH = 3
     MPI_FAILED = 4
     SINGLE_COPY_FAILED = 5

@@ -139,7 +139,7 @@ class KnownDtype(ctypes.Structure):
 
 @struct
 class Counter(ctypes.Structure):
-    """Where the lean entry makes blocking transfers."""
+    """Where the compiled entry makes blocking transfers."""
 
     entry: int
     advance: int

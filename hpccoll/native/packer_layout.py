@@ -20,6 +20,15 @@ class Line(ctypes.Structure):
 
 
 @struct
+class Loop(ctypes.Structure):
+    """One level of a walk through a strided array."""
+
+    length: int
+    stride: int
+    index: int
+
+
+@struct
 class Label(ctypes.Structure):
     run: int  # written last, with release order
     digest: int  # of the sender's calls up to this one

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+from hpccoll.arrays.counts import split_evenly
 from hpccoll.arrays.libraries import copy_of, library_of, new_empty
-from hpccoll.group.calls.rows import split_evenly
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.parallel.replicas import require_whole
 

@@ -17,7 +17,7 @@ from hpccoll.group import world
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 from hpccoll.planning.request import check_integer
-from hpccoll.runtime.staging import new_array
+from hpccoll.runtime.results import new_array
 
 Size: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 

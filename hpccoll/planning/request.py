@@ -60,8 +60,8 @@ def check_integer(name: str, value: Any, allowed: range) -> int:
 
 
 def check_algorithm(collective: str, algorithm: object) -> Algorithm | None:
-    if algorithm is None:
-        return None
+    if algorithm is None or isinstance(algorithm, Algorithm):  # which a plan has found already
+        return algorithm
     if algorithm is Order.REPRODUCIBLE:
         return registry.reproducible(collective)
     if algorithm is Order.CONFLICTING:

@@ -186,7 +186,7 @@ class HostCall(Operation):
     def __init__(
         self, host: HostEngine, header: Program | None, source: int, target: int, units: int
     ) -> None:
-        """With no header, it goes on with the call that the lean entry has begun."""
+        """With no header, it goes on with the call that the compiled entry has begun."""
         self._host = host
         self._header = header
         program = RESUME if header is None else ctypes.addressof(header)

@@ -191,7 +191,7 @@ class TrayService(Operation):
         return self._serve(self._address, ONLY_SPIN) == DONE
 
     def try_unqueued(self) -> bool:
-        """Like `try_once`, but wait as the lean entry does."""
+        """Like `try_once`, but wait as the compiled entry does."""
         process = scheduler.process
         process.threads_inside += 1
         try:

@@ -80,7 +80,7 @@ class PointToPoint:
         return int(_AdvanceFunction(self.counter.advance)(*transfers, nanoseconds))
 
     def open_counter(self) -> Callable[..., int]:
-        """Return the lean entry's builtin. See `runtime/compiled/exchange.py` for its arguments."""
+        """Return the compiled entry. See `compiled/exchange.py` for its arguments."""
         self.counter.advance = machine_code.transfers_address()
         return self._program_cache.builtin("runtime.compiled.exchange", "exchange", self.counter)
 
@@ -88,7 +88,7 @@ class PointToPoint:
         return (self.counter.outgoing.phase, self.counter.incoming.phase) != (Phase.IDLE,) * 2
 
     def code_of(self, dtype: DType) -> int | None:
-        """Return the number that stands for `dtype`, if one does, and tell the lean entry of it."""
+        """Return the number that stands for `dtype`, if any, and tell the compiled entry."""
         if dtype not in REDUCIBLE:
             return None
         code = REDUCIBLE.names.index(dtype.name)

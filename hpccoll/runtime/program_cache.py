@@ -1,4 +1,4 @@
-"""Installs the lean entry as a CPython builtin, and files the programs that it may run."""
+"""Files the programs that a group's CPython builtins may run, and makes those builtins."""
 
 import ctypes
 from collections.abc import Callable
@@ -6,33 +6,34 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpccoll.native import entry_layout, machine_code
 from hpccoll.native.entry_layout import SIZE_CLASSES, ArrayHeader, CachedProgram, Entry
 from hpccoll.native.layout import Status
 from hpccoll.native.machine_code import METH_FASTCALL, MethodDefinition, new_builtin
+from hpccoll.native.post_layout import DtypeHeader
 from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.extent import Extent
 from hpccoll.runtime import scheduler
 
 MOST_CACHED_PROGRAMS = 256
 
 
-class Arguments(NamedTuple):
+class Key(NamedTuple):
     """Immutable objects that a user passed, matched by identity, which needs no hashing."""
 
-    collective: str
+    collective: object
     op: object
     algorithm: object
     dtype: object
 
 
 class ProgramCache:
-    """A group's builtins. See `runtime/compiled/entry.py` for their arguments."""
-
     def __init__(self, engine_address: int, in_flight: list[Any]) -> None:
         self._heads = (ctypes.c_int64 * SIZE_CLASSES)()
         # Holding the arguments keeps other objects from taking on their identities.
-        self._filed: dict[object, tuple[CachedProgram, Arguments, HostProgram]] = {}
+        self._filed: dict[object, tuple[object, ...]] = {}
         self.entry = Entry(
             engine=engine_address,
             run=machine_code.run_address(),
@@ -44,37 +45,47 @@ class ProgramCache:
             program_cache=ctypes.addressof(self._heads),
         )
         self.is_available = array_header_is_as_expected()
-        self.enter = self.builtin("runtime.compiled.entry", "enter", self.entry)
-        self.launch = self.builtin("runtime.compiled.entry", "launch", self.entry)
 
     def builtin(self, module: str, name: str, bound_to: ctypes.Structure) -> Callable[..., int]:
         return _builtin(module, name, ctypes.addressof(bound_to)) if self.is_available else decline
 
     def add(
         self,
-        arguments: Arguments,
+        key: Key,
         root: int | None,
         counts: range,
         units: int,
         program: HostProgram,
+        extent: Extent | None = None,
+        identity: NDArray[Any] | None = None,
     ) -> None:
-        """File `program` for element counts of one size class, each element being `units` long."""
-        key = (root, counts, *map(id, arguments))
-        if not self.is_available or key in self._filed:
+        """File `program` for element counts of one size class, each element being `units` long.
+
+        With `extent`, it is for those blocks alone.
+        """
+        filed_under = (root, counts, *map(id, key))
+        if not self.is_available or filed_under in self._filed:
             return
         if len(self._filed) == MOST_CACHED_PROGRAMS:
             self.clear()
-        size_class = counts.start.bit_length()
+        size_class, task = counts.start.bit_length(), program.task
+        header = None if extent is None else program.header_for(extent)
         cached_program = CachedProgram(
             next=self._heads[size_class],
             root=entry_layout.NO_ROOT if root is None else root,
             fewest_elements=counts.start,
             most_elements=counts[-1],
             units_per_element=units,
-            program=program.address,
-            **{name: id(value) for name, value in arguments._asdict().items()},
+            program=program.address if header is None else ctypes.addressof(header),
+            has_input=bool(task.input_chunks),
+            has_output=bool(task.output_chunks) or identity is not None,
+            first_input=task.input_chunks.start,
+            first_output=task.output_chunks.start,
+            end_output=task.output_chunks.stop,
+            identity=0 if identity is None else identity.ctypes.data,
+            **{name: id(value) for name, value in key._asdict().items()},
         )
-        self._filed[key] = (cached_program, arguments, program)
+        self._filed[filed_under] = (cached_program, key, program, extent, header, identity)
         self._heads[size_class] = ctypes.addressof(cached_program)
 
     def clear(self) -> None:
@@ -109,6 +120,9 @@ def _header_matches(array: np.ndarray[Any, Any]) -> bool:
     header = ArrayHeader.from_address(id(array))
     seen = (header.type, header.data, header.dtype, header.ndim & entry_layout.C_INT_MASK)
     if seen != (id(np.ndarray), array.ctypes.data, id(array.dtype), array.ndim):
+        return False
+    dtype = DtypeHeader.from_address(header.dtype)
+    if (dtype.number, chr(dtype.byte_order)) != (array.dtype.num, array.dtype.byteorder):
         return False
     flags = {
         entry_layout.ARRAY_C_CONTIGUOUS: array.flags.c_contiguous,

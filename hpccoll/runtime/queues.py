@@ -85,11 +85,11 @@ class Queues:
                 request.finish(error=broken_by(self._failure))
                 return request
             self._queues.setdefault(queue, deque()).append(request)
-            self._tell_lean_entry()
+            self._tell_compiled_entry()
             scheduler.add(self)
         return request
 
-    def _tell_lean_entry(self) -> None:
+    def _tell_compiled_entry(self) -> None:
         has_collectives = COLLECTIVES in self._queues
         self._entry.is_queueing = has_collectives
         self._entry.is_messaging = len(self._queues) > has_collectives
@@ -137,6 +137,11 @@ class Queues:
             return error
         self.has_reported_failure = True
         return self._failure
+
+    def advance_all(self) -> None:
+        """Give all groups' unfinished work a turn."""
+        if scheduler.is_busy():
+            self._run_until(lambda: True, block=False, on_the_clock=COLLECTIVES)
 
     def wait_for_all(self) -> None:
         self._run_until(self.is_idle, block=True, on_the_clock=None)
@@ -271,7 +276,7 @@ class Queues:
             if queue:
                 return False
             del self._queues[name]
-            self._tell_lean_entry()
+            self._tell_compiled_entry()
             if not self._queues:
                 scheduler.remove(self)
             return True

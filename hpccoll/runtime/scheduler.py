@@ -69,13 +69,8 @@ def remove(group: Busy) -> None:
     _set_time_slice()
 
 
-def briefly(enter: Callable[..., int], *arguments: object) -> int:
-    """Call the lean entry as if other calls were waiting for their turn."""
-    process.time_slice = BRIEF_NANOSECONDS
-    try:
-        return enter(*arguments)
-    finally:
-        _set_time_slice()
+def is_busy() -> bool:
+    return bool(_busy)
 
 
 def _set_time_slice() -> None:

@@ -1,17 +1,15 @@
 """Gives the engine plain buffers: the user's own where possible, and otherwise copies."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from mpi4py import MPI
 
-from hpccoll.arrays import kinds
 from hpccoll.arrays.adapt import note_write
-from hpccoll.arrays.buffer import Buffer, Template, dense_strides, host_buffer
+from hpccoll.arrays.buffer import Buffer, dense_strides, host_buffer
 from hpccoll.arrays.dtypes import DType, native
 from hpccoll.arrays.libraries import is_tensor
-from hpccoll.native import cuda_runtime
 from hpccoll.native.cuda_runtime import Memory
 from hpccoll.runtime.cuda.gpu import Gpu
 from hpccoll.runtime.operation import Job, ResultError
@@ -97,16 +95,3 @@ class Stage:
         if out is not None and target is not None and target is not out:
             yield from self.copy([(out, target)])
         self.release()
-
-
-def new_array(template: Template, beside: Buffer | None) -> Any:
-    """A device array goes on the GPU that holds `beside`, or failing that on the current one."""
-    if not template.on_device:
-        return kinds.new_host_array(template)
-    cuda = cuda_runtime.load()
-    device = cuda.device_of(beside.address) if beside is not None and beside.nbytes else None
-    device = cuda.current_device() if device is None else device
-    if template.is_torch:
-        return kinds.new_tensor(template, f"cuda:{device}")
-    with cuda.on_device(device):
-        return cuda.new_array(template.shape, template.dtype)

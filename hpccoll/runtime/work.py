@@ -61,3 +61,20 @@ class Work:
         while not self.done():
             yield  # asyncio runs its other tasks, and comes straight back
         return self.wait()
+
+
+class FinishedWork(Work):
+    """That of a call which was over before it had to be queued."""
+
+    _requests = ()
+
+    def __init__(self, queues: Queues, result: Any) -> None:
+        self._queues = queues
+        self._result = result
+
+    def wait(self) -> Any:
+        return self._result
+
+    def done(self) -> bool:
+        self._queues.advance_all()
+        return True

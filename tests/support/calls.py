@@ -55,7 +55,7 @@ def reduction(op, size, shape, dtype, seed=0):
 
 
 def check(group, call):
-    """Make the call twice: the general path runs the first, and the lean entry may the second."""
+    """Make the call twice: the first plans its program, and the second finds that in the cache."""
     for seed in range(2):
         try:
             _check_once(group, call, seed)

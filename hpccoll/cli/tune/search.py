@@ -181,4 +181,3 @@ class Search:
     def _follow(self, rule: Rule) -> None:
         group_state = self._group._state
         group_state.retune(Table({self._collective: [rule]}))
-        self._group._bind(group_state)

@@ -1,54 +1,19 @@
 """A collective whose arguments have been checked and whose lengths are known."""
 
-import ctypes
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
 
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer
-from hpccoll.arrays.dtypes import travels_as_is
 from hpccoll.bootstrap.endpoint import Endpoint
-from hpccoll.native.entry_layout import NO_ARRAY, Prepared
 from hpccoll.planning.assembler import HostProgram
-from hpccoll.planning.extent import Blocks, Extent, detail_of
+from hpccoll.planning.extent import Extent, detail_of
 from hpccoll.planning.planner import AnyProgram
 from hpccoll.runtime.cuda.executor import DeviceCall, Messenger
 from hpccoll.runtime.host import HostCall
 from hpccoll.runtime.operation import Job, Operation
+from hpccoll.runtime.post import Arguments
 from hpccoll.runtime.staging import Stage, on_unmoved_tensors
-
-
-class PersistentRequest:
-    """Lets the lean entry repeat a host call, on any plain arrays of the same dtype and size."""
-
-    def __init__(
-        self, program: HostProgram, extent: Extent, x: Buffer | None, out: Buffer | None
-    ) -> None:
-        some = x or out
-        self._keep = (program, extent, some and some.owner.dtype)
-        self._header = program.header_for(extent)
-        self._prepared = Prepared(
-            program=ctypes.addressof(self._header),
-            units=extent.units,
-            dtype=id(some.owner.dtype) if some else 0,
-            itemsize=some.dtype.itemsize if some else 0,
-            input_elements=x.size if x else NO_ARRAY,
-            output_elements=out.size if out else NO_ARRAY,
-            allows_in_place=extent.blocks is None,
-        )
-        self.address = ctypes.addressof(self._prepared)
-
-    def deal(self, sent: list[int], received: list[int], row_elements: int) -> None:
-        """Give an all-to-all other counts of rows. Its program counts in bytes."""
-        prepared = self._prepared
-        row_bytes = row_elements * prepared.itemsize
-        blocks = Blocks([n * row_bytes for n in sent], [n * row_bytes for n in received])
-        self._blocks = blocks  # which the header points into
-        self._header.input_bounds = ctypes.addressof(blocks.input_bounds)
-        self._header.output_bounds = ctypes.addressof(blocks.output_bounds)
-        prepared.units = blocks.longest
-        prepared.input_elements = sum(sent) * row_elements
-        prepared.output_elements = sum(received) * row_elements
 
 
 class Call:
@@ -57,6 +22,7 @@ class Call:
     def __init__(self, buffers: Sequence[Buffer | None], result: Callable[[], Any]) -> None:
         self.buffers = buffers
         self.result = result
+        self.as_posted: Arguments | None = None  # that make `post` do the same, if any do
 
     @property
     def targets(self) -> Sequence[Buffer | None]:
@@ -66,10 +32,6 @@ class Call:
     def job(self) -> Job:
         """Make it when the user makes the call: it notes what is queued on their GPU streams."""
         raise NotImplementedError
-
-    def persistent(self) -> PersistentRequest | None:
-        """Only valid once `job` has run, which makes room for it in the engine."""
-        return None
 
     def fingerprint(self) -> int:
         """Return a hash of all that the ranks must agree on."""
@@ -127,15 +89,6 @@ class EngineCall(Call):
             assert stage.gpu is not None
             messenger = Messenger(endpoint.comm, endpoint.host)
             yield DeviceCall(stage.gpu, program, extent, messenger, source, target)
-
-    def persistent(self) -> PersistentRequest | None:
-        # An empty array is plain in either byte order, but its dtype would stand for the result's.
-        present = [buffer for buffer in self.buffers if buffer]
-        is_plain = all(buffer.is_plain and travels_as_is(buffer.dtype) for buffer in present)
-        if not (isinstance(self.program, HostProgram) and is_plain):
-            return None
-        x, out = self.buffers
-        return PersistentRequest(self.program, self._extent, x, out)
 
     def fingerprint(self) -> int:
         task = self.program.task

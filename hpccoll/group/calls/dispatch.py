@@ -1,99 +1,180 @@
-"""Gets a call to the engine: through the lean entry if it can, and otherwise through the queue."""
+"""Python's side of `post`: plans its programs, takes over its long waits, and queues the rest.
 
-from collections.abc import Callable
+A call that `post` declines becomes a job in the group's queue. That is so for device arrays, for
+elements that have to be converted, and behind calls that are unfinished. Its messages are alike.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hpccoll.arrays.adapt import describe, note_write
+from hpccoll.arrays import dtypes
+from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.buffer import Template
+from hpccoll.arrays.dtypes import BYTE, DType
+from hpccoll.arrays.libraries import is_tensor
 from hpccoll.arrays.scalars import SCALAR_TYPES, box
 from hpccoll.bootstrap.endpoint import Endpoint
-from hpccoll.group.calls.call import Call, PersistentRequest, Resolution, job_of
-from hpccoll.group.calls.elementwise import is_written
-from hpccoll.group.calls.numbers import KINDS, is_number
+from hpccoll.group.calls.call import Resolution, job_of
+from hpccoll.group.calls.numbers import KINDS, RECORD_DTYPES, NumberCall, is_number
 from hpccoll.group.calls.recipes import Recipes
 from hpccoll.native import signals
-from hpccoll.native.layout import Status
-from hpccoll.runtime import scheduler
-from hpccoll.runtime.queues import COLLECTIVES
+from hpccoll.native.number_layout import NUMBER
+from hpccoll.native.post_layout import Form, Step
+from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.planner import meeting
+from hpccoll.planning.request import Request, check_algorithm, check_request
+from hpccoll.runtime.operation import Job
+from hpccoll.runtime.post import COLLECTIVES, NUMBER_TYPES, Arguments, Exchange, Post
+from hpccoll.runtime.program_cache import Key
+from hpccoll.runtime.queues import COLLECTIVES as COLLECTIVE_QUEUE
+from hpccoll.runtime.staging import on_unmoved_tensors
+from hpccoll.runtime.work import FinishedWork, Work
 
-DECLINED = Status.DECLINED.value
+WORD_BITS = 64
 
 
 class Dispatcher:
     def __init__(self, endpoint: Endpoint, recipes: Recipes) -> None:
         self._endpoint = endpoint
         self._recipes = recipes
+        self._planning_error: Exception | None = None
         self._run_number = recipes.numbers.run
-        self._enter = endpoint.program_cache.enter
-        self._launch = endpoint.program_cache.launch
+        number_types = [(kind, KINDS[kind], RECORD_DTYPES[kind]) for kind in NUMBER_TYPES]
+        host = endpoint.host
+        self._post = Post(endpoint.program_cache, host.rank, host.size, self, number_types)
+        endpoint.post = self._post  # peers may use its memory for as long as the endpoint's
+        self.post, self.attempt = self._post.call, self._post.attempt
+        recipes.numbers.attempt = self.attempt
+
+    @signals.deferred
+    def plan(
+        self, key: Hashable, op: Any, algorithm: Any, dtype: DType, root: int | None, elements: int
+    ) -> None:
+        try:
+            if isinstance(key, Exchange):
+                self._plan_exchange(key, root, elements)
+            else:
+                self._plan_call(str(key), op, algorithm, dtype, root, elements)
+        except Exception as error:
+            self._planning_error = error
+            raise
+
+    def _plan_call(
+        self, key: str, op: Any, algorithm: Any, dtype: DType, root: int | None, elements: int
+    ) -> None:
+        # Which ops suit a number's record depends on the number, so `NumberCall` caches those.
+        if (
+            dtype.hasobject
+            or not (dtype.itemsize and dtypes.travels_as_is(dtype))
+            or dtype == NUMBER
+        ):
+            return
+        schedule, size = COLLECTIVES[key].schedule, self._endpoint.host.size
+        if key == "barrier":
+            request = meeting(key)._replace(algorithm=check_algorithm(schedule, algorithm))
+        else:
+            like = Template((), dtype, is_torch=False, on_device=False)
+            request = check_request(schedule, like, op, root, algorithm, size)._replace(call=key)
+        identity = None
+        if schedule == "exclusive_scan" and self._endpoint.host.rank == 0:
+            identity = np.asarray(dtypes.identity(request.op or "", dtype))
+        self._recipes.elementwise.cache(Key(key, op, algorithm, dtype), request, elements, identity)
+
+    def _plan_exchange(self, exchange: Exchange, root: int | None, elements: int) -> None:
+        key = Key(exchange, None, None, None)
+        if exchange.schedule == "broadcast":
+            request = Request(exchange.call, exchange.schedule, BYTE, root=root)
+            self._recipes.elementwise.cache(key, request, elements)
+            return
+        program, extent = self._recipes.rows.lay_out_exchange(exchange)
+        assert isinstance(program, HostProgram)
+        self._endpoint.host.reserve(program)
+        self._endpoint.program_cache.add(key, root, range(1, 2), extent.units, program, extent)
+
+    @signals.deferred
+    def go_on(self, *given: Any) -> Any:
+        arguments = Arguments(*given)
+        job = self._rest_of_call(arguments)
+        if not arguments.async_op:
+            return self._endpoint.run(job)
+        tensors = [describe(each, "x") for each in (arguments.x, arguments.out) if is_tensor(each)]
+        return self._endpoint.start((on_unmoved_tensors(job, tensors), COLLECTIVE_QUEUE))
+
+    def _rest_of_call(self, arguments: Arguments) -> Job:
+        yield from self._endpoint.rest_of_call(self._post.status)
+        step, record = self._post.step, self._post.number.copy()
+        if step == Step.RUNNING:
+            return self._post.conclude()
+        heard = self._post.give_up(COLLECTIVES[arguments.collective].form)
+        if step == Step.ON_NUMBER:
+            collective, x, out, op, root, algorithm, *_ = arguments
+            call = NumberCall(self._recipes.numbers, collective, x, out, op, root, algorithm)
+            yield from call.settle(record, record.item()[-1])
+            return call.result()
+        return (yield from job_of(self._resolve(arguments, heard)))
+
+    def on_error(self, error: BaseException, has_sent: bool) -> None:
+        if has_sent:
+            self._endpoint.queues.fail(error, is_reported=True)
+        elif isinstance(error, TypeError | ValueError) or error is self._planning_error:
+            self._endpoint.refuse()  # any other is a signal handler's, and no call was made
+        self._planning_error = None
+
+    def finished(self, result: Any) -> Work:
+        return FinishedWork(self._endpoint.queues, result)
+
+    def fall_back(
+        self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any, *rest: Any
+    ) -> Any:
+        is_async, is_on_elements = rest[0], len(rest) == 1
+        if type(x) in KINDS and is_on_elements and not is_async:
+            return self._run_number(collective, x, out, op, root, algorithm)
+        if isinstance(x, np.generic) or type(x) in (bool, float, complex) or _is_short(x):
+            if not is_on_elements:
+                return self.post(collective, box(x), out, op, root, algorithm, *rest)
+            if not (is_number(x) or is_async or out is not None):
+                result = self.post(collective, box(x), None, op, root, algorithm, False)
+                return None if result is None else result[()]
+        arguments = Arguments(collective, x, out, op, root, algorithm, *rest)
+        return self.submit(self._resolve, arguments, async_op=is_async)
 
     @signals.deferred
     def submit(
         self, recipe: Callable[..., Resolution], *args: Any, async_op: bool, **kwargs: Any
     ) -> Any:
-        """Take the general path: any argument, in any layout, with every check."""
+        """Queue a call as a job, with every check."""
         with self._endpoint.refusing_on_error():
             job = job_of(recipe(*args, **kwargs))
-        return self._endpoint.start((job, COLLECTIVES)) if async_op else self._endpoint.run(job)
+        return (
+            self._endpoint.start((job, COLLECTIVE_QUEUE)) if async_op else self._endpoint.run(job)
+        )
 
-    @signals.deferred
-    def learn(self, recipe: Callable[..., Any], *args: Any, **kwargs: Any) -> Call:
-        """Run a call whose lengths are known on the general path, and return it for repeating."""
-        with self._endpoint.refusing_on_error():
-            call: Call = recipe(*args, **kwargs)
-            job = call.job()
-        self._endpoint.run(job)
-        return call
-
-    def launch(self, persistent: PersistentRequest, x: Any, out: Any) -> bool:
-        """Repeat an earlier call. Return False, having done nothing, if the lean entry declines."""
-        try:
-            status = self._launch(persistent.address, x, out)
-            return not status or self.has_finished(status)
-        except BaseException as error:
-            self._endpoint.interrupt(error)
-            raise
-
-    def has_finished(self, status: int) -> bool:
-        """Finish a call that the lean entry has not, unless it declined to start."""
-        if status != DECLINED:
-            self._endpoint.finish(status)
-        return status != DECLINED
-
-    def start(self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any) -> Any:
-        """Start an elementwise call, and return its `Work`."""
-        try:
-            status = scheduler.briefly(self._enter, collective, x, out, op, root, algorithm)
-            if status != DECLINED:
-                has_result = collective != "reduce" or root == self._endpoint.host.rank
-                result = (x if out is None else out) if has_result else None
-                return self._endpoint.continue_later(status, result)
-        except BaseException as error:
-            self._endpoint.interrupt(error)
-            raise
-        prepare = self._recipes.on_elements
-        return self.submit(prepare, collective, x, out, op, root, algorithm, async_op=True)
-
-    def complete(
-        self, status: int, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
-    ) -> Any:
-        """Take over an elementwise call from the lean entry, and return where its result is."""
-        if status == DECLINED and type(x) in KINDS:
-            return self._run_number(collective, x, out, op, root, algorithm)
-        may_be_viewed = status == DECLINED and out is None and not is_number(x)
-        if may_be_viewed and (view := self.numpy_view(x, "x")) is not None:
-            if is_written(collective, is_root=root == self._endpoint.host.rank):
-                note_write(x)
-            status = self._enter(collective, view, None, op, root, algorithm)
-            if not status or self.has_finished(status):
-                return view[()] if isinstance(x, np.generic) else x
-        if status == DECLINED:
-            prepare = self._recipes.on_elements
-            return self.submit(prepare, collective, x, out, op, root, algorithm, async_op=False)
-        if status:
-            self._endpoint.finish(status)
-        return x if out is None else out
+    def _resolve(self, given: Arguments, heard: Sequence[NDArray[np.int64]] = ()) -> Resolution:
+        """`heard` is what the exchanges that have already been made have brought."""
+        recipes = self._recipes
+        name, x, out, op, root, algorithm, _, counts, recv_counts, return_counts, split, concat = (
+            given
+        )
+        schedule, form, _ = COLLECTIVES[name]
+        if name == "barrier":
+            return recipes.barrier(algorithm=algorithm)
+        if form == Form.ELEMENTS:
+            return recipes.on_elements(name, x, out, op, root, algorithm)
+        if form == Form.SCATTER:
+            return recipes.scatter_after(list(heard), x, out, root, algorithm, counts)
+        operands = recipes.rows.operands(schedule, x, out, op, root, algorithm)
+        operands = operands._replace(
+            request=operands.request._replace(call=name), return_counts=return_counts
+        )
+        if form == Form.JOIN:
+            return recipes.rows.join(operands, heard[0] if heard else counts)
+        if form == Form.SPLIT:
+            return recipes.rows.split(operands, counts)
+        received = heard[0] if heard else recv_counts
+        return recipes.transposes.prepare(operands, split, concat, counts, received)
 
     def numpy_view(self, x: Any, name: str) -> Any:
         """Like the function, for a collective: a refused call takes its number."""
@@ -104,8 +185,12 @@ class Dispatcher:
                 raise
 
 
+def _is_short(x: Any) -> bool:
+    return type(x) is int and x.bit_length() < WORD_BITS
+
+
 def numpy_view(x: Any, name: str) -> Any:
-    """Return a scalar or another library's host array in the form that the lean entry takes."""
+    """Return a scalar or another library's host array as an ndarray."""
     if isinstance(x, SCALAR_TYPES):
         return box(x, name)
     if type(x) is np.ndarray:

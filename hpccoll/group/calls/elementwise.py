@@ -15,7 +15,8 @@ from hpccoll.planning.extent import Extent
 from hpccoll.planning.planner import Planner
 from hpccoll.planning.request import Request, check_request
 from hpccoll.runtime.operation import Job
-from hpccoll.runtime.program_cache import Arguments
+from hpccoll.runtime.post import Arguments
+from hpccoll.runtime.program_cache import Key
 from hpccoll.runtime.staging import Stage
 
 
@@ -48,21 +49,22 @@ class Elementwise:
 
         call = self.call(request, source, target)
         call.result = result
+        planned: Call = call
         if collective == "exclusive_scan" and self._rank == 0 and target is not None:
-            return _FirstOfScan(
-                self._endpoint, call, target, dtypes.identity(request.op or "", request.dtype)
+            identity = dtypes.identity(request.op or "", request.dtype)
+            planned = _FirstOfScan(self._endpoint, call, target, identity)
+        if array is x:
+            planned.as_posted = Arguments(
+                collective, x, out, request.op, request.root, request.algorithm
             )
-        if not source.on_device and source.is_plain and dtypes.travels_as_is(source.dtype):
-            arguments = Arguments(collective, op, algorithm, source.owner.dtype)
-            call.on_start = lambda: self._add_cached_program(arguments, request, source.size, call)
-        return call
+        return planned
 
     def on_record(self, request: Request, record: Any, op: Any, algorithm: Any) -> Call:
         """Work in place on an array of hpccoll's own. `op` and `algorithm` are as given."""
         buffer = host_buffer(record)
         call = self.call(request, buffer, buffer)
-        arguments = Arguments(request.collective, op, algorithm, record.dtype)
-        call.on_start = lambda: self._add_cached_program(arguments, request, buffer.size, call)
+        key = Key(request.collective, op, algorithm, record.dtype)
+        call.on_start = lambda: self.cache(key, request, buffer.size)
         return call
 
     def call(self, request: Request, x: Buffer, out: Buffer | None, detail: int = 0) -> EngineCall:
@@ -72,13 +74,14 @@ class Elementwise:
         source, target = x if task.input_chunks else None, out if task.output_chunks else None
         return EngineCall(self._endpoint, program, extent, source, target)
 
-    def _add_cached_program(
-        self, arguments: Arguments, request: Request, count: int, call: EngineCall
-    ) -> None:
-        assert isinstance(call.program, HostProgram)
-        units = request.dtype.itemsize // call.program.task.dtype.itemsize
+    def cache(self, key: Key, request: Request, count: int, identity: Any = None) -> None:
+        """File the program for `count` elements, and for all counts like it. No call is running."""
+        program = self._planner.program(request, count * request.dtype.itemsize)
+        assert isinstance(program, HostProgram)
+        self._endpoint.host.reserve(program)
+        units = request.dtype.itemsize // program.task.dtype.itemsize
         counts = self._planner.counts_like(request, count)
-        self._endpoint.program_cache.add(arguments, request.root, counts, units, call.program)
+        self._endpoint.program_cache.add(key, request.root, counts, units, program, None, identity)
 
 
 def is_written(collective: str, is_root: bool) -> bool:

@@ -36,8 +36,9 @@ from hpccoll.runtime.host import failure
 from hpccoll.runtime.operation import Failed, Job, Operation, only
 from hpccoll.runtime.program_cache import decline
 from hpccoll.runtime.queues import QueuedRequest
+from hpccoll.runtime.results import new_array
 from hpccoll.runtime.scheduler import NANOSECONDS
-from hpccoll.runtime.staging import Stage, new_array, on_unmoved_tensors
+from hpccoll.runtime.staging import Stage, on_unmoved_tensors
 from hpccoll.runtime.work import Work
 
 # A dtype that has no code is pickled, and goes ahead as a message of its own.
@@ -213,20 +214,20 @@ class Messaging:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._ranks = range(endpoint.host.size)
-        self.exchange: Callable[..., int] = decline  # the lean entry, once it has been loaded
+        self.exchange: Callable[..., int] = decline  # the compiled entry, once it has been loaded
 
     @signals.deferred
     def start(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str) -> Work:
         """Start a send and a receive, either of which may be skipped. `name` is that of `out`."""
         is_plain_send = out is None and source is None and type(dest) is type(tag) is int
-        if is_plain_send and (work := self._start_lean_send(x, dest, tag)):
+        if is_plain_send and (work := self._start_plain_send(x, dest, tag)):
             return work
         return self._endpoint.start(*self._jobs(x, dest, out, source, tag, name, stays=False))
 
-    def _start_lean_send(self, x: Any, dest: int, tag: int) -> Work | None:
+    def _start_plain_send(self, x: Any, dest: int, tag: int) -> Work | None:
         """After a stage's pass the caches are cold, and every line of Python is dear."""
         endpoint, queue = self._endpoint, ("send", dest, tag)
-        self._load_lean_entry()
+        self._load_compiled_entry()
         if endpoint.queues.has(queue) or not endpoint.queues.turn.acquire(blocking=False):
             return None
         try:
@@ -242,14 +243,14 @@ class Messaging:
         finally:
             endpoint.queues.turn.release()
 
-    def _load_lean_entry(self) -> None:
+    def _load_compiled_entry(self) -> None:
         if self.exchange is decline:
             self.exchange = signals.deferred(self._endpoint.point_to_point.open_counter)()
 
     def complete(
         self, status: int, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str
     ) -> Any:
-        """Take over a blocking call from the lean entry, and return what it received."""
+        """Take over a blocking call from the compiled entry, and return what it received."""
         if status == Status.DECLINED:
             status = self._retry_on_views(x, dest, out, source, tag, name)
         if status == Status.DECLINED:
@@ -263,7 +264,7 @@ class Messaging:
         return self._endpoint.run_together(*self._jobs(x, dest, out, source, tag, name, stays=True))
 
     def _retry_on_views(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str) -> int:
-        self._load_lean_entry()
+        self._load_compiled_entry()
         sent = None if dest is None else _as_ndarray(x, "x")
         is_scalar = isinstance(out, scalars.SCALAR_TYPES)  # whose view would be a copy
         target = None if source is None or is_scalar else _as_ndarray(out, name)

@@ -25,7 +25,6 @@ from hpccoll.group.calls.call import Call, job_of
 from hpccoll.group.calls.elementwise import Elementwise
 from hpccoll.group.calls.rows import Rows
 from hpccoll.native import signals
-from hpccoll.native.layout import Status
 from hpccoll.native.number_layout import (
     COMPLEX,
     FIRST_DTYPE,
@@ -36,6 +35,7 @@ from hpccoll.native.number_layout import (
     REAL,
     UNSETTLED,
 )
+from hpccoll.native.post_layout import DECLINED
 from hpccoll.planning.request import Request, check_request
 from hpccoll.runtime.operation import Failed, Job, ResultError
 from hpccoll_kernels.float_mode import in_default_mode
@@ -43,9 +43,8 @@ from hpccoll_kernels.user_op import UserOp
 
 Record: TypeAlias = NDArray[np.void]
 
-DECLINED = Status.DECLINED.value
 SEEN_BY_ALL = ("all_reduce", "broadcast")  # whose record is the same on all ranks
-ALL_REDUCE, LOGICAL_OR = "all_reduce", "lor"  # the lean entry matches these by identity
+ALL_REDUCE, LOGICAL_OR = "all_reduce", "lor"  # `post` matches these by identity
 
 # Narrower floats travel as arrays, since they round as no number of Python's does.
 NUMPY_TYPES = tuple(np.dtype(code).type for code in "?bhilqBHILQdD")
@@ -58,7 +57,7 @@ KINDS: dict[type, int] = {
         for kind in NUMPY_TYPES
     },
 }
-# The lean entry matches dtypes by identity. With one for each type, it knows which ops suit it.
+# `post` matches dtypes by identity. With one for each type, it knows which ops suit it.
 RECORD_DTYPES = {kind: copy.copy(NUMBER) for kind in KINDS}
 
 
@@ -161,7 +160,7 @@ class Numbers:
         self.endpoint = endpoint
         self.elementwise = elementwise
         self.rows = rows
-        self._enter = endpoint.program_cache.enter
+        self.attempt: Callable[..., Any] = lambda *_arguments: DECLINED  # until `post` is loaded
 
     def run(self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any) -> Any:
         """Make a blocking call. `type(x)` is one of `KINDS`."""
@@ -171,17 +170,9 @@ class Numbers:
         if collective not in SEEN_BY_ALL:
             return self._run_and_agree(*arguments)
         record = encode(x)
-        if status := self._enter(collective, record, None, op, root, algorithm):
-            if status == DECLINED:
-                return self._run_in_queue(*arguments)
-            self.endpoint.finish(status)
-        integer, real, _, kinds = record.item()
-        kind = type(x)
-        if kinds & REAL and kinds & ~INTEGER == KINDS[kind]:  # the commonest cases, kept short
-            return kind(real)
-        if kinds == INTEGER | PYTHON and kind is int:
-            return integer
-        return self._conclude(arguments, record, kinds)
+        if self.attempt(collective, record, None, op, root, algorithm, False) is DECLINED:
+            return self._run_in_queue(*arguments)
+        return self._conclude(arguments, record, record.item()[-1])
 
     @signals.deferred
     def _run_and_agree(self, *arguments: Any) -> Any:
@@ -195,10 +186,7 @@ class Numbers:
         return self._conclude(arguments, record, verdict.item()[-1])
 
     def _has_run(self, collective: str, record: Record, op: Any, root: Any, algorithm: Any) -> bool:
-        status = self._enter(collective, record, None, op, root, algorithm)
-        if status and status != DECLINED:
-            self.endpoint.finish(status)
-        return status != DECLINED
+        return self.attempt(collective, record, None, op, root, algorithm, False) is not DECLINED
 
     def _conclude(self, arguments: tuple[Any, ...], record: Record, kinds: int) -> Any:
         collective, x, _, op, root, _ = arguments

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays.buffer import host_buffer
+from hpccoll.arrays.buffer import NOTHING, host_buffer
 from hpccoll.arrays.dtypes import BYTE
 from hpccoll.arrays.kinds import template_of
 from hpccoll.group.calls.call import job_of
@@ -18,8 +18,7 @@ from hpccoll.planning.request import Request
 from hpccoll.runtime.operation import Job, Operation
 
 # A broadcast opens with a message of fixed length, which holds most objects whole.
-OPENING = np.dtype([("length", np.int64), ("start", BYTE, 504)])
-OPENING_BYTES = OPENING["start"].itemsize
+LENGTH_BYTES, OPENING_BYTES = 8, 504
 
 
 def dump(obj: object) -> NDArray[np.uint8]:
@@ -34,30 +33,45 @@ def load(content: NDArray[np.uint8]) -> Any:
 
 
 def load_all(joined: NDArray[np.uint8], counts: list[int]) -> list[Any]:
-    bounds = itertools.accumulate(counts, initial=0)
-    return [load(joined[start:stop]) for start, stop in itertools.pairwise(bounds)]
+    content, bounds = joined.data, itertools.accumulate(counts, initial=0)
+    return [pickle.loads(content[start:stop]) for start, stop in itertools.pairwise(bounds)]
+
+
+def share(elementwise: Elementwise, call: str, array: NDArray[Any], root: int) -> Job:
+    buffer = host_buffer(array)
+    return elementwise.call(Request(call, "broadcast", BYTE, root=root), buffer, buffer).job()
 
 
 def broadcast(
     elementwise: Elementwise, call: str, content: NDArray[np.uint8] | None, root: int
 ) -> Generator[Operation, None, NDArray[np.uint8]]:
     """Give every rank the root's `content`."""
-
-    def share(array: NDArray[Any]) -> Job:
-        buffer = host_buffer(array)
-        return elementwise.call(Request(call, "broadcast", BYTE, root=root), buffer, buffer).job()
-
-    opening = np.zeros((), OPENING)
-    if content is not None:
-        opening["length"] = content.size
-        opening["start"][: content.size] = content[:OPENING_BYTES]
-    yield from share(opening)
-    if content is None:
-        content = np.empty(opening["length"].item(), BYTE)
-        content[:OPENING_BYTES] = opening["start"][: content.size]
-    if content.size > OPENING_BYTES:
-        yield from share(content[OPENING_BYTES:])
+    opening = opening_of(content)
+    yield from share(elementwise, call, opening, root)
+    content, rest = after_opening(opening, content)
+    if rest.size:
+        yield from share(elementwise, call, rest, root)
     return content
+
+
+def opening_of(content: NDArray[np.uint8] | None) -> NDArray[np.uint8]:
+    if content is None:
+        return np.empty(LENGTH_BYTES + OPENING_BYTES, BYTE)
+    start = content.size.to_bytes(LENGTH_BYTES) + content[:OPENING_BYTES].tobytes()
+    return np.frombuffer(start.ljust(LENGTH_BYTES + OPENING_BYTES), BYTE)
+
+
+def after_opening(
+    opening: NDArray[np.uint8], content: NDArray[np.uint8] | None
+) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """Return the whole content, and the part of it that has yet to travel."""
+    if content is None:
+        length = int.from_bytes(opening.data[:LENGTH_BYTES])
+        if length <= OPENING_BYTES:
+            return opening[LENGTH_BYTES : LENGTH_BYTES + length], NOTHING
+        content = np.empty(length, BYTE)
+        content[:OPENING_BYTES] = opening[LENGTH_BYTES:]
+    return content, content[OPENING_BYTES:]
 
 
 def gather(rows: Rows, collective: str, content: NDArray[np.uint8], root: int | None) -> Job:

@@ -3,19 +3,33 @@
 from collections.abc import Generator
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from hpccoll.arrays.buffer import NOTHING, Template
+from hpccoll.arrays.counts import check_counts, divide_rows, rows_of, split_evenly
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import Call, EngineCall, Resolution
 from hpccoll.group.calls.elementwise import Elementwise
 from hpccoll.group.calls.fusion import FusedCall
 from hpccoll.group.calls.numbers import NumberCall, Numbers, is_number
-from hpccoll.group.calls.rows import Operands, Rows, check_counts, divide_rows, rows_of
+from hpccoll.group.calls.rows import Operands, Rows
 from hpccoll.group.calls.transpose import Transposes
+from hpccoll.native.post_layout import (
+    DESCRIPTION_WORDS,
+    DTYPE_WORD,
+    HAS_COUNTS_WORD,
+    NDIM_WORD,
+    PICKLED,
+    SHAPE_WORD,
+)
 from hpccoll.planning.extent import Extent
 from hpccoll.planning.order import fix_order
 from hpccoll.planning.planner import Planner, meeting
 from hpccoll.planning.request import check_algorithm, check_integer, check_request
 from hpccoll.runtime.operation import Operation
+from hpccoll.runtime.post import DESCRIBED_DTYPES, Arguments
 
 NAMES = (
     "all_reduce",
@@ -37,7 +51,7 @@ class Recipes:
         self.elementwise = Elementwise(endpoint, planner)
         self.rows = Rows(endpoint, planner)
         self.numbers = Numbers(endpoint, self.elementwise, self.rows)
-        self._transposes = Transposes(endpoint, self.rows)
+        self.transposes = Transposes(endpoint, self.rows)
         self._endpoint = endpoint
         self._planner = planner
         self._rank = endpoint.comm.rank
@@ -118,7 +132,21 @@ class Recipes:
     def scatter(
         self, x: Any, *, root: Any = 0, counts: Any = None, out: Any = None, algorithm: Any = None
     ) -> Resolution:
-        """Only the root knows the array, so it first describes it to the others."""
+        return self.scatter_after([], x, out, root, algorithm, counts)
+
+    def scatter_after(
+        self,
+        heard: list[NDArray[np.int64]],
+        x: Any,
+        out: Any,
+        root: Any,
+        algorithm: Any,
+        counts: Any,
+    ) -> Resolution:
+        """Only the root knows the array, so it first describes it to the others.
+
+        `heard` are the broadcasts of that description which `post` has already made.
+        """
         root = check_integer("root", root, range(self._size))
         check_algorithm("scatter", algorithm)
         given = None if counts is None else check_counts("counts", counts, self._size)
@@ -133,16 +161,37 @@ class Recipes:
 
         def after_description() -> Generator[Operation, None, Call]:
             yield from queued_work
-            content = yield from objects.broadcast(
-                self.elementwise, "scatter (counts)", description, root
-            )
-            template, roots_counts = objects.load(content)
+            template, roots_counts = yield from self._learn_scatter(heard, description, root)
             request = check_request("scatter", template, None, root, algorithm, self._size)
             # Counts that differ from the root's go ahead, and are caught as a mismatch.
             rows = given or roots_counts
             return self.rows.call(Operands(request, template, source, out), rows, rows)
 
         return after_description()
+
+    def _learn_scatter(
+        self, heard: list[NDArray[np.int64]], description: NDArray[np.uint8] | None, root: int
+    ) -> Generator[Operation, None, tuple[Template, list[int]]]:
+        """A root in `post` describes its array in a few words, and one in here by a pickle."""
+        label = "scatter (counts)"
+
+        def hear(length: int) -> Generator[Operation, None, list[int]]:
+            if heard:
+                return list(heard.pop(0).tolist())
+            words = np.full(length, PICKLED, np.int64)
+            yield from objects.share(self.elementwise, label, words, root)
+            return list(words.tolist())
+
+        words = yield from hear(DESCRIPTION_WORDS)
+        if words[DTYPE_WORD] == PICKLED:
+            content = yield from objects.broadcast(self.elementwise, label, description, root)
+            template, counts = objects.load(content)
+            return template, counts
+        shape = tuple(words[SHAPE_WORD:][: words[NDIM_WORD]])
+        template = Template(shape, DESCRIBED_DTYPES[words[DTYPE_WORD]], False, False)
+        if words[HAS_COUNTS_WORD]:
+            return template, (yield from hear(self._size))
+        return template, split_evenly(shape[0], self._size)
 
     def reduce_scatter(
         self,
@@ -156,8 +205,7 @@ class Recipes:
     ) -> Call:
         algorithm = fix_order(algorithm) if reproducible else algorithm
         operands = self.rows.operands("reduce_scatter", x, out, op, None, algorithm)
-        counts = divide_rows("counts", counts, rows_of(operands.template), self._size)
-        return self.rows.call(operands, counts, counts)
+        return self.rows.split(operands, counts)
 
     def all_to_all(
         self,
@@ -173,10 +221,12 @@ class Recipes:
     ) -> Resolution:
         operands = self.rows.operands("all_to_all", x, out, None, None, algorithm)
         operands = operands._replace(return_counts=return_counts)
-        return self._transposes.prepare(operands, split_axis, concat_axis, send_counts, recv_counts)
+        return self.transposes.prepare(operands, split_axis, concat_axis, send_counts, recv_counts)
 
     def barrier(self, *, algorithm: Any = None) -> Call:
-        return self.meeting("barrier", algorithm)
+        call = self.meeting("barrier", algorithm)
+        call.as_posted = Arguments("barrier", NOTHING, algorithm=algorithm)
+        return call
 
     def all_reduce_many(
         self, arrays: Any, op: Any = "sum", *, reproducible: bool = False, algorithm: Any = None

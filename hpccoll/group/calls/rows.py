@@ -1,7 +1,6 @@
 """Checks the collectives that deal out or join blocks of rows."""
 
 import math
-import operator
 from collections.abc import Generator, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,56 +9,27 @@ import numpy as np
 from hpccoll.arrays import scalars
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, Template, check_apart, check_output, host_buffer
+from hpccoll.arrays.counts import check_counts, divide_rows, rows_of
 from hpccoll.arrays.kinds import template_of
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.group.calls.call import Call, EngineCall, Resolution
-from hpccoll.planning.extent import Blocks, Extent, detail_of, extent_of_blocks
+from hpccoll.native.post_layout import detail_of_lengths
+from hpccoll.planning.extent import Blocks, Extent, extent_of_blocks
 from hpccoll.planning.planner import AnyProgram, Memo, Planner
 from hpccoll.planning.request import Request, check_request
 from hpccoll.runtime.operation import Job, Operation
-from hpccoll.runtime.staging import Stage, new_array
+from hpccoll.runtime.post import COLLECTIVES, Arguments, Exchange
+from hpccoll.runtime.results import new_array
+from hpccoll.runtime.staging import Stage
 
 COUNT_DTYPE = np.dtype(np.int64)
 
 
-def rows_of(array: Buffer | Template) -> int:
-    return array.shape[0] if array.shape else 1
-
-
-def split_evenly(rows: int, size: int) -> list[int]:
-    """Split as `numpy.array_split` does."""
-    share, extra = divmod(rows, size)
-    return [share + 1] * extra + [share] * (size - extra)
-
-
-def check_counts(name: str, counts: Any, size: int) -> list[int]:
-    try:
-        checked = list(map(operator.index, counts if type(counts) is list else _entries_of(counts)))
-    except TypeError:
-        raise TypeError(f"{name} must be a sequence of integers, not {counts!r}") from None
-    if len(checked) != size:
-        raise ValueError(f"{name} needs one count for each of {size} ranks, but has {len(checked)}")
-    if min(checked) < 0:
-        rank = checked.index(min(checked))
-        raise ValueError(f"{name} must not be negative, but {name}[{rank}] is {checked[rank]}")
-    return checked
-
-
-def _entries_of(counts: Any) -> Any:
-    entries = counts.tolist() if hasattr(counts, "tolist") else counts
-    if isinstance(entries, str | bytes | dict | set):
-        raise TypeError
-    return entries
-
-
-def divide_rows(name: str, counts: Any, rows: int, size: int) -> list[int]:
-    """Return the counts into which `rows` rows of `x` are divided."""
-    if counts is None:
-        return split_evenly(rows, size)
-    checked = check_counts(name, counts, size)
-    if sum(checked) != rows:
-        raise ValueError(f"{name} add up to {sum(checked)}, but x has {rows} rows")
-    return checked
+def agreed_lengths(
+    split: int, concat: int, shape: Sequence[int], pieces: Sequence[int]
+) -> tuple[int, ...]:
+    """Ranks' shapes may differ along `concat` alone. `post` hashes the same lengths."""
+    return split, concat, *shape[:concat], 0, *shape[concat + 1 :], *pieces
 
 
 class Operands(NamedTuple):
@@ -112,12 +82,15 @@ class Rows:
             )
         return self.call(operands, sent, received)
 
-    def exchange_of_counts(self, call: str, collective: str, ours: Any, theirs: Any) -> EngineCall:
-        """Prepare an all-gather or an all-to-all that gives `theirs` one count from each rank."""
-        request = Request(call, collective, COUNT_DTYPE)
-        source = host_buffer(ours)
+    def split(self, operands: Operands, counts: Any) -> Call:
+        """Prepare a reduce-scatter."""
+        counts = divide_rows("counts", counts, rows_of(operands.template), self._size)
+        return self.call(operands, counts, counts)
+
+    def lay_out_exchange(self, exchange: Exchange) -> tuple[AnyProgram, Extent]:
+        """It gives each rank one count from each."""
         ones = [1] * self._size
-        return self.call(Operands(request, template_of(ours, source), source, theirs), ones, ones)
+        return self.lay_out(Request(exchange.call, exchange.schedule, COUNT_DTYPE), (), ones, ones)
 
     def before_exchange(self, operands: Operands) -> tuple[Operands, Job]:
         """Note what is queued on the GPU now: the exchange may end under another current stream."""
@@ -132,26 +105,27 @@ class Rows:
         return Stage(self._endpoint.comm, on_gpu).ready()
 
     def exchange(
-        self, operands: Operands, collective: str, counts: list[int]
+        self, operands: Operands, counts: list[int]
     ) -> Generator[Operation, None, list[int]]:
         ours, theirs = np.array(counts, COUNT_DTYPE), np.empty(self._size, COUNT_DTYPE)
-        call = operands.request.call
-        label = call if call.endswith("_object") else f"{call} (counts)"
-        yield from self.exchange_of_counts(label, collective, ours, theirs).job()
+        exchange = COLLECTIVES[operands.request.call].exchange
+        assert exchange is not None
+        buffers = host_buffer(ours), host_buffer(theirs)
+        yield from EngineCall(self._endpoint, *self.lay_out_exchange(exchange), *buffers).job()
         return list(theirs.tolist())
 
     def _join_after_exchange(
         self, operands: Operands, queued_work: Job, rows: int
     ) -> Generator[Operation, None, Call]:
         yield from queued_work
-        counts = yield from self.exchange(operands, "all_gather", [rows])
+        counts = yield from self.exchange(operands, [rows])
         return self.call(operands, counts, counts)
 
     def _all_to_all_after_exchange(
         self, operands: Operands, queued_work: Job, sent: list[int]
     ) -> Generator[Operation, None, Call]:
         yield from queued_work
-        received = yield from self.exchange(operands, "all_to_all", sent)
+        received = yield from self.exchange(operands, sent)
         return self.call(operands, sent, received)
 
     def lay_out(
@@ -160,18 +134,19 @@ class Rows:
         row_shape: tuple[int, ...],
         sent: Sequence[int],
         received: Sequence[int],
-        facts: tuple[Hashable, ...] = (),
+        agreed: tuple[int, ...] | None = None,
     ) -> tuple[AnyProgram, Extent]:
-        """`facts` are whatever else the ranks must agree on."""
+        """`agreed` are the axes and lengths that the ranks must agree on, if not those of rows."""
         row_bytes = math.prod(row_shape) * request.dtype.itemsize
         is_ragged = request.collective == "all_to_all"
         program = self._planner.program(request, 0 if is_ragged else sum(sent) * row_bytes)
-        key = (program, row_shape, tuple(sent), tuple(received), facts)
+        key = (program, row_shape, tuple(sent), tuple(received), agreed)
         extent = self._extents.get(key)
         if extent is None:
             row_units = row_bytes // program.task.dtype.itemsize
             blocks = Blocks([n * row_units for n in sent], [n * row_units for n in received])
-            detail = detail_of(row_shape, *facts) if is_ragged else detail_of(row_shape, list(sent))
+            of_rows = agreed_lengths(0, 0, (0, *row_shape), () if is_ragged else sent)
+            detail = detail_of_lengths(agreed or of_rows)
             extent = self._extents[key] = extent_of_blocks(program.task, blocks, detail)
         return program, extent
 
@@ -181,9 +156,12 @@ class Rows:
         row_shape = template.shape[1:]
         program, extent = self.lay_out(request, row_shape, sent, received)
         task = program.task
+        posted = self.as_posted(operands, sent, received)
         if not task.output_chunks:
             no_result = (None, None) if return_counts else None
-            return EngineCall(self._endpoint, program, extent, x, None, lambda: no_result)
+            call = EngineCall(self._endpoint, program, extent, x, None, lambda: no_result)
+            call.as_posted = posted
+            return call
 
         rows = sum(received[task.output_chunks.start : task.output_chunks.stop])
         if out is None:
@@ -197,4 +175,17 @@ class Rows:
         def result() -> Any:
             return (out, list(received)) if return_counts else out
 
-        return EngineCall(self._endpoint, program, extent, x, target, result)
+        call = EngineCall(self._endpoint, program, extent, x, target, result)
+        call.as_posted = posted._replace(out=out)
+        return call
+
+    def as_posted(
+        self, operands: Operands, sent: Sequence[int], received: Sequence[int]
+    ) -> Arguments:
+        request, template, x, _, return_counts = operands
+        if x is None:  # off a scatter's root, where only the shape is read
+            array = np.broadcast_to(np.empty((), template.dtype), template.shape)
+        else:
+            array = x.array
+        given = (request.call, array, None, request.op, request.root, request.algorithm)
+        return Arguments(*given, False, tuple(sent), tuple(received), bool(return_counts))

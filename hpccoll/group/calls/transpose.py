@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, check_apart, check_output
+from hpccoll.arrays.counts import check_counts, divide_rows
 from hpccoll.bootstrap.endpoint import Endpoint
-from hpccoll.group.calls.call import Call, EngineCall, PersistentRequest, Resolution
-from hpccoll.group.calls.rows import Operands, Rows, check_counts, divide_rows
+from hpccoll.group.calls.call import Call, EngineCall, Resolution
+from hpccoll.group.calls.rows import Operands, Rows, agreed_lengths
 from hpccoll.planning.request import check_integer
 from hpccoll.runtime.operation import Job, Operation
-from hpccoll.runtime.staging import Stage, new_array
+from hpccoll.runtime.results import new_array
+from hpccoll.runtime.staging import Stage
 
 
 class Cut(NamedTuple):
@@ -72,7 +74,7 @@ class Transposes:
 
         def after_exchange() -> Generator[Operation, None, Call]:
             yield from queued_work
-            received = yield from self._rows.exchange(operands, "all_to_all", offered)
+            received = yield from self._rows.exchange(operands, offered)
             return self._call(operands, sent, concat, received)
 
         return after_exchange()
@@ -88,11 +90,12 @@ class Transposes:
         check_output(target, template, math.prod(received.shape))
         check_apart(target, x)
 
-        shared_shape = _with_length(sent.shape, concat, 0)
-        shared_lengths = () if sent.axis == concat else tuple(sent.lengths)
-        facts = (sent.axis, concat, shared_shape, shared_lengths)
-        program, extent = self._rows.lay_out(request, (), sent.sizes, received.sizes, facts)
+        pieces = () if sent.axis == concat else sent.lengths
+        agreed = agreed_lengths(sent.axis, concat, sent.shape, pieces)
+        program, extent = self._rows.lay_out(request, (), sent.sizes, received.sizes, agreed)
         call = _Transpose(self._endpoint, program, extent, x, target)
+        posted = self._rows.as_posted(operands, sent.lengths, lengths)
+        call.as_posted = posted._replace(out=out, split_axis=sent.axis, concat_axis=concat)
         call.cuts = sent, received
         call.result = lambda: (out, list(lengths)) if return_counts else out
         return call
@@ -114,9 +117,6 @@ class _Transpose(EngineCall):
         yield from super().run_plain(stage, packed, landed)
         if not received.is_contiguous:
             yield from stage.copy(list(received.pieces(out, landed)))
-
-    def persistent(self) -> PersistentRequest | None:
-        return None  # the lean entry does no packing
 
 
 def _check_axis(name: str, axis: Any, shape: tuple[int, ...]) -> int:

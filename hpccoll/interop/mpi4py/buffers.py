@@ -1,8 +1,8 @@
-"""Runs buffer calls on a group: brings them into the lean entry's form, and files its programs."""
+"""Runs buffer calls on a group: puts them in the compiled entry's form, and files programs."""
 
 import contextlib
 import ctypes
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from mpi4py import MPI
@@ -20,7 +20,7 @@ from hpccoll.native.layout import Status
 from hpccoll.planning.assembler import HostProgram
 from hpccoll.planning.planner import meeting
 from hpccoll.planning.request import Request
-from hpccoll.runtime.program_cache import Arguments
+from hpccoll.runtime.program_cache import Key
 
 DECLINED = Status.DECLINED.value
 PACKING_TAG = 32767  # for messages to this rank itself, on the group's own communicator
@@ -60,13 +60,6 @@ def _element_table() -> Any:
         for datatype, code, itemsize, _, is_inferred in list_elements()
     ]
     return (layout.Element * len(rows))(*rows)
-
-
-class _Sized(NamedTuple):
-    """A program with its blocks' lengths filled in."""
-
-    address: int
-    keep: object
 
 
 class Buffers:
@@ -140,7 +133,7 @@ class Buffers:
         self._in_use = None
 
     def finish(self, status: int) -> None:
-        """Complete a call that has been prepared, and that the lean entry left with `status`."""
+        """Complete a call that has been prepared, and the compiled entry left with `status`."""
         if status == DECLINED:
             self.endpoint.check_usable()
             raise GroupBrokenError("another thread is in a collective on this communicator")
@@ -161,30 +154,23 @@ class Buffers:
         planner = self._group.planner
         dtype = np.dtype(element.code) if element else BYTE
         count = block_bytes // dtype.itemsize
-        counts, units = range(count, count + 1), 1
+        counts, units, extent = range(count, count + 1), 1, None
         if method is Method.Barrier:
-            filed = program = cast(HostProgram, planner.program(meeting("barrier"), 0))
+            program = planner.program(meeting("barrier"), 0)
         else:
             name = COLLECTIVE_OF[method]
             request = Request(name, name, np.dtype(dtype.name), op.name if op else None, root)
             if method in (Method.Allgather, Method.Alltoall):
-                program, filed, units = self._lay_out(request, block_bytes)
+                blocks = [block_bytes] * self.size
+                program, extent = self._group.recipes.rows.lay_out(request, (), blocks, blocks)
+                units = extent.units // block_bytes
             else:
-                filed = program = cast(HostProgram, planner.program(request, block_bytes))
+                program = planner.program(request, block_bytes)
                 counts = planner.counts_like(request, count)
-        self.endpoint.host.reserve(program)
-        key = Arguments(cast(str, method), op and op.op, None, element and element.datatype)
-        self.endpoint.program_cache.add(key, root, counts, units, filed)
-
-    def _lay_out(self, request: Request, block_bytes: int) -> tuple[HostProgram, HostProgram, int]:
-        blocks = [block_bytes] * self.size
-        program, extent = self._group.recipes.rows.lay_out(request, (), blocks, blocks)
         assert isinstance(program, HostProgram)
-        header = program.header_for(extent)
-        sized = _Sized(ctypes.addressof(header), (program, extent, header))
-        units, remainder = divmod(extent.units, block_bytes)
-        assert remainder == 0
-        return program, cast(HostProgram, sized), units
+        self.endpoint.host.reserve(program)
+        key = Key(method, op and op.op, None, element and element.datatype)
+        self.endpoint.program_cache.add(key, root, counts, units, program, extent)
 
     def _bytes_of(self, message: Message, alignment: int, is_read: bool) -> NDArray[np.uint8]:
         if _is_usable(message, alignment):

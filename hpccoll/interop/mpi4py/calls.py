@@ -55,7 +55,7 @@ def _element(datatype: MPI.Datatype, is_inferred: bool, code: str) -> Element:
 
 @cache
 def list_elements() -> list[Element]:
-    """The lean entry searches them in this order. MPI must have been started."""
+    """The compiled entry searches them in this order. MPI must have been started."""
     inferred = {
         "d": MPI.DOUBLE,
         "l": MPI.LONG,

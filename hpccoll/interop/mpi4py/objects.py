@@ -1,4 +1,4 @@
-"""The pickling `allreduce` and `bcast` on a group: what their lean entry needs from Python."""
+"""The pickling `allreduce` and `bcast` on a group: what their compiled entry needs from Python."""
 
 import ctypes
 import functools

@@ -6,7 +6,7 @@ from mpi4py import MPI
 PICKLE = MPI.pickle
 REDUCES_BY_TREE = bool(mpi4py.rc.fast_reduce)
 
-NO_RESULT = object()  # what the lean entry returns for a call that it declines
+NO_RESULT = object()  # what the compiled entry returns for a call that it declines
 
 
 def can_pickle(obj: object) -> bool:

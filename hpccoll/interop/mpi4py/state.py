@@ -50,7 +50,7 @@ def _decline_objects(*_arguments: object) -> object:
 
 
 class State:
-    """`enter` and `exchange` are the lean entries. The methods go on from where those leave off.
+    """`enter` and `exchange` are the compiled entries. The methods take what those decline.
 
     Attributes:
         reason: Why all calls go to MPI just now, or "" if there is a group.

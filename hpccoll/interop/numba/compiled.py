@@ -1,9 +1,10 @@
-"""The lean entry, for callers in compiled code, which may or may not hold the GIL."""
+"""The compiled entry, for callers in compiled code, which may or may not hold the GIL."""
 
 import ctypes
 
 from hpccoll.interop.numba.layout import PREPARED, RAISED, EntryPoint, JitCall
 from hpccoll.native.intrinsics import accessor, address_of, c_function, compiled, copy, load
+from hpccoll.native.references import call_with_tuple
 from hpccoll.native.spans import DONE, program_at
 from hpccoll.runtime.compiled.entry import (
     DECLINED,
@@ -13,7 +14,6 @@ from hpccoll.runtime.compiled.entry import (
     is_free,
     overlaps_in_part,
     run,
-    try_prepared,
 )
 
 JIT_CALL_BYTES = ctypes.sizeof(JitCall)
@@ -30,9 +30,11 @@ restore_gil = c_function("PyGILState_Release")
 def try_call(entry_point: EntryPoint, jit_call: JitCall) -> int:
     entry = entry_at(entry_point.entry)
     if jit_call.collective == PREPARED:
-        if entry_point.prepared == 0:
+        if entry_point.posted == 0:
             return DECLINED
-        return try_prepared(entry, entry_point.prepared, entry_point.x, entry_point.out)
+        result = call_with_tuple(entry_point.post, entry_point.posted)
+        drop_reference(result)
+        return RAISED if result == 0 else DECLINED if result == entry_point.declined else DONE
     if not is_free(entry):
         return DECLINED
     names = entry_point.names
@@ -59,7 +61,7 @@ def pass_through(entry_point_address: int, call_address: int) -> int:
     entry_point = entry_point_at(entry_point_address)
     gil = ensure_gil()
     status = try_call(entry_point, jit_call_at(call_address))
-    if status != DONE:
+    if status not in (DONE, RAISED):
         entry_point.status = status
         copy(address_of(entry_point.jit_call), call_address, JIT_CALL_BYTES)
         result = call_python(entry_point.fallback)

@@ -8,21 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hpccoll.arrays.buffer import NOTHING
 from hpccoll.arrays.dtypes import OPS, REDUCIBLE
 from hpccoll.arrays.scalars import as_python
 from hpccoll.group.calls import numbers
 from hpccoll.interop.numba.layout import PREPARED, EntryPoint, JitCall
 from hpccoll.native import machine_code, signals
 from hpccoll.native.layout import Status
+from hpccoll.native.post_layout import DECLINED
 from hpccoll.planning.order import Order
+from hpccoll.runtime.post import Arguments
 
 if TYPE_CHECKING:
-    from hpccoll.group.calls.call import Call, PersistentRequest
+    from hpccoll.group.calls.call import Call
     from hpccoll.group.plan import Plan
     from hpccoll.group.state import GroupState
 
 NUMBER_TYPES = (bool, int, float, complex)
-# Compiled code gives indices into this, and the lean entry matches the objects by identity.
+# Compiled code gives indices into this, and the compiled entry matches the objects by identity.
 NAMES: tuple[Any, ...] = (
     None,
     "all_reduce",
@@ -49,9 +52,9 @@ def index_of(name: object) -> int:
 
 
 class _Binding:
-    def __init__(self, group_state: GroupState) -> None:
+    def __init__(self, group_state: GroupState, posted: tuple[Any, ...] | None) -> None:
         self._state = group_state
-        self._persistent: PersistentRequest | None = None
+        self._posted = posted
         self._fallback = self._take_over
         self._entry_point = EntryPoint(
             function=machine_code.address_of("interop.numba.compiled", "pass_through"),
@@ -60,8 +63,9 @@ class _Binding:
             size=group_state.endpoint.host.size,
             names=ctypes.addressof(_IDENTITIES),
             fallback=id(self._fallback),
-            x=id(None),
-            out=id(None),
+            post=id(group_state.dispatcher.attempt),
+            posted=id(posted) if posted else 0,
+            declined=id(DECLINED),
         )
         self.address = ctypes.addressof(self._entry_point)
 
@@ -82,17 +86,15 @@ class _Binding:
     def _call(self, jit_call: JitCall) -> None:
         raise NotImplementedError
 
-    def _repeat_with(self, persistent: PersistentRequest | None) -> None:
-        if persistent is not None and self._state.endpoint.program_cache.is_available:
-            self._persistent = persistent
-            self._entry_point.prepared = persistent.address
-
 
 class GroupBinding(_Binding):
+    def __init__(self, group_state: GroupState) -> None:
+        super().__init__(group_state, Arguments("barrier", NOTHING).for_post())
+
     def _call(self, jit_call: JitCall) -> None:
         dispatcher, recipes = self._state.dispatcher, self._state.recipes
         if jit_call.collective == PREPARED:
-            self._repeat_with(dispatcher.learn(recipes.barrier).persistent())
+            dispatcher.submit(recipes.barrier, async_op=False)
             return
         if jit_call.collective == WRONG_SIZE:
             with self._state.endpoint.refusing_on_error():
@@ -108,8 +110,7 @@ class GroupBinding(_Binding):
         x, out = target, None
         if jit_call.source != jit_call.target:
             x, out = _array_at(jit_call.source, jit_call.elements, dtype), target
-        arguments = (collective, x, out, op, root, algorithm)
-        dispatcher.submit(recipes.elementwise.prepare, *arguments, async_op=False)
+        dispatcher.post(collective, x, out, op, root, algorithm, False)
 
     def _on_number(self, jit_call: JitCall, call: tuple[Any, ...]) -> None:
         """Reduce the entry point's record. Or if that is done, put the result in its scalar."""
@@ -133,7 +134,7 @@ class GroupBinding(_Binding):
 
 class PlanBinding(_Binding):
     def __init__(self, group_state: GroupState, plan: Plan) -> None:
-        super().__init__(group_state)
+        super().__init__(group_state, plan._posted if plan._is_on_ndarrays else None)
         self._plan = weakref.proxy(plan)  # or its group would close only at a garbage collection
 
     def _call(self, jit_call: JitCall) -> None:
@@ -144,9 +145,6 @@ class PlanBinding(_Binding):
                 if numbers.is_number(result)
                 else result
             )
-        elif self._plan._persistent is not None and self._plan._is_on_ndarrays:
-            self._entry_point.x, self._entry_point.out = map(id, self._plan._arrays)
-            self._repeat_with(self._plan._persistent)
 
 
 def _array_at(address: int, elements: int, dtype: np.dtype[Any]) -> Any:

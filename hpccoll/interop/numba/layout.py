@@ -31,11 +31,11 @@ class EntryPoint(ctypes.Structure):
     rank: int
     size: int
     names: int
-    fallback: int  # a Python function, for whatever the lean entry leaves undone
+    fallback: int  # a Python function, for whatever the compiled entry leaves undone
 
-    prepared: int  # or 0 until Python has made the call once
-    x: int
-    out: int
+    post: int  # the builtin that may decline
+    posted: int  # its arguments for the barrier or the plan, as a tuple, or 0
+    declined: int
 
     status: int  # for the fallback, as is the call
     jit_call: JitCall

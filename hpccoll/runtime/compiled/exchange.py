@@ -1,4 +1,4 @@
-"""The lean entry for blocking point-to-point calls. Its builtin is bound to a `Counter`."""
+"""The compiled entry for blocking point-to-point calls. Its builtin is bound to a `Counter`."""
 
 from hpccoll.native import message_layout
 from hpccoll.native.entry_layout import ARRAY_WRITEABLE, C_INT_MASK, ArrayHeader, Entry

@@ -5,15 +5,17 @@ from hpccoll.native.intrinsics import (
     address_of,
     compiled,
     copy,
+    load,
     load_acquire,
     store_release,
 )
-from hpccoll.native.packer_layout import TURNS, Label, Line, Partner, Service, Turn
+from hpccoll.native.packer_layout import TURNS, Label, Line, Loop, Partner, Service, Turn
 from hpccoll.native.spans import DONE, MISMATCH, WAITING, copy_payload, engine_at
 from hpccoll.transport.mpi.compiled_link import deadline_after, should_go_on
 
 label_at = accessor(Label)
 line_at = accessor(Line)
+loop_at = accessor(Loop)
 partner_at = accessor(Partner)
 service_at = accessor(Service)
 turn_at = accessor(Turn)
@@ -41,7 +43,11 @@ def copy_lines(lines: int, count: int) -> None:
     for index in range(count):
         line = line_at(lines, index)
         # A constant length turns the call of memcpy into one move.
-        if line.run_bytes == 4:
+        if line.run_bytes == 1:
+            copy_elements(line, 1)
+        elif line.run_bytes == 2:
+            copy_elements(line, 2)
+        elif line.run_bytes == 4:
             copy_elements(line, 4)
         elif line.run_bytes == 8:
             copy_elements(line, 8)
@@ -92,3 +98,52 @@ def serve(address: int, time_slice: int) -> int:
     copy_lines(turn.unpacking, turn.unpacking_count)
     service.is_under_way = False
     return DONE
+
+
+@compiled
+def plan_loops(loops: int, ndim: int, shape: int, strides: int, line: Line) -> int:
+    """List the loops over a box, from the innermost, and return how many there are.
+
+    Axes that follow on from each other become one, and the densest become `line.run_bytes`.
+    """
+    count = 0
+    for axis in range(ndim - 1, -1, -1):
+        length, stride = load(shape, axis), load(strides, axis)
+        if length == 1:
+            continue
+        inner = loop_at(loops, max(count - 1, 0))
+        if count == 0 and stride == line.run_bytes:
+            line.run_bytes *= length
+        elif count > 0 and stride == inner.stride * inner.length:
+            inner.length *= length
+        else:
+            loop = loop_at(loops, count)
+            loop.length, loop.stride, loop.index = length, stride, 0
+            count += 1
+    return count
+
+
+@compiled
+def copy_box(line: Line, loops: int, count: int, box: int, flat: int, is_packing: bool) -> int:
+    """Copy a box that is not empty to or from its place in `flat`, and return where that ends."""
+    innermost = loop_at(loops)
+    line.runs, step = (innermost.length, innermost.stride) if count else (1, 0)
+    line.source_step, line.target_step = (
+        (step, line.run_bytes) if is_packing else (line.run_bytes, step)
+    )
+    while True:
+        line.source, line.target = (box, flat) if is_packing else (flat, box)
+        copy_lines(address_of(line), 1)
+        flat += line.runs * line.run_bytes
+        level = 1
+        while level < count:
+            loop = loop_at(loops, level)
+            loop.index += 1
+            box += loop.stride
+            if loop.index < loop.length:
+                break
+            box -= loop.stride * loop.length
+            loop.index = 0
+            level += 1
+        if level >= count:
+            return flat

@@ -30,7 +30,7 @@ def rank_2_is_late():
         world.barrier()
         time.sleep(LATE_SECONDS * (world.rank == 2))
 
-    for _ in range(REPEATS):  # all but the first take the lean entry
+    for _ in range(REPEATS):
         world.all_reduce(x)
     dawdle()
     for work in [world.all_reduce(x.copy(), op="max", async_op=True) for _ in range(3)]:

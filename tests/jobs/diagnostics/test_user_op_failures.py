@@ -34,7 +34,7 @@ def fail_in_every_call():
         config = CollectiveConfig(timeout=30, shared_memory=index < len(CALLS))
         group = ProcessGroup(world.comm, config)
         x = group.empty(count, "int64")
-        for _ in range(2 * (index % 3 != 0)):  # a repeated call takes the lean entry
+        for _ in range(2 * (index % 3 != 0)):  # a repeated call takes the compiled entry
             x[...] = 1
             call(group, x, op)
         x[...] = 1

@@ -110,7 +110,7 @@ def test_ctrl_c_during_a_wait_ends_the_job():
 
 
 def call_alone_until_signalled(group, handler, seconds):
-    """Rank 0's part. The call is a repeat, so its wait starts in the lean entry."""
+    """Rank 0's part. The call is a repeat, so its wait starts in the compiled entry."""
     signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, seconds)
     group.all_reduce(1)

@@ -152,11 +152,13 @@ def warmed(plans):
     return plans
 
 
-def test_plans_refuse_an_array_that_has_been_resized(world):
+def test_plans_follow_or_refuse_an_array_that_has_been_resized(world):
     x = np.ones(16)
-    plans = warmed(plans_on(world, x))
+    all_reduce, *others = warmed(plans_on(world, x))
     x.resize(100_000, refcheck=False)
-    assert_all_refuse(world, plans)
+    assert_all_refuse(world, others)
+    x[:] = 1
+    assert all_reduce.run().tolist() == [world.size] * 100_000
 
 
 def test_plans_do_not_write_an_array_that_has_become_read_only(world):

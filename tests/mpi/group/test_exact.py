@@ -29,7 +29,7 @@ def test_the_division_does_not_matter(group, seed):
     expected_sum, expected_dot = reference(x), reference(x, y)
     for _ in range(3):
         mine = rng.choice(group.size, x.size, p=rng.dirichlet([0.3] * group.size)) == group.rank
-        for _ in range(2):  # the second takes the lean path
+        for _ in range(2):  # the second takes the short path
             assert_same(group.exact_sum(x[mine]), expected_sum)
             assert_same(group.exact_dot(x[mine], y[mine]), expected_dot)
 

@@ -1,4 +1,4 @@
-"""`all_reduce_many`, on its lean path and its general one."""
+"""`all_reduce_many`, on its short path and its general one."""
 
 import ml_dtypes
 import numpy as np

@@ -1,4 +1,4 @@
-"""The lean entry, and the bounds on what a group keeps."""
+"""The compiled entry, and the bounds on what a group keeps."""
 
 import gc
 import tracemalloc
@@ -23,16 +23,16 @@ def general_calls(monkeypatch):
     """The collectives that have taken the general path."""
     seen, submit = [], Dispatcher.submit
 
-    def spy(self, recipe, collective, *arguments, **keywords):
-        seen.append(collective)
-        return submit(self, recipe, collective, *arguments, **keywords)
+    def spy(self, recipe, arguments, **keywords):
+        seen.append(arguments.collective)
+        return submit(self, recipe, arguments, **keywords)
 
     monkeypatch.setattr(Dispatcher, "submit", spy)
     return seen
 
 
-@pytest.mark.parametrize(("is_available", "times"), [(True, 1), (False, 2)])
-def test_a_repeated_call_takes_the_lean_entry_if_there_is_one(
+@pytest.mark.parametrize(("is_available", "times"), [(True, 0), (False, 2)])
+def test_calls_are_queued_only_where_post_cannot_read_arrays(
     new_group, monkeypatch, general_calls, is_available, times
 ):
     if not is_available:

@@ -44,7 +44,7 @@ REFUSALS = {
 @pytest.mark.parametrize(("call", "error", "message"), REFUSALS.values(), ids=REFUSALS)
 def test_a_call_refused_on_every_rank(world, call, error, message):
     x = np.arange(6)
-    world.all_reduce(x.copy())  # gives the lean entry a cached program that it must not take
+    world.all_reduce(x.copy())  # gives the compiled entry a cached program that it must not take
     with pytest.raises(error, match=message):
         call(world, x)
     assert x.tolist() == list(range(6))

@@ -128,7 +128,7 @@ def test_a_short_object_needs_no_call_of_its_own(fast):
     assert calls_made(fast) == before + 3
 
 
-def test_a_wait_may_outlast_the_lean_entry(fast):
+def test_a_wait_may_outlast_the_compiled_entry(fast):
     def slowly(left, right):
         time.sleep(1.2 * TIME_SLICE_SECONDS)
         return left + right

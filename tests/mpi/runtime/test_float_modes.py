@@ -45,7 +45,7 @@ def test_reductions(world, mode, dtype):
     if dtype == "float32":
         expected |= {hpccoll.reduction(add): total, "lor": operands.any(axis=0)}
     for op, result in expected.items():
-        for _ in range(2):  # a repeated call takes the lean entry
+        for _ in range(2):  # a repeated call takes the compiled entry
             x = delicate(world.rank, dtype)
             with on_first_rank(world, mode):
                 world.all_reduce(x, op)

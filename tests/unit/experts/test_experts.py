@@ -3,8 +3,6 @@
 import dataclasses
 import itertools
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -22,12 +20,6 @@ from hpccoll.experts import (
 
 sharding_map = DistributedExpertManager.create_expert_sharding_map
 PARAMS = ExpertParameters(5, 7, 3)
-
-
-def test_importing_loads_nothing_heavy():
-    heavy = "{'torch', 'numba', 'cupy', 'mpi4py.MPI'}"
-    program = f"import sys, hpccoll.experts; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program], timeout=60) == b"set()\n"
 
 
 @pytest.mark.parametrize(

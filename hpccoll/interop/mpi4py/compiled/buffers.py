@@ -1,11 +1,11 @@
-"""The lean entry of an accelerated communicator, which reads buffers as mpi4py does.
+"""The compiled entry of an accelerated communicator, which reads buffers as mpi4py does.
 
 It knows arrays, `[array, datatype]`, `[array, count, datatype]` and `IN_PLACE`. It declines all
 other forms, and whatever might be an error.
 """
 
 from hpccoll.interop.mpi4py import layout
-from hpccoll.interop.mpi4py.compiled.callbacks import RAISED, apply_shielded, has_succeeded, single
+from hpccoll.interop.mpi4py.compiled.callbacks import apply_shielded
 from hpccoll.interop.mpi4py.layout import (
     ARRAY_F_CONTIGUOUS,
     SCRATCH_BYTES,
@@ -15,7 +15,8 @@ from hpccoll.interop.mpi4py.layout import (
     Region,
 )
 from hpccoll.native.entry_layout import ARRAY_ALIGNED, ARRAY_C_CONTIGUOUS, ARRAY_WRITEABLE
-from hpccoll.native.intrinsics import accessor, c_function, compiled, copy, two_stack_words
+from hpccoll.native.intrinsics import accessor, compiled, copy, two_stack_words
+from hpccoll.native.references import RAISED, has_succeeded, single, tuple_item, tuple_size
 from hpccoll.native.spans import DONE
 from hpccoll.runtime.compiled.entry import (
     DECLINED,
@@ -49,8 +50,6 @@ arguments_at = accessor(InterpositionArguments)
 element_at = accessor(layout.Element)
 region_at = accessor(Region)
 interposition_at = accessor(Interposition)
-tuple_item = c_function("PyTuple_GetItem")
-tuple_size = c_function("PyTuple_Size")
 
 
 @compiled

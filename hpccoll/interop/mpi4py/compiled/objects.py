@@ -1,25 +1,11 @@
-"""The lean entry for mpi4py's pickling `allreduce` and `bcast`.
+"""The compiled entry for mpi4py's pickling `allreduce` and `bcast`.
 
 Each begins by exchanging parcels, which hold numbers and short pickles whole. Other objects are
 pickled, unpickled and combined just as often as in mpi4py, in its order and on the same ranks.
-See `callbacks` for who owns an object.
+See `native/references.py` for who owns an object.
 """
 
-from hpccoll.interop.mpi4py.compiled.callbacks import (
-    NO_THREAD,
-    RAISED,
-    apply,
-    apply_shielded,
-    apply_to_pair,
-    drop,
-    has_succeeded,
-    hold,
-    keep_if,
-    new_list,
-    pair,
-    set_list_item,
-    single,
-)
+from hpccoll.interop.mpi4py.compiled.callbacks import NO_THREAD, apply_shielded
 from hpccoll.interop.mpi4py.compiled.numbers import (
     UNKNOWN_OP,
     are_all_numbers,
@@ -46,6 +32,19 @@ from hpccoll.interop.mpi4py.layout import (
 from hpccoll.native import layout
 from hpccoll.native.entry_layout import C_INT_MASK, NO_ROOT
 from hpccoll.native.intrinsics import accessor, c_function, compiled, copy
+from hpccoll.native.references import (
+    RAISED,
+    apply,
+    apply_to_pair,
+    drop,
+    has_succeeded,
+    hold,
+    keep_if,
+    new_list,
+    pair,
+    set_list_item,
+    single,
+)
 from hpccoll.native.spans import DONE, engine_at
 from hpccoll.runtime.compiled.entry import (
     DECLINED,

@@ -13,13 +13,13 @@ import numpy as np
 from hpccoll.arrays.buffer import host_buffer
 from hpccoll.arrays.dtypes import REDUCIBLE, DType
 from hpccoll.bootstrap.endpoint import Endpoint
-from hpccoll.group.calls.call import PersistentRequest
 from hpccoll.group.calls.dispatch import Dispatcher
 from hpccoll.group.calls.elementwise import Elementwise
 from hpccoll.group.calls.fusion import bucket_bounds, bucket_detail, check_bucket
 from hpccoll.native import signals
 from hpccoll.native.entry_layout import Bucket, Move
 from hpccoll.native.layout import BUCKET_BYTES
+from hpccoll.native.post_layout import DECLINED
 from hpccoll.planning.planner import Memo
 
 MEASURE, PACK, UNPACK = Move.MEASURE.value, Move.PACK.value, Move.UNPACK.value
@@ -32,16 +32,15 @@ class _Part:
     members: slice
     flat: Any  # where they are packed, or None for an array that travels alone
     detail: int
-    persistent: PersistentRequest | None = None
 
 
-class LeanFusion:
+class PlainFusion:
     def __init__(
         self, endpoint: Endpoint, elementwise: Elementwise, dispatcher: Dispatcher
     ) -> None:
         self._endpoint = endpoint
         self._elementwise = elementwise
-        self._launch = dispatcher.launch
+        self._attempt = dispatcher.attempt
         self._move_bucket = endpoint.program_cache.builtin(
             "runtime.compiled.entry", "move_bucket", endpoint.program_cache.entry
         )
@@ -51,10 +50,19 @@ class LeanFusion:
         self._bucket_address = ctypes.addressof(self._bucket)
         self._parts: Memo[Hashable, list[_Part]] = Memo()
         self._last_apart: object = None
+        self._is_in_use = False
 
-    @signals.deferred
     def run(self, arrays: list[Any], op: str, algorithm: Any) -> bool:
         """Return False, having done nothing, if this is not that case."""
+        if self._is_in_use:  # there is one bucket, and a signal's handler may come at any moment
+            return False
+        try:
+            self._is_in_use = True
+            return self._run(arrays, op, algorithm)
+        finally:
+            self._is_in_use = False
+
+    def _run(self, arrays: list[Any], op: str, algorithm: Any) -> bool:
         if not arrays or type(arrays[0]) is not np.ndarray or arrays[0].dtype not in REDUCIBLE:
             return False
         if not self._endpoint.queues.is_idle():  # an unfinished call may yet write these arrays
@@ -71,16 +79,24 @@ class LeanFusion:
         parts = self._parts.get(key)
         if parts is None:
             parts = self._parts[key] = self._cut(lengths, dtype)
+        # An exception between two buckets would leave the ranks out of step, and none the wiser.
+        reduce_parts = self._reduce_parts if len(parts) == 1 else self._reduce_several_parts
+        reduce_parts(parts, arrays, op, algorithm)
+        return True
+
+    def _reduce_parts(self, parts: list[_Part], arrays: list[Any], op: str, algorithm: Any) -> None:
         for part in parts:
             members = arrays[part.members]
             flat = members[0] if part.flat is None else part.flat
             if part.flat is not None:
                 self._move(PACK, members, None)
-            if not (part.persistent and self._launch(part.persistent, flat, flat)):
-                part.persistent = self._reduce(flat, part.detail, op, algorithm)
+            arguments = ("all_reduce_many", flat, None, op, None, algorithm, False, part.detail)
+            if self._attempt(*arguments) is DECLINED:
+                self._reduce(flat, part.detail, op, algorithm)
             if part.flat is not None:
                 self._move(UNPACK, members, None)
-        return True
+
+    _reduce_several_parts = signals.deferred(_reduce_parts)
 
     def _overlap(self, measures: Any, dtype: DType) -> bool:
         """The arrays are mostly those of the call before, and then need no sorting."""
@@ -105,10 +121,10 @@ class LeanFusion:
         self._bucket.move = move
         return self._move_bucket(self._bucket_address, arrays, measures)
 
-    def _reduce(self, flat: Any, detail: int, op: str, algorithm: Any) -> PersistentRequest | None:
+    @signals.deferred
+    def _reduce(self, flat: Any, detail: int, op: str, algorithm: Any) -> None:
         buffer = host_buffer(flat)
         with self._endpoint.refusing_on_error():
             request = check_bucket(buffer, op, algorithm, self._endpoint.host.size)
             call = self._elementwise.call(request, buffer, buffer, detail)
         self._endpoint.run(call.job())
-        return call.persistent()

@@ -1,0 +1,314 @@
+"""The arguments of `post`: reads arrays and counts, makes results, and packs and unpacks.
+
+Whatever might be an error is declined, so that Python finds and words it.
+"""
+
+from hpccoll.native import post_layout
+from hpccoll.native.entry_layout import ARRAY_WRITEABLE, C_INT_MASK, ArrayHeader
+from hpccoll.native.intrinsics import (
+    accessor,
+    c_function,
+    compiled,
+    copy,
+    load,
+    store,
+    two_stack_words,
+)
+from hpccoll.native.layout import WORD_BYTES
+from hpccoll.native.post_layout import STAGING_BYTES, SWAPPED, Post
+from hpccoll.native.references import (
+    RAISED,
+    apply_to_pair,
+    call_with_tuple,
+    drop,
+    hold,
+    new_list,
+    new_tuple,
+    set_list_item,
+    set_tuple_item,
+    tuple_item,
+    tuple_size,
+)
+from hpccoll.runtime.compiled.entry import (
+    LONG_CALL_BYTES,
+    PLAIN,
+    acquire_gil,
+    array_at,
+    element_count,
+    entry_at,
+    list_append,
+    list_item,
+    list_size,
+    long_as_long,
+    new_long,
+    release_gil,
+)
+from hpccoll.runtime.compiled.packer import copy_box, plan_loops
+
+UNSUITED = 1  # in place of an object's address, as is RAISED
+NOT_AN_INTEGER = -(2**62)
+MOST_ROWS = 2**40  # so that no sum of counts overflows
+
+dtype_at = accessor(post_layout.DtypeHeader)
+post_at = accessor(post_layout.Post)
+clear_error = c_function("PyErr_Clear")
+dict_item = c_function("PyDict_GetItem")
+
+
+@compiled
+def is_object(address: int) -> bool:
+    return address != RAISED and address != UNSUITED
+
+
+@compiled
+def kept(post: Post, new: int) -> int:
+    """Return a reference that lasts until the call is over."""
+    if new != RAISED:
+        list_append(post.objects.held, new)
+        drop(new)
+    return new
+
+
+@compiled
+def array_of(post: Post, given: int, name: int) -> int:
+    """Return an object with an ndarray's header, on the memory of `given`."""
+    kind = array_at(given).type
+    entry = entry_at(post.entry)
+    if kind == entry.ndarray:
+        return given
+    known = dict_item(post.objects.array_types, kind)
+    if known != 0:
+        return given if known == post.objects.true else UNSUITED
+    view = kept(post, apply_to_pair(post.objects.adapt, hold(given), hold(name)))
+    return UNSUITED if view == entry.none else view
+
+
+@compiled
+def dtype_of(post: Post, array: ArrayHeader) -> int:
+    """Programs are cached by identity, but an unpickled dtype of numbers is a new object."""
+    dtype, plain_dtypes = dtype_at(array.dtype), post.objects.plain_dtypes
+    if dtype.byte_order == SWAPPED or not 0 <= dtype.number < list_size(plain_dtypes):
+        return array.dtype
+    plain = list_item(plain_dtypes, dtype.number)
+    return array.dtype if plain == entry_at(post.entry).none else plain
+
+
+@compiled
+def integer_of(post: Post, given: int) -> int:
+    kind, objects = array_at(given).type, post.objects
+    if kind not in (entry_at(post.entry).long, objects.int64_type, objects.int32_type):
+        return NOT_AN_INTEGER
+    overflow = two_stack_words()
+    store(overflow, 0, 0)
+    value = long_as_long(given, overflow)
+    return NOT_AN_INTEGER if load(overflow, 0) else value
+
+
+@compiled
+def count_in(post: Post, given: int, index: int) -> int:
+    kind, array = array_at(given).type, array_at(given)
+    if kind == post.objects.list:
+        return integer_of(post, list_item(given, index))
+    if kind == post.objects.tuple:
+        return integer_of(post, tuple_item(given, index))
+    address = array.data + index * load(array.strides, 0)
+    word = two_stack_words()
+    if dtype_of(post, array) == post.objects.int64:
+        copy(word, address, WORD_BYTES)
+        return load(word, 0)
+    store(word, 0, 0)
+    copy(word, address, WORD_BYTES // 2)
+    return load(word, 0) if load(word, 0) <= C_INT_MASK // 2 else NOT_AN_INTEGER
+
+
+@compiled
+def length_of_counts(post: Post, given: int) -> int:
+    kind, array, objects = array_at(given).type, array_at(given), post.objects
+    if kind == objects.list:
+        return list_size(given)
+    if kind == objects.tuple:
+        return tuple_size(given)
+    if kind != entry_at(post.entry).ndarray or array.ndim & C_INT_MASK != 1:
+        return 0
+    return load(array.shape, 0) if dtype_of(post, array) in (objects.int64, objects.int32) else 0
+
+
+@compiled
+def read_counts(post: Post, given: int, counts: int) -> bool:
+    if length_of_counts(post, given) != post.size:
+        return False
+    for rank in range(post.size):
+        count = count_in(post, given, rank)
+        if not 0 <= count < MOST_ROWS:
+            return False
+        store(counts, rank, count)
+    return True
+
+
+@compiled
+def total_of(counts: int, start: int, stop: int) -> int:
+    total = 0
+    for index in range(start, stop):
+        total += load(counts, index)
+    return total
+
+
+@compiled
+def fill(words: int, count: int, value: int) -> None:
+    for index in range(count):
+        store(words, index, value)
+
+
+@compiled
+def divide(post: Post, given: int, length: int, counts: int) -> bool:
+    """Read the counts into which `length` is divided, or split it as `numpy.array_split` does."""
+    if given != entry_at(post.entry).none:
+        return read_counts(post, given, counts) and total_of(counts, 0, post.size) == length
+    share, extra = divmod(length, post.size)
+    for rank in range(post.size):
+        store(counts, rank, share + (rank < extra))
+    return True
+
+
+@compiled
+def list_of(words: int, count: int) -> int:
+    items = new_list(count)
+    for index in range(count):
+        set_list_item(items, index, new_long(load(words, index)))
+    return items
+
+
+@compiled
+def tuple_of(words: int, count: int) -> int:
+    items = new_tuple(count)
+    for index in range(count):
+        set_tuple_item(items, index, new_long(load(words, index)))
+    return items
+
+
+@compiled
+def new_ndarray(post: Post, shape: int, dtype: int) -> int:
+    array = apply_to_pair(post.objects.empty, shape, hold(dtype))
+    if array == RAISED:
+        clear_error()
+        return UNSUITED
+    return kept(post, array)
+
+
+@compiled
+def new_result(post: Post, like: int) -> int:
+    """Return an array of the call's shape and dtype, in the library of `like`, if that is not 0."""
+    shape = tuple_of(post.shape, post.call.ndim)
+    dtype = post.call.dtype if post.call.x == 0 else array_at(post.call.x).dtype
+    if like == 0:
+        return new_ndarray(post, shape, dtype)
+    operands = new_tuple(3)
+    set_tuple_item(operands, 0, hold(like))
+    set_tuple_item(operands, 1, shape)
+    set_tuple_item(operands, 2, hold(dtype))
+    result = call_with_tuple(post.objects.allocate, operands)
+    drop(operands)
+    return kept(post, result)
+
+
+@compiled
+def staging_for(post: Post, nbytes: int, ready_made: int) -> int:
+    if nbytes <= STAGING_BYTES:
+        return ready_made
+    array = new_ndarray(post, new_long(nbytes), post.objects.byte)
+    return array_at(array).data if is_object(array) else UNSUITED
+
+
+@compiled
+def is_dense(array: ArrayHeader) -> bool:
+    return array.flags & PLAIN == PLAIN
+
+
+@compiled
+def can_hold(post: Post, array: ArrayHeader, elements: int) -> bool:
+    if dtype_of(post, array) != post.call.dtype or element_count(array) != elements:
+        return False
+    if not array.flags & ARRAY_WRITEABLE:
+        return False
+    axis, ndim = 0, array.ndim & C_INT_MASK
+    while axis < ndim and (load(array.strides, axis) != 0 or load(array.shape, axis) <= 1):
+        axis += 1
+    return axis == ndim or elements == 0
+
+
+@compiled
+def bounds_of(array: ArrayHeader, itemsize: int) -> tuple[int, int]:
+    start, stop = array.data, array.data + itemsize
+    for axis in range(array.ndim & C_INT_MASK):
+        length = load(array.shape, axis)
+        if length == 0:
+            return 0, 0
+        reach = load(array.strides, axis) * (length - 1)
+        start += min(reach, 0)
+        stop += max(reach, 0)
+    return start, stop
+
+
+@compiled
+def may_overlap(one: ArrayHeader, other: ArrayHeader, itemsize: int) -> bool:
+    start, stop = bounds_of(one, itemsize)
+    other_start, other_stop = bounds_of(other, itemsize)
+    return start < other_stop and other_start < stop
+
+
+@compiled
+def are_equal(words: int, others: int, count: int) -> bool:
+    index = 0
+    while index < count and load(words, index) == load(others, index):
+        index += 1
+    return index == count
+
+
+@compiled
+def are_alike(one: ArrayHeader, other: ArrayHeader) -> bool:
+    """Return whether they are the same elements, in the same order."""
+    ndim = one.ndim & C_INT_MASK
+    if one.data != other.data or ndim != other.ndim & C_INT_MASK:
+        return False
+    return are_equal(one.shape, other.shape, ndim) and are_equal(one.strides, other.strides, ndim)
+
+
+@compiled
+def set_dense_strides(post: Post) -> None:
+    stride = post.call.itemsize
+    for axis in range(post.call.ndim - 1, -1, -1):
+        store(post.strides, axis, stride)
+        stride *= load(post.shape, axis)
+
+
+@compiled
+def move_pieces(
+    post: Post, array: ArrayHeader, axis: int, lengths: int, flat: int, is_packing: bool
+) -> None:
+    """Copy `array` to or from `flat`, where its pieces along `axis` lie end to end.
+
+    If it is dense and is being unpacked, it is taken to have the result's shape.
+    """
+    elements, itemsize = element_count(array), post.call.itemsize
+    if elements == 0:
+        return
+    ndim, shape, strides = array.ndim & C_INT_MASK, array.shape, array.strides
+    if axis > 0 and not is_packing and is_dense(array):
+        set_dense_strides(post)
+        ndim, shape, strides = post.call.ndim, post.shape, post.strides
+    copy(post.box, shape, ndim * WORD_BYTES)
+    is_long = elements * itemsize >= LONG_CALL_BYTES
+    thread = release_gil() if is_long else 0
+    address = array.data
+    for piece in range(post.size if axis > 0 else 1):  # along axis 0 they lie so already
+        length = load(lengths, piece) if axis > 0 else 1
+        if length == 0:
+            continue
+        if axis > 0:
+            store(post.box, axis, length)
+        post.line.run_bytes = itemsize
+        count = plan_loops(post.loops, ndim, post.box, strides, post.line)
+        flat = copy_box(post.line, post.loops, count, address, flat, is_packing)
+        address += length * load(strides, axis) if axis > 0 else 0
+    if is_long:
+        acquire_gil(thread)

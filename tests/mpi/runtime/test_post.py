@@ -1,0 +1,232 @@
+"""Every collective of `post`, in every form of call, against NumPy."""
+
+import array
+import gc
+import random
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import hpccoll
+from hpccoll.native.post_layout import Form
+from hpccoll.runtime import program_cache
+from hpccoll.runtime.post import COLLECTIVES
+from hpccoll.schedules import registry
+
+pytestmark = pytest.mark.mpi
+
+PUBLIC = [name for name, each in COLLECTIVES.items() if name == each.schedule]
+PACKAGE = str(Path(hpccoll.__file__).parent)
+HANDFUL = 6
+
+
+class Subclass(np.ndarray):
+    pass
+
+
+def strided(values):
+    memory = np.full([2 * length + 1 for length in values.shape[::-1]], -1, values.dtype).T
+    view = memory[(slice(-2, None, -2),) * values.ndim] if values.size else values.copy()
+    view[...] = values
+    return view
+
+
+def with_buffer_protocol(values):
+    if not values.size:
+        return values.copy()
+    return memoryview(array.array("q", values.ravel())).cast("B").cast("q", values.shape)
+
+
+def tensor(values):
+    return pytest.importorskip("torch").tensor(values)
+
+
+ARRAYS = {
+    "contiguous": np.copy,
+    "strided": strided,
+    "subclass": lambda values: values.copy().view(Subclass),
+    "buffer": with_buffer_protocol,
+    "torch": tensor,
+}
+MODES = {
+    "blocking": lambda group, name, x, options: lambda: getattr(group, name)(x, **options),
+    "async": lambda group, name, x, options: (
+        lambda: getattr(group, name)(x, async_op=True, **options).wait()
+    ),
+    "planned": lambda group, name, x, options: group.plan(name, x, **options).run,
+}
+
+
+def draw_call(dice, name, rank, size, longest):
+    """Return this rank's input, the keywords, and its result. All ranks draw the same."""
+    form, options, root = COLLECTIVES[name].form, {}, dice.randrange(size)
+    if name in ("reduce", "broadcast", "gather", "scatter"):
+        options["root"] = root
+    if dice.random() < 0.5:
+        options["algorithm"] = dice.choice(registry.names(name))
+    row_shape = dice.choice([(), (3,), (2, 4)])
+    has_counts = dice.random() < 0.6
+    kind_of_counts = dice.choice([list, tuple, np.array, np.int32])
+
+    def lengths():
+        return [dice.randrange(longest) for _ in range(size)]
+
+    def values(*shape):
+        return np.random.default_rng(dice.randrange(2**32)).integers(-99, 99, shape, np.longlong)
+
+    def cut(whole, counts, axis=0):
+        return np.split(whole, np.cumsum(counts)[:-1], axis)
+
+    counts = lengths() if has_counts else [dice.randrange(longest)] * size
+    if form == Form.ELEMENTS:
+        xs = [values(counts[0], *row_shape) for _ in range(size)]
+        stop = {"scan": rank + 1, "exclusive_scan": rank}.get(name, size)
+        result = xs[root] if name == "broadcast" else sum(xs[:stop], np.zeros_like(xs[0]))
+        return xs[rank], options, None if name == "reduce" and rank != root else result
+    if form == Form.JOIN:
+        xs = [values(count, *row_shape) for count in counts]
+        if has_counts:
+            options["counts"] = dice.choice(["auto", kind_of_counts(counts)])
+        return xs[rank], options, None if name == "gather" and rank != root else np.concatenate(xs)
+    if form != Form.TRANSPOSE:
+        xs = [values(sum(counts), *row_shape) for _ in range(size)]
+        if has_counts and (name != "scatter" or dice.random() < 0.5 or rank == root):
+            options["counts"] = kind_of_counts(counts)
+        whole = xs[root] if name == "scatter" else sum(xs)
+        return xs[rank], options, cut(whole, counts)[rank]
+
+    ndim = 1 + len(row_shape)
+    split, concat = dice.randrange(ndim), dice.randrange(ndim)
+    xs, pieces = [], []
+    for own_length in lengths():
+        counts = lengths() if has_counts and split == concat else counts
+        shape = [2, *row_shape]
+        shape[concat] = own_length % 7
+        shape[split] = sum(counts)
+        xs.append((values(*shape), counts))
+        pieces.append(cut(xs[-1][0], counts, split)[rank])
+    options |= {"split_axis": split, "concat_axis": concat - ndim}
+    if has_counts:
+        options["send_counts"] = kind_of_counts(xs[rank][1])
+    if dice.random() < 0.5:
+        options["recv_counts"] = kind_of_counts([piece.shape[concat] for piece in pieces])
+    return xs[rank][0], options, np.concatenate(pieces, concat)
+
+
+def check_calls(group, name, mode, make, repeats, longest=9, around=lambda call: call()):
+    dice = random.Random(f"{name} {mode}")
+    for _ in range(repeats):
+        values, options, expected = draw_call(dice, name, group.rank, group.size, longest)
+        x = make(values)
+        has_out = dice.random() < 0.5 and name != "broadcast"
+        if has_out and expected is not None:
+            options["out"] = make(np.full_like(expected, 77))
+        if name == "exclusive_scan":
+            options["exclusive"] = True
+        result = around(MODES[mode](group, name.removeprefix("exclusive_"), x, options))
+        if expected is None:
+            assert result is None
+            continue
+        assert np.array_equal(np.asarray(result), expected), options
+        assert result is options.get(
+            "out", x if COLLECTIVES[name].form == Form.ELEMENTS else result
+        )
+        if result is not x:
+            assert np.array_equal(np.asarray(x), values)
+
+
+@pytest.mark.parametrize("kind", ARRAYS)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_form_of_call(world, name, mode, kind):
+    check_calls(world, name, mode, ARRAYS[kind], repeats=10)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_arrays_too_long_for_the_staging_buffers(group, name):
+    check_calls(group, name, "blocking", strided, repeats=4, longest=30_000)
+
+
+@pytest.fixture(scope="module")
+def mixed_group(new_group, world):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(program_cache, "array_header_is_as_expected", lambda: world.rank % 2)
+        group = new_group()
+    with group:
+        yield group
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_post_sends_what_a_queued_job_does(mixed_group, name):
+    check_calls(mixed_group, name, "blocking", strided, repeats=30)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_python_can_take_over_at_any_wait(world, name):
+    def late_on_one_rank(call):
+        if world.rank == world.size - 1:
+            time.sleep(0.002)  # far longer than a call that is only started waits
+        return call()
+
+    check_calls(world, name, "async", strided, repeats=20, around=late_on_one_rank)
+
+
+@pytest.mark.parametrize("kind", ["contiguous", "strided", "subclass"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_warm_call_makes_a_handful_of_python_calls(alone, name, mode, kind):
+    def counting(call):
+        calls = []
+
+        def note(frame, event, _argument):
+            if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+                calls.append(frame.f_code.co_qualname)
+
+        sys.setprofile(note)
+        try:
+            return call()
+        finally:
+            sys.setprofile(None)
+            assert len(calls) <= HANDFUL, calls
+
+    program_cache_of(alone).clear()
+    check_calls(alone, name, mode, ARRAYS[kind], repeats=6)
+    check_calls(alone, name, mode, ARRAYS[kind], repeats=6, around=counting)
+
+
+@pytest.fixture(scope="module")
+def alone(world):
+    """With no peer to be late, no wait is long enough for Python to take it over."""
+    with world.split(world.rank) as group:
+        yield group
+
+
+def program_cache_of(group):
+    return group._state.endpoint.program_cache
+
+
+def test_calls_keep_no_references(world):
+    x, out, counts = strided(np.ones((world.size, 3))), np.ones((world.size, 3)), [1] * world.size
+    foreign = with_buffer_protocol(np.ones(4, np.longlong))
+
+    def make_calls():
+        world.all_reduce(x, "max", out=out)
+        world.all_to_all(x, send_counts=counts, return_counts=True, async_op=True).wait()
+        world.all_gather(foreign, counts="auto")
+        world.scatter(x, counts=counts)
+        with pytest.raises(ValueError, match="op"):
+            world.all_reduce(x, "no such op")
+
+    def references():
+        gc.collect()
+        return [sys.getrefcount(each) for each in (x, out, counts, foreign, x.dtype)]
+
+    make_calls()
+    before, blocks = references(), sys.getallocatedblocks()
+    for _ in range(repeats := 200):
+        make_calls()
+    assert references() == before
+    assert sys.getallocatedblocks() - blocks < repeats
