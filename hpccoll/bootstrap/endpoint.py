@@ -24,7 +24,6 @@ from hpccoll.runtime import scheduler
 from hpccoll.runtime.host import HostCall, HostEngine, failure
 from hpccoll.runtime.operation import Failed, Job, only
 from hpccoll.runtime.point_to_point import PointToPoint
-from hpccoll.runtime.post import Post
 from hpccoll.runtime.program_cache import ProgramCache
 from hpccoll.runtime.queues import COLLECTIVES, Queues, broken_by
 from hpccoll.runtime.work import Work
@@ -48,7 +47,6 @@ class Endpoint:
         """Set up on `comm`, which it then owns. Collective."""
         self.comm = comm
         self.is_closed = False
-        self.post: Post | None = None
         self.is_relayed_on = False  # so unfinished work may need it even while its queues are empty
         self._pid = os.getpid()
         self._in_flight: list[Any] = []  # whatever peers or MPI may still read or write
@@ -57,7 +55,7 @@ class Endpoint:
         boxes, self.links = connect(comm, node, config)
         self.host = HostEngine(comm, node, boxes, start_trace(comm, trace_identity))
         self.program_cache = ProgramCache(self.host.address, self._in_flight)
-        self.point_to_point = PointToPoint(self.host, self.links, self.program_cache)
+        self.point_to_point = PointToPoint(self.host, self.links)
         self.out_of_band = OutOfBandChannel(comm, peer_table, self.host.recent_calls)
         self._watchdog = Watchdog(self.out_of_band, config, self._has_sent_in)
         self.queues = Queues(
@@ -73,6 +71,7 @@ class Endpoint:
     def check_usable(self) -> None:
         if os.getpid() != self._pid:
             raise GroupBrokenError("a group cannot be used in a forked child of its process")
+        self.queues.take_posted()
         if self._broken_by is not None:
             raise self.queues.to_report(broken_by(self._broken_by))
         if self.is_closed:
@@ -95,10 +94,13 @@ class Endpoint:
 
     def _is_in_compiled_entry(self) -> bool:
         entry = self.program_cache.entry
-        if entry.is_queueing:
-            return False
-        is_in_message = not entry.is_messaging and self.point_to_point.is_counter_busy()
-        return is_in_message or bool(entry.is_posting) or self.host.state.state == State.RUNNING
+        return bool(entry.is_posting or entry.polling_thread) or self._has_unqueued_call()
+
+    def _has_unqueued_call(self) -> bool:
+        """The entries of Numba and of accelerated communicators begin calls without a request."""
+        entry = self.program_cache.entry
+        has_requests = entry.is_queueing or entry.posted_count or entry.is_handing_over
+        return not has_requests and self.host.state.state == State.RUNNING
 
     @signals.deferred
     def run(self, job: Job, queue: Hashable = COLLECTIVES) -> Any:
@@ -146,7 +148,7 @@ class Endpoint:
             yield from ()
 
         self.check_usable()
-        if self.queues.has(COLLECTIVES):
+        if self.program_cache.entry.is_queueing:
             self.start((mix(), COLLECTIVES))
         else:
             next(mix(), None)
@@ -155,20 +157,13 @@ class Endpoint:
         """Complete a call that the compiled entry has begun, and left with `status`."""
         if self._broken_by is not None:
             raise broken_by(self._broken_by)
-        self.run(self.rest_of_call(status))
+        self.run(self._rest_of_call(status))
 
-    def finish_exchange(self, status: int, *jobs: tuple[Job, Hashable]) -> None:
-        """Complete the point-to-point call that the compiled entry has left with `status`."""
-        if status != Status.WAITING:
-            self.finish(status)
-        self.run_together(*jobs)
-        self._in_flight.clear()
-
-    def rest_of_call(self, status: int) -> Job:
+    def _rest_of_call(self, status: int) -> Job:
         if status not in (Status.DONE, Status.WAITING):
             yield Failed(failure(self.host, status))
         elif self.host.state.state != State.IDLE:  # see `advance_interrupted_call`
-            yield HostCall(self.host, None, 0, 0, 0)
+            yield HostCall(self.host)
         self._in_flight.clear()
 
     def advance_interrupted_call(self) -> None:
@@ -179,24 +174,17 @@ class Endpoint:
         if not (self._in_flight and self.queues.turn.acquire(blocking=False)):
             return
         try:
-            if self._is_in_compiled_entry():
-                status = self._resume_compiled_entry()
+            if self._has_unqueued_call():
+                status = self.host.run(RESUME, 0, 0, 0, TIME_SLICE_NANOSECONDS)
                 if status not in (Status.DONE, Status.WAITING):
                     self.queues.fail(failure(self.host, status), is_reported=False)
         finally:
             self.queues.turn.release()
 
-    def _resume_compiled_entry(self) -> int:
-        if self.host.state.state == State.RUNNING:
-            return self.host.run(RESUME, 0, 0, 0, TIME_SLICE_NANOSECONDS)
-        if not self.point_to_point.is_counter_busy():
-            return Status.DONE
-        return self.point_to_point.advance_counter(TIME_SLICE_NANOSECONDS)
-
     @signals.deferred
     def interrupt(self, error: BaseException) -> None:
         """Break the group if `error` struck between the compiled entry and the rest of its call."""
-        is_half_made = self._is_in_compiled_entry() and scheduler.process.threads_inside == 0
+        is_half_made = self._has_unqueued_call() and scheduler.process.threads_inside == 0
         if is_half_made and not _refuses_this_call(error):
             self.queues.fail(error, is_reported=True)
 
@@ -204,8 +192,9 @@ class Endpoint:
     def close(self) -> None:
         if self.is_closed or os.getpid() != self._pid:
             return
-        if self.queues.waiting_thread is not None:  # from a signal handler, or another thread
-            self._fail_current_call()
+        self.queues.take_posted()
+        if self.queues.waiting_thread is not None or self._is_in_compiled_entry():
+            self._fail_current_call()  # this is a signal's handler, or another thread
         self.queues.wait_for_all()
         if finalization := self._begin_finalization(is_abandoned=False):
             self.run(only(finalization))
@@ -219,9 +208,10 @@ class Endpoint:
         """Close without waiting. Safe in a finalizer, which runs when each rank pleases."""
         if self.is_closed or os.getpid() != self._pid or MPI.Is_finalized():
             return
+        self.queues.take_posted()
         has_raised = exception is not None
         self.out_of_band.exception = exception or self.out_of_band.exception
-        if has_raised and self.program_cache.entry.is_messaging:  # their other ends may never come
+        if has_raised and self.queues.has_messages():  # their other ends may never come
             error = GroupBrokenError(f"its messages unfinished, after {exception}")
             self.queues.fail(error, is_reported=True)
         if not self.queues.is_idle():
@@ -284,9 +274,7 @@ class Endpoint:
 
     def _break(self, error: BaseException, remains: list[Any]) -> None:
         self.host.state.state = State.RETIRED
-        self.program_cache.entry.is_queueing = (
-            True  # for ever, whatever a running call does to `state`
-        )
+        self.program_cache.entry.is_broken = True  # whatever a running call does to `state`
         self._in_flight += remains
         if self._broken_by is not None:
             return

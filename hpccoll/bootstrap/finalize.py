@@ -37,7 +37,7 @@ class Finalization(Operation):
     ) -> None:
         self._comm = comm
         self._channel = channel
-        self._context = context
+        self._point_to_point = context
         # The maximum of the complements gives the minimum.
         self._maxima = np.array([digest, ~digest, is_abandoned], np.int64)
         self._diagnosis_deadline = math.inf
@@ -72,8 +72,8 @@ class Finalization(Operation):
         except HpccollError as error:
             on_failure(error)
             return
-        messages_sent, messages_taken = self._context.tallies()
-        sent = np.column_stack([self._channel.sent + self._context.sent, messages_sent])
+        messages_sent, messages_taken = self._point_to_point.tallies()
+        sent = np.column_stack([self._channel.sent + self._point_to_point.sent, messages_sent])
         totals = np.zeros(sent.shape[1], np.int64)
         yield from self._until(self._comm.Ireduce_scatter_block(sent, totals).Test)
         expected, messages_expected = totals.tolist()
@@ -84,7 +84,7 @@ class Finalization(Operation):
 
         def is_drained() -> bool:
             self._channel.discard_messages()
-            received = self._channel.received + self._context.post.received
+            received = self._channel.received + self._point_to_point.context.received
             return received == expected and self._channel.has_sent_all()
 
         yield from self._until(is_drained)

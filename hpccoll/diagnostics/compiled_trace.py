@@ -42,18 +42,23 @@ def emit(pen: Pen, kind: int, nbytes: int) -> None:
 
 
 @compiled
-def trace_call(engine: Engine, kind: int) -> None:
-    """Record that the engine's call begins or ends. `engine.trace` must not be 0."""
-    program = program_at(engine.program)
-    if program.runs_elsewhere:
-        return
+def trace_numbered(engine: Engine, kind: int, nbytes: int) -> None:
+    """Record that the latest call begins or ends. `engine.trace` must not be 0."""
     pen = pen_at(engine.trace)
     pen.record.number = engine.fingerprint.number
     pen.record.signature = engine.fingerprint.signature
+    emit(pen, kind, nbytes)
+
+
+@compiled
+def trace_call(engine: Engine, kind: int) -> None:
+    program = program_at(engine.program)
+    if program.runs_elsewhere:
+        return
     nbytes = engine.fingerprint.nbytes
     if program.cutting == RAGGED:  # the ranks share no length, so take what this one sends
         nbytes = load(program.input_bounds, engine.size) * program.itemsize
-    emit(pen, kind, nbytes)
+    trace_numbered(engine, kind, nbytes)
 
 
 @compiled

@@ -40,7 +40,9 @@ class Watched(Protocol):
     """What the watchdog needs to know of an `Operation`."""
 
     label: str | None
-    can_be_dropped: bool
+
+    @property
+    def can_be_dropped(self) -> bool: ...
 
     def progress(self) -> int: ...
 

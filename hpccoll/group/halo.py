@@ -14,26 +14,21 @@ from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, check_writable, dense_strides, host_buffer
 from hpccoll.arrays.dtypes import BYTE, native, travels_as_is
 from hpccoll.bootstrap.endpoint import Endpoint
-from hpccoll.diagnostics import fingerprints
 from hpccoll.group.calls.call import Call
 from hpccoll.group.halo_layout import Block, Box, Field, check_block, check_fit, check_halo
 from hpccoll.group.mesh_layout import Shape
 from hpccoll.group.plan import Plan
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
-from hpccoll.native.layout import State, round_up
+from hpccoll.native.layout import round_up
 from hpccoll.native.packer_layout import TURNS
-from hpccoll.planning.extent import detail_of
-from hpccoll.runtime.neighbours import NeighbourCall, Swap, Trays, TrayService, share_trays
-from hpccoll.runtime.operation import Job
-from hpccoll.runtime.packer import StridedCopies
+from hpccoll.runtime.neighbours import NeighbourExchange, Outboxes, share_outboxes
+from hpccoll.runtime.operation import Job, only
+from hpccoll.runtime.packer import Pairs
+from hpccoll.runtime.post import Arguments
 from hpccoll.runtime.staging import Stage
 
-SIGNATURE = fingerprints.encode("halo")
 ALIGNMENT = 16  # of each piece in a message, which suits every dtype
-IDLE, RUNNING = State.IDLE.value, State.RUNNING.value
-
-Pairs = list[tuple[Buffer, Buffer]]  # each is a target and its source
 
 
 class Border(NamedTuple):
@@ -53,35 +48,18 @@ class Border(NamedTuple):
         return sum(round_up(edge.nbytes, ALIGNMENT) for edge in self.edges)
 
 
-class _HaloCall(Call):
-    def __init__(
-        self, endpoint: Endpoint, fields: Sequence[Buffer], u: Any, borders: Sequence[Border]
-    ) -> None:
-        """Those of `borders` that are with other ranks are crossed by messages."""
-        super().__init__(fields, lambda: u)
-        self.endpoint = endpoint
-        self._borders = borders
-        self._sends_from_device = fields[0].on_device and endpoint.links.cuda_aware
-        self._swaps = {
-            border.peer: Swap(
-                endpoint.point_to_point, border.peer, border.nbytes, self._sends_from_device
-            )
-            for border in self._borders
-            if border.peer != endpoint.host.rank
-        }
-        made_in = endpoint.host.state.fingerprint.number
-        self._detail = detail_of("halo", made_in)
-        self._signature = fingerprints.with_counts(SIGNATURE, self._detail)
-        self._name = f"the halo plan that was made in call {made_in}"
-        self._exchange = NeighbourCall(endpoint.host, list(self._swaps.values()), self._name)
-        self._sent_bytes = sum(swap.outgoing.nbytes for swap in self._swaps.values())
-
-    def _take_number(self) -> None:
-        self.endpoint.host.begin_elsewhere(self._signature, 0, self._detail, self._sent_bytes)
+def _exchange_across(
+    endpoint: Endpoint, borders: Sequence[Border], outboxes: dict[int, Outboxes], on_device: bool
+) -> NeighbourExchange:
+    host, entry = endpoint.host, endpoint.program_cache.entry
+    lengths = {border.peer: border.nbytes for border in borders if border.peer != host.rank}
+    return NeighbourExchange(host, entry, endpoint.point_to_point, lengths, outboxes, on_device)
 
 
-class CompiledHalo(_HaloCall):
+class CompiledHalo(Call):
     """Host fields whose bytes can be copied as they are."""
+
+    has_fixed_addresses = True
 
     def __init__(
         self,
@@ -89,83 +67,35 @@ class CompiledHalo(_HaloCall):
         fields: Sequence[Buffer],
         u: Any,
         borders: Sequence[Border],
-        trays: dict[int, Trays],
+        outboxes: dict[int, Outboxes],
     ) -> None:
-        near = [border for border in borders if border.peer in (endpoint.host.rank, *trays)]
-        near_peers = {border.peer for border in near}
-        super().__init__(endpoint, fields, u, [b for b in borders if b.peer not in near_peers])
-        self._sent_bytes += sum(border.nbytes for border in near if border.peer in trays)
-        turns = [_copies_in_turn(turn, near, trays) for turn in range(TURNS)]
-        self._service = TrayService(endpoint.host, trays, turns, self._name)
+        super().__init__(fields, lambda: u)
+        self._exchange = exchange = _exchange_across(endpoint, borders, outboxes, on_device=False)
+        self.as_posted = Arguments("halo", exchange, u, exchange.address)
+        packing: list[Pairs] = [[] for _ in range(TURNS)]
+        unpacking: list[Pairs] = [[] for _ in range(TURNS)]
+        for border in borders:
+            peer, edges, ghosts = border
+            landed: list[list[Buffer]]  # in each turn, as is `packed`
+            if peer == endpoint.host.rank:
+                packed, landed = [ghosts] * TURNS, [[]] * TURNS
+            elif peer in outboxes:
+                ours, theirs = outboxes[peer]
+                packed = [_places_in(ours.buffer(turn), edges) for turn in range(TURNS)]
+                landed = [_places_in(theirs.buffer(turn), ghosts) for turn in range(TURNS)]
+            else:
+                source, sent = _new_message(edges, border.nbytes)
+                target, received = _new_message(ghosts, border.nbytes)
+                exchange.aim(peer, source, target)
+                packed, landed = [sent] * TURNS, [received] * TURNS
+            for turn in range(TURNS):
+                packing[turn] += zip(packed[turn], edges, strict=False)
+                unpacking[turn] += zip(ghosts, landed[turn], strict=False)
+        for turn in range(TURNS):
+            exchange.set_copies(turn, packing[turn], unpacking[turn])
 
-        packing: Pairs = []
-        unpacking: Pairs = []
-        for border in self._borders:
-            source, packed = _new_message(border.edges, border.nbytes)
-            target, landed = _new_message(border.ghosts, border.nbytes)
-            packing += zip(packed, border.edges, strict=False)
-            unpacking += zip(border.ghosts, landed, strict=False)
-            self._swaps[border.peer].aim(source, target)
-        self._packing, self._unpacking = _compile(packing, unpacking)
-
-    def job(self, stays: bool = False) -> Job:
-        self._take_number()
-        # Nothing is waited for until both the trays and the messages are on their way.
-        is_served = self._service.try_once()
-        if self._swaps:
-            self._packing.run()
-            self._exchange.begin(stays)
-            yield self._exchange
-            self._unpacking.run()
-        yield from self._rest_of_job(is_served)
-
-    def _rest_of_job(self, is_served: bool) -> Job:
-        if not is_served:
-            yield self._service
-        self.endpoint.host.end_elsewhere()
-
-    def run(self) -> None:
-        """Bypass the queue if it is empty, and there are no messages."""
-        endpoint = self.endpoint
-        endpoint.check_usable()
-        if self._swaps or not endpoint.queues.is_idle():
-            endpoint.run(self.job(stays=True))
-            return
-        engine = endpoint.host.state
-        try:
-            self._take_number()
-            engine.state = RUNNING  # so that a signal's handler cannot slip a call in
-            if self._service.try_unqueued():
-                endpoint.host.end_elsewhere()
-                engine.state = IDLE
-                return
-            self._finish_in_queue()
-        except BaseException as error:
-            endpoint.interrupt(error)
-            raise
-
-    @signals.deferred
-    def _finish_in_queue(self) -> None:
-        self.endpoint.host.state.state = IDLE
-        self.endpoint.run(self._rest_of_job(is_served=False))
-
-
-def _copies_in_turn(
-    turn: int, borders: Sequence[Border], trays: dict[int, Trays]
-) -> tuple[StridedCopies, StridedCopies]:
-    packing: Pairs = []
-    unpacking: Pairs = []
-    for peer, edges, ghosts in borders:
-        if peer in trays:
-            packing += zip(_places_in(trays[peer].ours.tray(turn), edges), edges, strict=True)
-            unpacking += zip(ghosts, _places_in(trays[peer].theirs.tray(turn), ghosts), strict=True)
-        else:  # this rank is its own neighbour
-            packing += zip(ghosts, edges, strict=True)
-    return _compile(packing, unpacking)
-
-
-def _compile(packing: Pairs, unpacking: Pairs) -> tuple[StridedCopies, StridedCopies]:
-    return StridedCopies(packing, "source"), StridedCopies(unpacking, "target")
+    def job(self) -> Job:
+        return only(self._exchange)
 
 
 def _new_message(pieces: Sequence[Buffer], nbytes: int) -> tuple[int, list[Buffer]]:
@@ -176,14 +106,22 @@ def _new_message(pieces: Sequence[Buffer], nbytes: int) -> tuple[int, list[Buffe
     return memory.address, _places_in(memory, pieces)
 
 
-class StagedHalo(_HaloCall):
+class StagedHalo(Call):
     """Device fields, and host fields whose elements have to be converted."""
 
+    def __init__(
+        self, endpoint: Endpoint, fields: Sequence[Buffer], u: Any, borders: Sequence[Border]
+    ) -> None:
+        super().__init__(fields, lambda: u)
+        self._endpoint = endpoint
+        self._borders = borders
+        self._sends_from_device = fields[0].on_device and endpoint.links.cuda_aware
+        self._exchange = _exchange_across(endpoint, borders, {}, self._sends_from_device)
+
     def job(self) -> Job:
-        return self._job(Stage(self.endpoint.comm, self.buffers))
+        return self._job(Stage(self._endpoint.comm, self.buffers))
 
     def _job(self, stage: Stage) -> Job:
-        self._take_number()
         yield from stage.ready()
         packing: Pairs = []
         unpacking: Pairs = []
@@ -191,30 +129,28 @@ class StagedHalo(_HaloCall):
         uploads: Pairs = []
         pinned = []
         for border in self._borders:
-            swap = self._swaps.get(border.peer)
+            is_own = border.peer == self._endpoint.host.rank
             source = stage.temporary(border.nbytes, BYTE)
-            target = source if swap is None else stage.temporary(border.nbytes, BYTE)
+            target = source if is_own else stage.temporary(border.nbytes, BYTE)
             packing += zip(_places_in(source, border.edges), border.edges, strict=True)
             unpacking += zip(border.ghosts, _places_in(target, border.ghosts), strict=True)
-            if swap is None:
+            if is_own:
                 continue
             if stage.gpu is None or self._sends_from_device:
-                swap.aim(source.address, target.address)
+                self._exchange.aim(border.peer, source.address, target.address)
                 continue
             sent, received = (stage.gpu.borrow(border.nbytes, pinned=True) for _ in range(2))
             pinned += [sent, received]
             downloads.append((source._replace(address=sent.address), source))
             uploads.append((target, target._replace(address=received.address)))
-            swap.aim(sent.address, received.address)
+            self._exchange.aim(border.peer, sent.address, received.address)
 
         yield from stage.copy(packing + downloads)
-        self._exchange.begin(stays=False)
         yield self._exchange
         yield from stage.copy(uploads + unpacking)
         while stage.gpu is not None and pinned:
             stage.gpu.pool.return_memory(pinned.pop(), pinned=True)
         stage.release()
-        self.endpoint.host.end_elsewhere()
 
 
 def _places_in(message: Buffer, pieces: Sequence[Buffer]) -> list[Buffer]:
@@ -258,11 +194,10 @@ def plan_halo(
     check_fit(blocks)
 
     borders = _find_borders(block, group.rank, arrays)
-    trays = _share_trays(group, blocks, borders)
+    outboxes = _share_outboxes(group, blocks, borders)
     dispatcher = group._state.dispatcher
     if as_is:
-        call = CompiledHalo(endpoint, arrays, u, borders, trays)
-        return _CompiledHaloPlan(group, dispatcher, call)
+        return Plan(group, dispatcher, CompiledHalo(endpoint, arrays, u, borders, outboxes))
     return Plan(group, dispatcher, StagedHalo(endpoint, arrays, u, borders))
 
 
@@ -285,27 +220,17 @@ def _find_borders(block: Block, rank: int, fields: Sequence[Buffer]) -> list[Bor
     return [border for border in borders if border.edges]
 
 
-def _share_trays(
+def _share_outboxes(
     group: ProcessGroup, blocks: Sequence[Block], borders: Sequence[Border]
-) -> dict[int, Trays]:
-    """Return the trays for each neighbour that can be served through shared memory. Collective."""
+) -> dict[int, Outboxes]:
+    """Return the outboxes for each neighbour that shared memory can serve. Collective."""
     endpoint, node = group._state.endpoint, group._state.topology.local
     if not endpoint.links.shared_memory:
         return {}
     able = {rank for rank in node.ranks if blocks[rank].is_copied_as_is}
     partners = able - {group.rank} if group.rank in able else set()
     lengths = {border.peer: border.nbytes for border in borders if border.peer in partners}
-    return share_trays(endpoint.comm, node, lengths)
-
-
-class _CompiledHaloPlan(Plan):
-    _call: CompiledHalo
-
-    def run(self) -> Any:
-        if not self._claim_arrays():
-            return super().run()  # which refuses it
-        self._call.run()
-        return self._call.result()
+    return share_outboxes(endpoint.comm, node, lengths)
 
 
 def _cut(field: Buffer, box: Box) -> Buffer:

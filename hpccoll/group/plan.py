@@ -43,11 +43,14 @@ class Plan:
         self._placements = [_Placement(array) for array in given.values()]
         self._written_tensors = [b.array for b in call.targets if b and is_tensor(b.array)]
         # `post` reads where these are at each call, and declines any that no longer fit.
-        self._is_on_ndarrays = all(isinstance(array, np.ndarray) for array in given.values())
+        is_on_ndarrays = all(isinstance(array, np.ndarray) for array in given.values())
+        self._is_checked_by_post = is_on_ndarrays and not call.has_fixed_addresses
+        if call.has_fixed_addresses and self._written_tensors:
+            self._started = None  # a job looks after tensors that move
 
     def run(self) -> Any:
         """Make the call, and return its result."""
-        if self._posted and (self._is_on_ndarrays or self._claim_arrays()):
+        if self._posted and (self._is_checked_by_post or self._claim_arrays()):
             result = self._attempt(*self._posted)
             if result is not DECLINED:
                 return result
@@ -56,7 +59,7 @@ class Plan:
     def start(self) -> Work:
         """Start the call, as `async_op=True` does."""
         work: Any = DECLINED
-        if self._started and (self._is_on_ndarrays or self._claim_arrays()):
+        if self._started and (self._is_checked_by_post or self._claim_arrays()):
             work = self._attempt(*self._started)
         if work is DECLINED:
             work = self._dispatcher.submit(self._fresh_call, async_op=True)

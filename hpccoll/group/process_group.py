@@ -75,8 +75,6 @@ class ProcessGroup:
         self.rank: int = group_state.endpoint.comm.rank
         self._state = group_state
         self._post = group_state.dispatcher.post
-        self._interrupt = group_state.endpoint.interrupt
-        self._messaging = group_state.messaging
 
     def all_reduce(
         self,
@@ -145,12 +143,7 @@ class ProcessGroup:
     ) -> Any:
         """All-reduce each array in place, in few messages. Shapes and dtypes may differ."""
         choice = fix_order(algorithm) if reproducible else algorithm
-        is_simple = isinstance(arrays, list | tuple) and algorithm is None and not async_op
-        if is_simple and type(op) is str and self._state.plain_fusion.run([*arrays], op, choice):
-            return arrays
-        return self._state.dispatcher.submit(
-            self._state.recipes.all_reduce_many, arrays, op, algorithm=choice, async_op=async_op
-        )
+        return self._post("all_reduce_many", arrays, None, op, None, choice, async_op)
 
     def exact_sum(self, x: Any) -> float:
         """Return the sum of all elements of every rank's real `x`, rounded once.
@@ -259,29 +252,11 @@ class ProcessGroup:
 
     def send(self, x: Any, dest: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
         """Send `x` to `dest`, or do nothing if that is None. It may block until received."""
-        messaging = self._messaging
-        if async_op:
-            return messaging.start(x, dest, None, None, tag, "out")
-        try:
-            if status := messaging.exchange(x, dest, None, None, tag, 0):
-                return messaging.complete(status, x, dest, None, None, tag, "out")
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return None
+        return self._post("send", x, None, dest, None, tag, async_op)
 
     def recv(self, x: Any, source: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
         """Receive into `x` and return it. With None, return a new array like the sender's."""
-        messaging = self._messaging
-        if async_op:
-            return messaging.start(None, None, x, source, tag, "x")
-        try:
-            if status := messaging.exchange(None, None, x, source, tag, 0):
-                return messaging.complete(status, None, None, x, source, tag, "x")
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return x
+        return self._post("recv", None, x, None, source, tag, async_op)
 
     def sendrecv(
         self,
@@ -294,16 +269,7 @@ class ProcessGroup:
         async_op: bool = False,
     ) -> Any:
         """Send `x` and receive into `out` at once, so that neither waits for the other."""
-        messaging = self._messaging
-        if async_op:
-            return messaging.start(x, dest, out, source, tag, "out")
-        try:
-            if status := messaging.exchange(x, dest, out, source, tag, 0):
-                return messaging.complete(status, x, dest, out, source, tag, "out")
-        except BaseException as error:
-            self._interrupt(error)
-            raise
-        return out
+        return self._post("sendrecv", x, out, dest, source, tag, async_op)
 
     def barrier(self, *, algorithm: str | None = None, async_op: bool = False) -> Any:
         """Return once every rank has called it."""

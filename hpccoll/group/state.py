@@ -19,8 +19,6 @@ from hpccoll.config import CollectiveConfig
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import Call, resolve
 from hpccoll.group.calls.dispatch import Dispatcher
-from hpccoll.group.calls.messages import Messaging
-from hpccoll.group.calls.plain_fusion import PlainFusion
 from hpccoll.group.calls.recipes import NAMES, Recipes
 from hpccoll.group.exact import ExactTotal
 from hpccoll.native import signals
@@ -50,7 +48,6 @@ class GroupState:
         elif self._tuning is not None and origin.parent is None and comm.rank == 0:
             tuning.warn_of_misfit(self.config, self._tuning.setting, self.setting)
         self.recipes = Recipes(self.endpoint, self.planner)
-        self.messaging = Messaging(self.endpoint)
         self._free_user_comm = None
         if origin.parent is not None:
             # The program may keep the communicator for longer than it keeps the group.
@@ -58,14 +55,8 @@ class GroupState:
             self._free_user_comm.atexit = False
 
     @cached_property
-    def plain_fusion(self) -> PlainFusion:
-        return signals.deferred(PlainFusion)(
-            self.endpoint, self.recipes.elementwise, self.dispatcher
-        )
-
-    @cached_property
     def dispatcher(self) -> Dispatcher:
-        """An accelerated communicator has no use for it, nor for the code that it loads."""
+        """An accelerated communicator seldom has a use for it, or for the code that it loads."""
         return Dispatcher(self.endpoint, self.recipes)
 
     @cached_property

@@ -1,18 +1,11 @@
 """The memory that Python shares with the compiled entry, and what that knows of NumPy's arrays."""
 
 import ctypes
-from enum import IntEnum
 
 from hpccoll.native.layout import struct
 
 SIZE_CLASSES = 64  # a count's size class is its bit length
 NO_ROOT = -1
-
-
-class Move(IntEnum):
-    MEASURE = 0  # check the arrays, and write their element counts, then their addresses
-    PACK = 1
-    UNPACK = 2
 
 
 @struct
@@ -29,6 +22,7 @@ class CachedProgram(ctypes.Structure):
     most_elements: int
     units_per_element: int  # a program that only moves data counts in bytes
     program: int
+    owner: int  # the Python object that keeps all this alive
 
     has_input: int
     has_output: int
@@ -45,6 +39,8 @@ class Process(ctypes.Structure):
     time_slice: int  # nanoseconds that one call may keep the others waiting
     threads_inside: int
     is_exclusive: int  # MPI lets only one thread in at a time
+    has_progress_thread: int
+    posting_groups: int  # a set of the queues of those whose `post` has unfinished requests
 
 
 @struct
@@ -52,31 +48,20 @@ class Entry(ctypes.Structure):
     engine: int
     run: int
     process: int
-    is_queueing: int  # earlier calls are unfinished, so a new one must take its turn
-    is_messaging: int  # the same, for point-to-point calls
-    is_posting: int  # `post` is in the middle of a call
+    is_broken: int
+    is_queueing: int  # the scheduler has collectives of this group
+    is_waited_for: int  # a thread waits there
+    schedulers_inside: int  # threads in which the scheduler works on the group just now
+    is_handing_over: int  # it is taking over what `post` has left unfinished
+    is_posting: int  # `post` is reading a call's arguments
+    polling_thread: int  # the one in which it works on requests just now, or 0
+    posted_count: int  # of its unfinished requests
+    is_listed: int  # in `Process.posting_groups`
     ndarray: int
     long: int  # the type `int`
     none: int
     in_flight: int  # a list, to which the arrays of an unfinished call are added
     program_cache: int  # for each size class of element counts, the first Cached program of a list
-
-
-@struct
-class Bucket(ctypes.Structure):
-    """One buffer that holds a list of arrays, end to end."""
-
-    address: int
-    dtype: int
-    itemsize: int
-    move: int
-
-
-@struct
-class BucketArguments(ctypes.Structure):
-    bucket: int
-    arrays: int
-    measures: int
 
 
 @struct

@@ -223,6 +223,7 @@ class Lane(ctypes.Structure):
     span: Span  # of the instruction at hand
     awaited: int  # the rank that the lane last had to wait for
     scratch: int
+    next_scratch: int  # from the next call on, so that it can grow while one is running
     operands: Stack  # of addresses
     targets: Stack  # of addresses
 
@@ -271,7 +272,7 @@ class Program(ctypes.Structure):
     stream_from: int  # bytes from which a frame is filled past the cache
     stream_output_from: int  # bytes of a whole call from which its result would not stay cached
     writes_output: int
-    runs_elsewhere: int  # the engine only numbers the call, and Python traces it
+    runs_elsewhere: int  # the engine only numbers the call, and its carrier traces it
 
     cutting: int
     # The rest describes one call's blocks, in a copy of the program made for that call.
@@ -347,6 +348,8 @@ class IoVector(ctypes.Structure):
 # How long compiled code keeps control before Python gets to see signals and deadlines.
 TIME_SLICE_NANOSECONDS = 50_000_000
 BRIEF_NANOSECONDS = 50_000  # its turn, when other calls are under way too
+ONLY_SPIN = 0  # in place of a time slice or a deadline, for a caller that holds the GIL
+ONE_TRY = -1  # likewise, for one that has other things to do
 RESUME = 0  # in place of a program: go on with the call under way
 
 

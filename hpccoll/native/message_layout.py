@@ -92,10 +92,12 @@ class Pipe(ctypes.Structure):
 
 
 @struct
-class Post(ctypes.Structure):
+class MessageContext(ctypes.Structure):
     """What a group's transfers share."""
 
     engine: int
+    advance: int  # the function of `transport/compiled_messages.py`, once it has been loaded
+    dtypes: int  # KnownDtype, by code
     edges: int  # by rank, the address of an Edge on its message FIFOs, or 0
     pipes: int
     single_copy: int
@@ -111,7 +113,7 @@ class Post(ctypes.Structure):
 class Transfer(ctypes.Structure):
     """One message, on its way out or in. A new one needs `phase` and the fields up to `stop`."""
 
-    post: int
+    context: int
     phase: int
     peer: int
     tag: int
@@ -135,28 +137,6 @@ class Transfer(ctypes.Structure):
 class KnownDtype(ctypes.Structure):
     identity: int
     itemsize: int
-
-
-@struct
-class Counter(ctypes.Structure):
-    """Where the compiled entry makes blocking transfers."""
-
-    entry: int
-    advance: int
-    size: int
-    dtypes: int  # KnownDtype, by code
-    outgoing: Transfer
-    incoming: Transfer
-
-
-@struct
-class ExchangeArguments(ctypes.Structure):
-    x: int
-    dest: int
-    out: int
-    source: int
-    tag: int
-    traits: int
 
 
 def enclosure_offset(ndim: int) -> int:

@@ -1,8 +1,8 @@
-"""The tables by which compiled code packs strided arrays, and exchanges halos inside a node."""
+"""The tables by which compiled code packs strided arrays, and exchanges them with neighbours."""
 
 import ctypes
 
-from hpccoll.native.layout import struct
+from hpccoll.native.layout import Program, struct
 
 TURNS = 2
 
@@ -36,6 +36,7 @@ class Label(ctypes.Structure):
 
 @struct
 class Partner(ctypes.Structure):
+    rank: int
     our_labels: int
     their_labels: int
 
@@ -51,11 +52,20 @@ class Turn(ctypes.Structure):
 
 
 @struct
-class Service(ctypes.Structure):
-    engine: int
+class Neighbourhood(ctypes.Structure):
+    """All that one rank does in an exchange with its neighbours."""
+
+    advance: int  # the function that does it
+    entry: int
+    program: Program  # an empty one, which gives the call its number
+    sent_bytes: int
     turns: int
-    partners: int
+    partners: int  # the neighbours that shared memory reaches
     partner_count: int
+    transfers: int  # to and from each of the others, in turn
+    transfer_count: int
+    stays: int  # as in a `Transfer`
+
     runs: int  # that have begun
     is_under_way: int
-    arrived: int  # how many partners, from the first, are known to have laid out this run's tray
+    arrived: int  # how many partners, from the first, are known to have filled this run's buffer

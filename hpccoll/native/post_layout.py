@@ -1,4 +1,4 @@
-"""The memory behind `post`, the one compiled entry of all collectives."""
+"""The memory behind `post`, the one compiled entry of collectives and messages."""
 
 import ctypes
 import sys
@@ -6,12 +6,16 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 from hpccoll.native.layout import Program, struct
+from hpccoll.native.message_layout import Transfer
+from hpccoll.native.number_layout import Number
 from hpccoll.native.packer_layout import Line
 
 DECLINED = object()  # what `post` returns, if it has no fallback, for a call that it has not begun
 SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 MOST_AXES = 64  # as in NumPy
 STAGING_BYTES = 64 * 1024  # longer arrays are packed into memory of their own
+MOST_POSTED = 32  # unfinished requests. Each poll visits them all, so more go to the scheduler
+COLLECTIVE_QUEUE = -1  # see `queue_of` for the others
 
 # A scatter opens with these words from its root. They fit inside one shared-memory cell.
 DTYPE_WORD, HAS_COUNTS_WORD, NDIM_WORD, SHAPE_WORD, DESCRIPTION_WORDS = 0, 1, 2, 3, 10
@@ -30,21 +34,37 @@ class Form(IntEnum):
     SPLIT = 2  # each rank gets a block of the reduction
     SCATTER = 3  # each rank gets a block of the root's array
     TRANSPOSE = 4  # each rank gives each a block
+    BUCKETS = 5  # like ELEMENTS, for a list of arrays
+    NEIGHBOURS = 6  # a table says what goes to each of a few ranks, and what comes back
+    MESSAGES = 7  # no collective, but a send, a receive, or both
+
+
+class Action(IntEnum):
+    """What a builtin that is made from `compiled/post.py` does."""
+
+    POST = 0
+    WAIT = 1
+    HAND_OVER = 2
+    RESUME = 3
 
 
 class Step(IntEnum):
-    """How far a call has come."""
+    """What a collective runs next."""
 
-    CHECKING = 0
     FIRST_EXCHANGE = 1  # of counts, or of a scatter's description
     SECOND_EXCHANGE = 2  # of a scatter's counts
-    RUNNING = 3
-    ON_NUMBER = 4  # running, on the record of a number
+    ON_ARRAYS = 3
+    ON_NUMBER = 4
 
 
 def mix(detail: int, length: int) -> int:
     """Add a length to a hash of what ranks must agree on. Python and compiled code both run it."""
     return (detail * _HASH_BASE + length % _HASH_MODULUS) % _HASH_MODULUS + 1
+
+
+def queue_of(is_receive: bool, peer: int, tag: int, size: int) -> int:
+    """Messages keep their order for each direction, peer and tag."""
+    return (tag * size + peer) * 2 + is_receive
 
 
 def detail_of_lengths(lengths: Iterable[int]) -> int:
@@ -98,7 +118,7 @@ class NumberType(ctypes.Structure):
 
 @struct
 class PostArguments(ctypes.Structure):
-    """Calls on elements end at `counts`, which is then optional, and holds a detail."""
+    """Calls on elements end before `counts`, and only a transpose has the axes."""
 
     collective: int
     x: int
@@ -110,8 +130,21 @@ class PostArguments(ctypes.Structure):
     counts: int
     recv_counts: int
     return_counts: int
-    split_axis: int  # only a transpose has these
+    split_axis: int
     concat_axis: int
+
+
+@struct
+class MessageArguments(ctypes.Structure):
+    """The same words, in point-to-point calls. A peer that is None is skipped."""
+
+    name: int
+    x: int
+    out: int
+    dest: int
+    source: int
+    tag: int
+    async_op: int
 
 
 @struct
@@ -124,6 +157,7 @@ class Objects(ctypes.Structure):
     auto: int
     x_name: int
     out_name: int
+    recv_name: int
     list: int
     tuple: int
     int64_type: int
@@ -135,57 +169,78 @@ class Objects(ctypes.Structure):
     plain_dtypes: int  # a list: for each of NumPy's type numbers, its usual dtype object or None
     empty: int
     array_types: int  # a dict: whether objects of a type have an ndarray's header, or no memory
-    held: int  # a list of what the call under way has made
+    work_type: int
+    queues: int
+    queue_table: int  # their dict, whose keys are those in which the scheduler has requests
+
+    queues_name: int  # these are the names of attributes
+    result_name: int
+    is_posted_name: int
+    data_ptr_name: int
+    sort_name: int
 
     adapt: int
     allocate: int
     note_write: int
+    new_request: int
     plan: int
-    go_on: int
-    on_error: int
-    finished: int
+    wait: int
+    leave: int
+    on_refusal: int
+    on_interrupt: int
 
 
 @struct
-class Call(ctypes.Structure):
-    """The call under way."""
+class PostedRequest(ctypes.Structure):
+    """One collective, send or receive, from its post to its end. It is then used again."""
 
-    step: int
-    status: int  # of the engine, when Python takes over
-    time_slice: int
-    root: int
-    dtype: int
-    itemsize: int
-    cached: int  # its CachedProgram
+    post: int
+    entry: int
+    rank: int
+    size: int
+    objects: Objects
+    held: int  # a list: the owner of the cached program, then all that the request has made
+    next_spare: int
+    is_pooled: int  # it becomes a spare when it ends
+
+    given: PostArguments
+    arguments: int  # the same as a tuple, once the request has outlasted its post
+    work: int  # from then on too, and before that 0
+    collective: int  # its Collective
+    queue: int
+    has_begun: int  # its step
+    status: int  # of its step
 
     x: int  # these two have an ndarray's header, or are 0
     out: int
+    dtype: int
+    itemsize: int
     result: int
     returns_counts: int
+    is_source_staged: int
+    is_target_staged: int
+
+    step: int
+    root: int
+    cached: int  # its CachedProgram
+    header: Program  # a copy, for a call that has blocks or a detail
+    program: int
+    source: int
+    target: int
+    units: int
+    nbytes: int
 
     ndim: int  # of `shape`, which is that of x, and then that of the result
     split_axis: int
     concat_axis: int
-    source: int
-    target: int
-    is_target_staged: int
+    listed: int  # a copy of the list in a call on buckets
+    members: int  # a list of its arrays, each with an ndarray's header
+    first_member: int  # of the bucket at hand
+    end_member: int
+    number: Number
+    number_type: int
 
-
-@struct
-class Post(ctypes.Structure):
-    entry: int
-    rank: int
-    size: int
-    collectives: int
-    collective_count: int
-    number_types: int
-    number_type_count: int
-    number: int
-    objects: Objects
-    call: Call
-    header: Program  # a copy, for a call that has blocks or a detail
-
-    # Arrays with a word for each rank, and one more.
+    # Arrays with a word for each rank, and one more. A message has none.
     sent: int
     received: int
     offered: int
@@ -199,11 +254,35 @@ class Post(ctypes.Structure):
 
     description: int
     line: Line
-    source_staging: int
+    transfer: Transfer
+
+
+@struct
+class Post(ctypes.Structure):
+    """What a group's requests share."""
+
+    entry: int
+    objects: Objects
+    collectives: int
+    collective_count: int
+    number_types: int
+    number_type_count: int
+    number: int  # the record that a `NumberType`'s values view
+    is_prompt: int  # the progress thread is to have unfinished requests at once
+
+    posted: int  # an array of the unfinished requests, oldest first. The entry has their count
+    polled: int  # an array of those that are first in their queues
+    spare_collectives: int
+    spare_messages: int
+    result: int  # of a call that has ended inside its post
+
+    source_staging: int  # these serve one collective at a time, in its turn
     target_staging: int
+    bucket: int
 
 
 @struct
 class Binding(ctypes.Structure):
     post: int
+    action: int
     fallback: int  # a function that gets the calls which are declined, or 0

@@ -1,6 +1,7 @@
 """Owns the memory that the compiled engine works on, and starts and resumes its calls."""
 
 import ctypes
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,8 +31,7 @@ from hpccoll.native.layout import (
     round_up,
 )
 from hpccoll.planning.assembler import HostProgram
-from hpccoll.runtime.operation import Operation
-from hpccoll.runtime.scheduler import NANOSECONDS
+from hpccoll.runtime.operation import CompiledOperation
 from hpccoll.transport.mpi.symbols import mpi_bindings
 from hpccoll.transport.shm.fifos import Fifos, has_message
 from hpccoll.transport.shm.node import Node
@@ -62,6 +62,8 @@ class HostEngine:
         self._run = _RunFunction(machine_code.run_address())
         self._allocations: list[Any] = []
         self._scratch = [np.empty(0, np.uint8)] * LANES
+        self._outgrown_scratch: list[Any] = []  # which a running call may still be using
+        self._scratch_lock = threading.RLock()
         shared = layout.Window(fifos.address, fifos.nbytes) if fifos else layout.Window()
         self._windows = WindowTable(node, shared)
         self._history = (Fingerprint * HISTORY_LENGTH)()
@@ -81,13 +83,18 @@ class HostEngine:
 
     def reserve(self, program: HostProgram) -> None:
         """Grow the lanes' scratch memory to what `program` needs."""
-        for index in range(program.lanes):
-            if len(self._scratch[index]) < program.scratch_bytes + LINE_BYTES:
-                self._scratch[index] = np.empty(program.scratch_bytes + LINE_BYTES, np.uint8)
-                self._lanes[index].scratch = round_up(self._scratch[index].ctypes.data, LINE_BYTES)
+        nbytes = program.scratch_bytes + LINE_BYTES
+        with self._scratch_lock:
+            if self.state.state == layout.State.IDLE:
+                self._outgrown_scratch.clear()
+            for index in range(program.lanes):
+                if len(self._scratch[index]) < nbytes:
+                    self._outgrown_scratch.append(self._scratch[index])
+                    scratch = self._scratch[index] = np.empty(nbytes, np.uint8)
+                    self._lanes[index].next_scratch = round_up(scratch.ctypes.data, LINE_BYTES)
 
     def release_scratch(self) -> None:
-        self._scratch = [np.empty(0, np.uint8)] * LANES
+        self._scratch, self._outgrown_scratch = [np.empty(0, np.uint8)] * LANES, []
 
     def run(self, program: int, source: int, target: int, units: int, time_slice: int) -> int:
         self.state.state = layout.State.RUNNING  # while the GIL still keeps other threads out
@@ -182,23 +189,27 @@ class HostEngine:
         return ctypes.addressof(array)
 
 
-class HostCall(Operation):
+class HostCall(CompiledOperation):
     def __init__(
-        self, host: HostEngine, header: Program | None, source: int, target: int, units: int
+        self,
+        host: HostEngine,
+        header: Program | None = None,
+        source: int = 0,
+        target: int = 0,
+        units: int = 0,
     ) -> None:
-        """With no header, it goes on with the call that the compiled entry has begun."""
+        """With no header, it goes on with a call that compiled code has begun."""
         self._host = host
         self._header = header
         program = RESUME if header is None else ctypes.addressof(header)
-        self._arguments: tuple[Any, ...] = (program, source, target, units)
+        self._arguments: tuple[int, int, int, int] = (program, source, target, units)
 
-    def advance(self, time_slice: float) -> bool:
-        program, source, target, units = self._arguments
-        self._arguments = (RESUME, 0, 0, 0)
-        status = self._host.run(program, source, target, units, int(time_slice * NANOSECONDS))
-        if status not in (Status.DONE, Status.WAITING):
-            raise failure(self._host, status)
-        return status == Status.DONE
+    def step(self, time_slice: int) -> int:
+        arguments, self._arguments = self._arguments, (RESUME, 0, 0, 0)
+        return self._host.run(*arguments, time_slice)
+
+    def failure(self, status: int) -> Exception:
+        return failure(self._host, status)
 
     def progress(self) -> int:
         return self._host.state.progress

@@ -5,10 +5,12 @@ from typing import Any, TypeAlias
 
 from mpi4py import MPI
 
+from hpccoll.native.layout import Status
 from hpccoll.native.polling import poll
 
 Steps: TypeAlias = Iterator[None]  # yields wherever it would have to wait
 _FINISHED = object()
+NANOSECONDS = 1e9
 
 Pending: TypeAlias = list[tuple[int, MPI.Request]]  # each with its peer
 
@@ -17,7 +19,11 @@ class Operation:
     """Something that has to be waited for, and whose failure breaks its group."""
 
     label: str | None = None  # None stands for the group's current collective
-    can_be_dropped = False  # nothing is in flight, and perhaps nothing ever will be
+
+    @property
+    def can_be_dropped(self) -> bool:
+        """Whether nothing is in flight, and perhaps nothing ever will be."""
+        return False
 
     def advance(self, time_slice: float) -> bool:
         """Work on it for about `time_slice` seconds at most, and return whether it is done."""
@@ -30,6 +36,26 @@ class Operation:
     def awaited(self) -> set[int]:
         """Return the peers that it is waiting for."""
         return set()
+
+
+class CompiledOperation(Operation):
+    """Compiled code does its work."""
+
+    status: int = Status.WAITING
+    resume: Callable[[int], int] | None = None  # takes the place of `step`, for a posted request
+
+    def step(self, time_slice: int) -> int:
+        """Work for that many nanoseconds, and return a `Status`."""
+        raise NotImplementedError
+
+    def advance(self, time_slice: float) -> bool:
+        self.status = (self.resume or self.step)(int(time_slice * NANOSECONDS))
+        if self.status not in (Status.DONE, Status.WAITING, Status.DECLINED):
+            raise self.failure(self.status)
+        return self.status != Status.WAITING
+
+    def failure(self, status: int) -> Exception:
+        raise NotImplementedError
 
 
 # A call is a generator of the operations that it needs, in turn, and returns the call's result.

@@ -1,12 +1,11 @@
 """Owns the memory behind a group's point-to-point messages."""
 
 import ctypes
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays.dtypes import REDUCIBLE, DType
+from hpccoll.arrays.dtypes import REDUCIBLE, DType, named
 from hpccoll.native import machine_code
 from hpccoll.native.layout import NEVER, Edge
 from hpccoll.native.linux import has_split_last_level_cache
@@ -15,36 +14,34 @@ from hpccoll.native.message_layout import (
     PIPE_BYTES,
     PIPES,
     WITHDRAWN,
-    Counter,
     KnownDtype,
-    Phase,
+    MessageContext,
     Pipe,
-    Post,
     Transfer,
 )
 from hpccoll.planning import protocol
 from hpccoll.runtime.host import HostEngine
-from hpccoll.runtime.program_cache import ProgramCache
 from hpccoll.transport.links import Links
 
 # Within any MPI's counts, and small enough to stage through pooled pinned memory.
 PIECE_BYTES = 32 * 1024 * 1024
 
-_AdvanceFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+_AdvanceFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
 
 
 class PointToPoint:
     """It compiles nothing until the first message."""
 
-    def __init__(self, host: HostEngine, links: Links, program_cache: ProgramCache) -> None:
+    def __init__(self, host: HostEngine, links: Links) -> None:
         self.sent = np.zeros(host.size, np.int64)
-        self._program_cache = program_cache
         self._edges: list[Edge] = host.fifos.message_fifo_edges() if host.fifos else []
         self._edge_addresses = np.zeros(host.size, np.int64)
         for edge in self._edges:
             self._edge_addresses[edge.rank] = ctypes.addressof(edge)
         self._pen = host.trace.new_pen() if host.trace else None
-        self.post = Post(
+        self._dtypes = (KnownDtype * MOST_DTYPES)()
+        self.context = MessageContext(
+            dtypes=ctypes.addressof(self._dtypes),
             engine=host.address,
             edges=self._edge_addresses.ctypes.data,
             pipes=host.fifos.pipes() if host.fifos and self._edges else 0,
@@ -55,45 +52,27 @@ class PointToPoint:
             pen=0 if self._pen is None else ctypes.addressof(self._pen),
             sent=self.sent.ctypes.data,
         )
-        self._dtypes = (KnownDtype * MOST_DTYPES)()
-        self._kept_dtypes: dict[int, DType] = {}  # or other objects could take their identities
-        self.counter = Counter(
-            entry=ctypes.addressof(program_cache.entry),
-            size=host.size,
-            dtypes=ctypes.addressof(self._dtypes),
-            outgoing=self.new_transfer(),
-            incoming=self.new_transfer(stays=True),
-        )
-        self._advance: Callable[[int, int, int], int] | None = None
+        for name in REDUCIBLE.names:
+            if name != "bfloat16":  # which is slow to import
+                self.code_of(np.dtype(name))
 
     def new_transfer(self, **fields: int) -> Transfer:
-        return Transfer(post=ctypes.addressof(self.post), **fields)
+        return Transfer(context=self.load(), **fields)
+
+    def load(self) -> int:
+        """Return the address of the context, with its machine code in place."""
+        self.context.advance = self.context.advance or machine_code.transfers_address()
+        return ctypes.addressof(self.context)
 
     def advance(self, transfer: Transfer, nanoseconds: int) -> int:
-        if self._advance is None:
-            self._advance = _AdvanceFunction(machine_code.transfers_address())
-        address = ctypes.addressof(transfer)
-        return self._advance(address, address, nanoseconds)
-
-    def advance_counter(self, nanoseconds: int) -> int:
-        transfers = map(ctypes.addressof, (self.counter.outgoing, self.counter.incoming))
-        return int(_AdvanceFunction(self.counter.advance)(*transfers, nanoseconds))
-
-    def open_counter(self) -> Callable[..., int]:
-        """Return the compiled entry. See `compiled/exchange.py` for its arguments."""
-        self.counter.advance = machine_code.transfers_address()
-        return self._program_cache.builtin("runtime.compiled.exchange", "exchange", self.counter)
-
-    def is_counter_busy(self) -> bool:
-        return (self.counter.outgoing.phase, self.counter.incoming.phase) != (Phase.IDLE,) * 2
+        return int(_AdvanceFunction(self.context.advance)(ctypes.addressof(transfer), nanoseconds))
 
     def code_of(self, dtype: DType) -> int | None:
-        """Return the number that stands for `dtype`, if any, and tell the compiled entry."""
+        """Return the number that stands for `dtype`, if any, and tell `post`."""
         if dtype not in REDUCIBLE:
             return None
         code = REDUCIBLE.names.index(dtype.name)
-        self._dtypes[code] = KnownDtype(id(dtype), dtype.itemsize)
-        self._kept_dtypes[code] = dtype
+        self._dtypes[code] = KnownDtype(id(named(dtype.name)), dtype.itemsize)
         return code
 
     def tallies(self) -> tuple[NDArray[np.int64], int]:
@@ -101,9 +80,9 @@ class PointToPoint:
         sent = self.sent.copy()
         for edge in self._edges:
             sent[edge.rank] += edge.sent
-        return sent, self.post.received + sum(edge.received for edge in self._edges)
+        return sent, self.context.received + sum(edge.received for edge in self._edges)
 
     def withdraw_arrays(self) -> None:
         """Keep late peers away from this rank's arrays, which its program may now reuse."""
-        for index in range(PIPES if self.post.pipes else 0):
-            Pipe.from_address(self.post.pipes + index * PIPE_BYTES).source = WITHDRAWN
+        for index in range(PIPES if self.context.pipes else 0):
+            Pipe.from_address(self.context.pipes + index * PIPE_BYTES).source = WITHDRAWN

@@ -1,6 +1,7 @@
 """Owns the memory behind a group's `post`. See `compiled/post.py` for what that does."""
 
 import array
+import contextlib
 import ctypes
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
@@ -14,26 +15,38 @@ from hpccoll.arrays.buffer import Template, view_of_addresses
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.arrays.scalars import SCALAR_TYPES
-from hpccoll.native import post_layout
+from hpccoll.native import post_layout, signals
+from hpccoll.native.layout import BUCKET_BYTES
 from hpccoll.native.number_layout import NUMBER
 from hpccoll.native.post_layout import (
     DECLINED,
     DESCRIPTION_WORDS,
     MOST_AXES,
+    MOST_POSTED,
     STAGING_BYTES,
+    Action,
     Binding,
     Form,
     NumberType,
+    PostedRequest,
 )
 from hpccoll.planning.planner import Memo
+from hpccoll.runtime import scheduler
+from hpccoll.runtime.host import HostEngine
+from hpccoll.runtime.operation import Job
+from hpccoll.runtime.point_to_point import PointToPoint
 from hpccoll.runtime.program_cache import ProgramCache
+from hpccoll.runtime.queues import Queues
+from hpccoll.runtime.work import PostedWork
 
 AUTO = "auto"
 # A scatter's description gives a dtype by its place here.
 DESCRIBED_DTYPES = [np.dtype(name) for name in REDUCIBLE.names if name != "bfloat16"]
 BUFFER_TYPES = (bytes, bytearray, array.array)  # whose elements are always plain
 NUMBER_TYPES = (float, np.float64, int, np.int64)  # the commonest, which it takes by itself
+WITH_COUNTS = (Form.JOIN, Form.SPLIT, Form.SCATTER, Form.TRANSPOSE)
 WORDS_PER_LOOP = 3
+MOST_POOLED = 2 * MOST_POSTED  # requests that are kept to be used again
 _MODULE = "runtime.compiled.post"
 
 
@@ -45,7 +58,7 @@ class Exchange(NamedTuple):
 
 
 class Collective(NamedTuple):
-    schedule: str  # the collective of `schedules.registry` that carries it
+    schedule: str  # the collective of `schedules.registry` that carries it, if any
     form: Form
     exchange: Exchange | None = None
 
@@ -53,6 +66,10 @@ class Collective(NamedTuple):
 # By the names in their signatures, the commonest first.
 COLLECTIVES = {
     "all_reduce": Collective("all_reduce", Form.ELEMENTS),
+    "sendrecv": Collective("", Form.MESSAGES),
+    "send": Collective("", Form.MESSAGES),
+    "recv": Collective("", Form.MESSAGES),
+    "halo": Collective("", Form.NEIGHBOURS),
     "barrier": Collective("all_reduce", Form.ELEMENTS),
     "broadcast": Collective("broadcast", Form.ELEMENTS),
     "reduce": Collective("reduce", Form.ELEMENTS),
@@ -67,7 +84,7 @@ COLLECTIVES = {
     ),
     "scan": Collective("scan", Form.ELEMENTS),
     "exclusive_scan": Collective("exclusive_scan", Form.ELEMENTS),
-    "all_reduce_many": Collective("all_reduce", Form.ELEMENTS),
+    "all_reduce_many": Collective("all_reduce", Form.BUCKETS),
     "exact_sum": Collective("all_reduce", Form.ELEMENTS),
     "exact_dot": Collective("all_reduce", Form.ELEMENTS),
     "broadcast_object": Collective("broadcast", Form.ELEMENTS),
@@ -108,8 +125,8 @@ class Arguments(NamedTuple):
     concat_axis: Any = 0
 
     def for_post(self) -> tuple[Any, ...]:
-        is_on_elements = COLLECTIVES[self.collective].form == Form.ELEMENTS
-        return self[: self._fields.index("counts")] if is_on_elements else tuple(self)
+        has_counts = COLLECTIVES[self.collective].form in WITH_COUNTS
+        return tuple(self) if has_counts else self[: self._fields.index("counts")]
 
 
 class Helper(Protocol):
@@ -120,20 +137,57 @@ class Helper(Protocol):
     ) -> None:
         """Check the arguments and cache their program, unless `post` cannot move that dtype."""
 
-    def go_on(self, *arguments: Any) -> Any:
-        """Take over a call that has begun, and return its result or its `Work`."""
+    def rest_of(self, request: "RequestMemory") -> Job:
+        """Return the job that goes on with a request which is handed over to the scheduler."""
 
     def fall_back(self, *arguments: Any) -> Any:
-        """The same, for a call that has been declined."""
+        """Take a call that has been declined, and return its result or its `Work`."""
 
-    def on_error(self, error: BaseException, has_sent: bool) -> None: ...
+    def on_refusal(self, error: BaseException, name: str) -> None:
+        """A call has raised `error` before it was queued."""
 
-    def finished(self, result: Any) -> Any:
-        """Return the `Work` of a call that is over."""
+
+class RequestMemory:
+    """The memory of one request."""
+
+    def __init__(self, fields: PostedRequest, size: int) -> None:
+        """`size` is the group's, or 0 for a message."""
+        self.fields = fields
+        self._held: list[Any] = [None]
+        lengths = {
+            **dict.fromkeys(("sent", "received", "offered"), size),
+            **dict.fromkeys(("input_bounds", "output_bounds"), size + 1),
+            **dict.fromkeys(("shape", "strides", "box"), MOST_AXES),
+            "loops": WORDS_PER_LOOP * MOST_AXES,
+            "description": DESCRIPTION_WORDS,
+        }
+        self._words = np.empty(sum(lengths.values()), np.int64)
+        address = self._words.ctypes.data
+        for name, length in lengths.items():
+            setattr(fields, name, address)
+            address += length * self._words.itemsize
+        fields.held = id(self._held)
+        self.address = ctypes.addressof(fields)
+
+    def object_in(self, name: str) -> Any:
+        address = getattr(self.fields, name)
+        return ctypes.cast(address, ctypes.py_object).value if address else None
+
+    def heard(self, form: Form) -> list[NDArray[np.int64]]:
+        """Return what its exchanges have brought."""
+        fields = self.fields
+
+        def words(address: int, count: int) -> NDArray[np.int64]:
+            return np.array((ctypes.c_int64 * count).from_address(address), np.int64)
+
+        counts = words(fields.received, fields.size)
+        if form != Form.SCATTER:
+            return [counts]
+        return [words(fields.description, DESCRIPTION_WORDS), counts][: fields.step]
 
 
 class Post:
-    """Its builtins are valid for as long as it lives.
+    """Its builtins are valid for as long as it lives. `compiled/post.py` gives their arguments.
 
     Attributes:
         call: Makes any call.
@@ -142,53 +196,42 @@ class Post:
 
     def __init__(
         self,
+        host: HostEngine,
         cache: ProgramCache,
-        rank: int,
-        size: int,
+        queues: Queues,
+        point_to_point: PointToPoint,
         helper: Helper,
         number_types: Iterable[tuple[type, int, DType]],
     ) -> None:
         """`number_types` are `NUMBER_TYPES`, each with its kinds and the dtype of its record."""
-        self._entry = cache.entry
-        self._held: list[Any] = []
+        self._host, self._queues, self._point_to_point = host, queues, point_to_point
+        self._helper = helper
+        self._requests: dict[int, RequestMemory] = {}  # by address
         self._array_types: Memo[type, bool] = Memo()
         self._tensor_views: Memo[Hashable, NDArray[Any]] = Memo()
         self._objects = {
-            "true": True,
-            "false": False,
-            "declined": DECLINED,
-            "auto": AUTO,
-            "x_name": "x",
-            "out_name": "out",
-            "list": list,
-            "tuple": tuple,
-            "int64_type": np.int64,
-            "int32_type": np.int32,
-            "int64": np.dtype(np.int64),
-            "int32": np.dtype(np.int32),
-            "byte": BYTE,
-            "dtypes": DESCRIBED_DTYPES,
-            "plain_dtypes": _plain_dtypes(),
-            "empty": np.empty,
+            **_CONSTANTS,
             "array_types": self._array_types,
-            "held": self._held,
+            "queues": queues,
+            "queue_table": queues.table,
             "adapt": self._adapt,
-            "allocate": _allocate,
-            "note_write": note_write,
+            "new_request": self._new_request,
             "plan": helper.plan,
-            "go_on": helper.go_on,
-            "on_error": helper.on_error,
-            "finished": helper.finished,
+            "wait": _wait,
+            "leave": self._leave,
+            "on_refusal": helper.on_refusal,
+            "on_interrupt": self._on_interrupt,
         }
-        self._memory = {
-            **_words(("sent", "received", "offered", "input_bounds", "output_bounds"), size + 1),
-            **_words(("shape", "strides", "box"), MOST_AXES),
-            **_words(("loops",), WORDS_PER_LOOP * MOST_AXES),
-            **_words(("description",), DESCRIPTION_WORDS),
-            **_words(("source_staging", "target_staging"), STAGING_BYTES // np.int64().itemsize),
+        shared_bucket = host.fifos.bucket() if host.fifos else None
+        self._memory: dict[str, NDArray[Any]] = {
+            "posted": np.empty(MOST_POSTED, np.int64),
+            "polled": np.empty(MOST_POSTED, np.int64),
+            "source_staging": np.empty(STAGING_BYTES, BYTE),
+            "target_staging": np.empty(STAGING_BYTES, BYTE),
+            "bucket": np.empty(BUCKET_BYTES, BYTE) if shared_bucket is None else shared_bucket,
+            "number": (number := np.zeros((), NUMBER)),
         }
-        self.number = np.zeros((), NUMBER)
-        real, integer = self.number["real"].reshape(1), self.number["integer"].reshape(1)
+        real, integer = number["real"].reshape(1), number["integer"].reshape(1)
         self._values = {float: real.data, int: integer.data, np.float64: real, np.int64: integer}
         rows = [
             NumberType(id(kind), kinds, id(dtype), id(self._values[kind]))
@@ -196,47 +239,83 @@ class Post:
         ]
         self._number_types = (NumberType * len(rows))(*rows)
         self._state = post_layout.Post(
-            number_types=ctypes.addressof(self._number_types),
-            number_type_count=len(rows),
-            number=self.number.ctypes.data,
             entry=ctypes.addressof(cache.entry),
-            rank=rank,
-            size=size,
+            objects=post_layout.Objects(**{name: id(each) for name, each in self._objects.items()}),
             collectives=ctypes.addressof(_TABLE),
             collective_count=len(_TABLE),
-            objects=post_layout.Objects(**{name: id(each) for name, each in self._objects.items()}),
-            **{name: words.ctypes.data for name, words in self._memory.items()},
+            number_types=ctypes.addressof(self._number_types),
+            number_type_count=len(rows),
+            is_prompt=queues.is_prompt,
+            **{name: memory.ctypes.data for name, memory in self._memory.items()},
         )
-        self.call: Callable[..., Any] = helper.fall_back
+        self._bindings: list[Binding] = []
+
+        def builtin(action: Action, fallback: int = 0) -> Callable[..., Any]:
+            self._bindings.append(Binding(ctypes.addressof(self._state), action, fallback))
+            return cache.builtin(_MODULE, "enter", self._bindings[-1])
+
+        self.call = self._fall_back = helper.fall_back
         self.attempt: Callable[..., Any] = lambda *_arguments: DECLINED
-        self._fall_back = self.call
-        address = ctypes.addressof(self._state)
-        self._bindings = Binding(address, id(self._fall_back)), Binding(address, 0)
         if cache.is_available:
-            self.call, self.attempt = (cache.builtin(_MODULE, "post", b) for b in self._bindings)
-        self.conclude: Callable[[], Any] = cache.builtin(
-            _MODULE, "conclude_later", self._bindings[1]
+            self.call = builtin(Action.POST, id(self._fall_back))
+            self.attempt = builtin(Action.POST)
+        self.wait, self.resume = builtin(Action.WAIT), builtin(Action.RESUME)
+        self._hand_over = builtin(Action.HAND_OVER)
+        queues.posted = self
+
+    def hand_over(self) -> list[tuple[PostedWork, Job, int]]:
+        """Empty the queue. Return each request's `Work`, its job and the key of its queue."""
+        requests = [self._requests[address] for address in self._hand_over()]
+        for request in requests:
+            if len(self._requests) > MOST_POOLED:
+                self.retire(request)
+        return [
+            (request.object_in("work"), self._helper.rest_of(request), request.fields.queue)
+            for request in requests
+        ]
+
+    def retire(self, request: RequestMemory) -> None:
+        """Leave an unfinished request to its job, with which it is freed."""
+        request.fields.is_pooled = False
+        self._requests.pop(request.address, None)
+
+    def _new_request(self, is_message: bool) -> int:
+        state, host = self._state, self._host
+        fields = PostedRequest(
+            post=ctypes.addressof(state),
+            entry=state.entry,
+            rank=host.rank,
+            size=host.size,
+            objects=state.objects,
+            is_pooled=True,
         )
+        if is_message:
+            fields.transfer.context = self._point_to_point.load()
+        request = RequestMemory(fields, 0 if is_message else host.size)
+        self._requests[request.address] = request
+        return request.address
 
-    @property
-    def status(self) -> int:
-        return self._state.call.status
+    @signals.deferred
+    def _leave(self, work: PostedWork) -> PostedWork:
+        """See to it that a call which has been started finishes by itself."""
+        if self._queues.is_prompt:
+            self._queues.take_posted()
+        scheduler.progress_thread.attend_to(self._queues)
+        return work
 
-    @property
-    def step(self) -> int:
-        return self._state.call.step
+    def _on_interrupt(self, error: BaseException, work: PostedWork | None) -> None:
+        if work is None or not work._is_finished():
+            self._queues.fail(error, is_reported=True)
 
-    def give_up(self, form: Form) -> list[NDArray[np.int64]]:
-        """Leave the rest of a call to Python, and return what its exchanges have brought."""
-        heard = [self._memory["received"][:-1].copy()]
-        if form == Form.SCATTER:
-            heard = [self._memory["description"].copy(), *heard][: self.step]
-        self._entry.is_posting = False
-        self._held.clear()
-        return heard
+    def _adapt(self, given: Any, name: str | None) -> NDArray[Any] | None:
+        """Return an ndarray on the same memory, if that is the host's.
 
-    def _adapt(self, given: Any, name: str) -> NDArray[Any] | None:
-        """Return an ndarray on the same memory, if that is the host's."""
+        An array that has no `name` here is declined instead of refused.
+        """
+        if name is None:
+            with contextlib.suppress(TypeError, ValueError):
+                return self._adapt(given, "")
+            return None
         if isinstance(given, SCALAR_TYPES):
             self._array_types[type(given)] = False
             return None
@@ -280,5 +359,35 @@ def _allocate(like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
     return kinds.new_host_array(Template(shape, dtype, is_tensor(like), on_device=False))
 
 
-def _words(names: Iterable[str], count: int) -> dict[str, NDArray[np.int64]]:
-    return {name: np.zeros(count, np.int64) for name in names}
+def _wait(work: PostedWork) -> Any:
+    work._hand_over()
+    return work.wait()
+
+
+_CONSTANTS = {
+    "true": True,
+    "false": False,
+    "declined": DECLINED,
+    "auto": AUTO,
+    "x_name": "x",
+    "out_name": "out",
+    "recv_name": "recv",
+    "list": list,
+    "tuple": tuple,
+    "int64_type": np.int64,
+    "int32_type": np.int32,
+    "int64": np.dtype(np.int64),
+    "int32": np.dtype(np.int32),
+    "byte": BYTE,
+    "dtypes": DESCRIBED_DTYPES,
+    "plain_dtypes": _plain_dtypes(),
+    "empty": np.empty,
+    "work_type": PostedWork,
+    "queues_name": "_queues",
+    "result_name": "_result",
+    "is_posted_name": "_is_posted",
+    "data_ptr_name": "data_ptr",
+    "sort_name": "sort",
+    "allocate": _allocate,
+    "note_write": note_write,
+}

@@ -1,6 +1,7 @@
 """Files the programs that a group's CPython builtins may run, and makes those builtins."""
 
 import ctypes
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class ProgramCache:
     def __init__(self, engine_address: int, in_flight: list[Any]) -> None:
         self._heads = (ctypes.c_int64 * SIZE_CLASSES)()
         # Holding the arguments keeps other objects from taking on their identities.
-        self._filed: dict[object, tuple[object, ...]] = {}
+        self._filed: dict[object, list[object]] = {}
         self.entry = Entry(
             engine=engine_address,
             run=machine_code.run_address(),
@@ -44,6 +45,7 @@ class ProgramCache:
             in_flight=id(in_flight),
             program_cache=ctypes.addressof(self._heads),
         )
+        self._lock = threading.RLock()  # a post and the progress thread may both be planning
         self.is_available = array_header_is_as_expected()
 
     def builtin(self, module: str, name: str, bound_to: ctypes.Structure) -> Callable[..., int]:
@@ -66,12 +68,11 @@ class ProgramCache:
         filed_under = (root, counts, *map(id, key))
         if not self.is_available or filed_under in self._filed:
             return
-        if len(self._filed) == MOST_CACHED_PROGRAMS:
-            self.clear()
         size_class, task = counts.start.bit_length(), program.task
         header = None if extent is None else program.header_for(extent)
+        owner: list[object] = [key, program, extent, header, identity]
         cached_program = CachedProgram(
-            next=self._heads[size_class],
+            owner=id(owner),
             root=entry_layout.NO_ROOT if root is None else root,
             fewest_elements=counts.start,
             most_elements=counts[-1],
@@ -85,8 +86,13 @@ class ProgramCache:
             identity=0 if identity is None else identity.ctypes.data,
             **{name: id(value) for name, value in key._asdict().items()},
         )
-        self._filed[filed_under] = (cached_program, key, program, extent, header, identity)
-        self._heads[size_class] = ctypes.addressof(cached_program)
+        owner.append(cached_program)
+        with self._lock:
+            if len(self._filed) >= MOST_CACHED_PROGRAMS:
+                self.clear()
+            if self._filed.setdefault(filed_under, owner) is owner:
+                cached_program.next = self._heads[size_class]
+                self._heads[size_class] = ctypes.addressof(cached_program)
 
     def clear(self) -> None:
         ctypes.memset(self._heads, 0, ctypes.sizeof(self._heads))

@@ -1,25 +1,28 @@
-"""A group's unfinished calls.
+"""The scheduler's share of a group's unfinished calls: jobs, and what `post` has handed over.
 
 Collectives form one queue, and run in the order started. Each peer, tag and direction of
 point-to-point traffic forms another. The heads of all queues advance side by side, a few in each
 turn, so that no call costs more for the number of others that are unfinished.
 """
 
+import contextlib
 import itertools
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Protocol
 
 from hpccoll.diagnostics.watchdog import LOOK_EVERY_SECONDS, WaitTimer, Watchdog
 from hpccoll.errors import GroupBrokenError
 from hpccoll.native import signals
 from hpccoll.native.entry_layout import Entry
+from hpccoll.native.post_layout import COLLECTIVE_QUEUE
 from hpccoll.runtime import scheduler
 from hpccoll.runtime.operation import Job, Operation, ResultError
+from hpccoll.runtime.work import PostedWork
 
-COLLECTIVES = "collectives"
+COLLECTIVES = COLLECTIVE_QUEUE
 QUEUES_PER_TURN = 8  # beside that of the call which is waited for
 
 
@@ -40,7 +43,17 @@ class QueuedRequest:
         self.job = self.step = None
 
 
+class PostedQueue(Protocol):
+    """See `compiled/post.py`."""
+
+    def wait(self, work: PostedWork, blocks: bool, /) -> bool: ...
+
+    def hand_over(self) -> list[tuple[PostedWork, Job, int]]: ...
+
+
 class Queues:
+    posted: PostedQueue
+
     def __init__(
         self,
         watchdog: Watchdog,
@@ -65,34 +78,65 @@ class Queues:
         self._entry = entry
         self._on_refusal = on_refusal
         self._on_failure = on_failure
-        self._queues: OrderedDict[Hashable, deque[QueuedRequest]] = (
+        self.table: OrderedDict[Hashable, deque[QueuedRequest]] = (
             OrderedDict()
-        )  # the next in turn first
+        )  # next in turn first
         self._queues_lock = threading.RLock()  # held only for moments
         self.turn = threading.RLock()  # held by the thread that is advancing
 
     def is_idle(self) -> bool:
-        return not self._queues
+        """A call that `post` is in the middle of does not count: its group is in use."""
+        has_posted = self._entry.posted_count and not self._entry.polling_thread
+        return not (has_posted or self.table or self._entry.is_handing_over)
 
-    def has(self, queue: Hashable) -> bool:
-        return queue in self._queues
+    def has_messages(self) -> bool:
+        return len(self.table) > (COLLECTIVES in self.table)
+
+    def take_posted(self) -> None:
+        """Take over the requests that `post` has left unfinished, unless it is polling them."""
+        if self._entry.posted_count or self._entry.is_handing_over:
+            self._take_posted()
+
+    @signals.deferred
+    def _take_posted(self) -> None:
+        with self._queues_lock, self._keeping_post_out():
+            self._entry.is_handing_over = True
+            handed_over = self.posted.hand_over()
+            for work, job, queue in handed_over:
+                work._requests = (*work._requests, self._append(job, queue))
+            for work, _, _ in handed_over:
+                work._is_posted = False
+            self._entry.is_handing_over = False
+
+    @contextlib.contextmanager
+    def _keeping_post_out(self) -> Iterator[None]:
+        """It may go on queueing requests, but does not start to poll them."""
+        with self._queues_lock:
+            self._entry.schedulers_inside += 1
+        try:
+            yield
+        finally:
+            with self._queues_lock:
+                self._entry.schedulers_inside -= 1
+
+    def is_polled_by_this_thread(self) -> bool:
+        return self._entry.polling_thread == threading.get_ident()
 
     def add(self, job: Job, queue: Hashable = COLLECTIVES) -> QueuedRequest:
+        self.take_posted()
+        return self._append(job, queue)
+
+    def _append(self, job: Job, queue: Hashable) -> QueuedRequest:
         request = QueuedRequest(job)
         request.queue = queue
         with self._queues_lock:
             if self._failure is not None:  # the progress thread got there first
                 request.finish(error=broken_by(self._failure))
                 return request
-            self._queues.setdefault(queue, deque()).append(request)
-            self._tell_compiled_entry()
+            self.table.setdefault(queue, deque()).append(request)
+            self._entry.is_queueing = COLLECTIVES in self.table
             scheduler.add(self)
         return request
-
-    def _tell_compiled_entry(self) -> None:
-        has_collectives = COLLECTIVES in self._queues
-        self._entry.is_queueing = has_collectives
-        self._entry.is_messaging = len(self._queues) > has_collectives
 
     def get_going(self, requests: Sequence[QueuedRequest]) -> None:
         """Post what can be posted, for a caller that will not wait yet."""
@@ -158,6 +202,7 @@ class Queues:
         outer_wait = self.waiting_thread, self._on_the_clock, self._awaited
         self._awaited = awaited
         self.waiting_thread, self._on_the_clock = threading.get_ident(), on_the_clock
+        self._entry.is_waited_for = True
         try:
             scheduler.run_until(is_done, self, block)
             while block and not is_done():
@@ -169,6 +214,7 @@ class Queues:
             raise
         finally:
             self.waiting_thread, self._on_the_clock, self._awaited = outer_wait
+            self._entry.is_waited_for = self.waiting_thread is not None
 
     def _run_signal_handlers(self) -> None:
         was_interrupted, self.is_interrupted = self.is_interrupted, True
@@ -185,26 +231,21 @@ class Queues:
     def _next_in_turn(self) -> list[Hashable]:
         awaited = self._awaited
         with self._queues_lock:
-            names = list(itertools.islice(self._queues, QUEUES_PER_TURN))
+            names = list(itertools.islice(self.table, QUEUES_PER_TURN))
             for name in names:
-                self._queues.move_to_end(name)
+                self.table.move_to_end(name)
             # Peers may need the collectives to go on, however many messages are unfinished.
             urgent = [COLLECTIVES] if awaited is None else [awaited.queue, COLLECTIVES]
-            return [name for name in dict.fromkeys(urgent + names) if name in self._queues]
+            return [name for name in dict.fromkeys(urgent + names) if name in self.table]
 
     def _advance(self, names: list[Hashable], time_slice: float, is_waited_for: bool) -> bool:
         if not self.turn.acquire(timeout=scheduler.BACKGROUND_PAUSE_SECONDS):
             return False
-        steps, awaited = self._steps, self._awaited if is_waited_for else None
-        was_finished = awaited is None or awaited.is_finished()
+        steps = self._steps
         try:
-            for name in names:
-                queue = self._queues.get(name)
-                while queue and self._advance_request(queue[0], name, time_slice, is_waited_for):
-                    if self._remove_head(name, queue) or is_waited_for:
-                        break  # the waiter may want this very call, and not the next
-                if awaited is not None and awaited.is_finished() and not was_finished:
-                    break
+            with self._keeping_post_out():
+                if not self._entry.polling_thread:
+                    self._advance_queues(names, time_slice, is_waited_for)
         except Exception as error:
             self._fail(error, is_reported=False)
         finally:
@@ -214,6 +255,19 @@ class Queues:
             when_idle, self.when_idle = self.when_idle, None
             when_idle()
         return self._steps != steps
+
+    def _advance_queues(
+        self, names: list[Hashable], time_slice: float, is_waited_for: bool
+    ) -> None:
+        awaited = self._awaited if is_waited_for else None
+        was_finished = awaited is None or awaited.is_finished()
+        for name in names:
+            queue = self.table.get(name)
+            while queue and self._advance_request(queue[0], name, time_slice, is_waited_for):
+                if self._remove_head(name, queue) or is_waited_for:
+                    break  # the waiter may want this very call, and not the next
+            if awaited is not None and awaited.is_finished() and not was_finished:
+                break
 
     def _run_callbacks(self) -> None:
         while self._due_callbacks:
@@ -275,9 +329,9 @@ class Queues:
             self._due_callbacks += queue.popleft().callbacks
             if queue:
                 return False
-            del self._queues[name]
-            self._tell_compiled_entry()
-            if not self._queues:
+            del self.table[name]
+            self._entry.is_queueing = COLLECTIVES in self.table
+            if not self.table:
                 scheduler.remove(self)
             return True
 
@@ -285,7 +339,7 @@ class Queues:
     def drop_unmatched(self) -> None:
         """Give up the receives that no message has come for."""
         with self.turn:
-            for name, queue in list(self._queues.items()):
+            for name, queue in list(self.table.items()):
                 step = queue[0].step
                 if step is not None and step[0].can_be_dropped:
                     queue[0].finish()
@@ -300,9 +354,12 @@ class Queues:
 
     def _fail(self, error: BaseException, is_reported: bool) -> None:
         with self.turn, self._queues_lock:
+            self._entry.is_broken = True
+            self.take_posted()
             self._failure = self._failure or error
             self.has_reported_failure |= is_reported
-            queues, self._queues = self._queues, OrderedDict()
+            queues = self.table.copy()
+            self.table.clear()
             scheduler.remove(self)
             requests = [request for queue in queues.values() for request in queue]
             remains = [(request.job, request.step) for request in requests]

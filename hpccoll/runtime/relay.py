@@ -45,7 +45,7 @@ class RelayedWork(Work):
         callback()
 
     def _can_step(self) -> bool:
-        return self._awaited is None or all(each.is_finished() for each in self._awaited._requests)
+        return self._awaited is None or self._awaited._is_finished()
 
     @signals.deferred_to_end
     def _step(self) -> None:

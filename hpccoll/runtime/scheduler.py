@@ -16,9 +16,9 @@ from mpi4py import MPI
 from hpccoll.native import signals
 from hpccoll.native.entry_layout import Process
 from hpccoll.native.layout import BRIEF_NANOSECONDS, TIME_SLICE_NANOSECONDS
+from hpccoll.runtime.operation import NANOSECONDS
 from hpccoll_kernels import notices
 
-NANOSECONDS = 1e9
 TIME_SLICE_SECONDS = TIME_SLICE_NANOSECONDS / NANOSECONDS
 BRIEF_SECONDS = BRIEF_NANOSECONDS / NANOSECONDS
 AT_ONCE_SECONDS = 1e-6  # one try, where several things are under way
@@ -31,7 +31,14 @@ IDLE_LOOKS = 50  # after which it ends
 UNMATCHED_SECONDS_AT_EXIT = 2.0
 LONGEST_SLEEP_SECONDS = 0.3  # short of the time in which a peer's question must be answered
 
-process = Process(time_slice=TIME_SLICE_NANOSECONDS)
+_posting: set["Posting"] = set()  # `post` keeps it
+process = Process(time_slice=TIME_SLICE_NANOSECONDS, posting_groups=id(_posting))
+
+
+class Posting(Protocol):
+    """A group whose `post` has unfinished requests."""
+
+    def take_posted(self) -> None: ...
 
 
 class Busy(Protocol):
@@ -70,7 +77,12 @@ def remove(group: Busy) -> None:
 
 
 def is_busy() -> bool:
-    return bool(_busy)
+    return bool(_busy or _posting)
+
+
+def _take_posted() -> None:
+    for group in list(_posting):
+        group.take_posted()
 
 
 def _set_time_slice() -> None:
@@ -101,9 +113,14 @@ def run_until(is_done: Callable[[], bool], waiter: Busy | None, block: bool) -> 
     awake_since = time.monotonic()
     process.threads_inside += 1
     try:
+        # Posted requests are spared a brief wait, or one that had come here would draw in all.
+        spares_posted = block
         while not (block and is_done()):
-            groups = list(_busy)
-            time_slice = TIME_SLICE_SECONDS if block and len(groups) == 1 else BRIEF_SECONDS
+            if not spares_posted:
+                _take_posted()
+            spares_posted, groups = False, list(_busy)
+            is_alone = len(groups) == 1 and not _posting
+            time_slice = TIME_SLICE_SECONDS if block and is_alone else BRIEF_SECONDS
             for group in groups:
                 group.advance(time_slice, is_waited_for=waiter in (group, None))
             if not is_done():
@@ -127,7 +144,7 @@ def finish_all(on_turn: Callable[[], None]) -> None:
         if time.monotonic() > deadline:
             for group in list(_busy):
                 group.drop_unmatched()
-        return not _busy
+        return not is_busy()
 
     while not is_done():
         run_until(is_done, None, block=True)
@@ -137,6 +154,7 @@ def finish_all(on_turn: Callable[[], None]) -> None:
 
 def forget_all() -> None:
     _busy.clear()
+    _posting.clear()
 
 
 class ProgressThread:
@@ -156,7 +174,11 @@ class ProgressThread:
     def attend_to(self, group: Busy) -> None:
         """Call it after `add`, for work that may be left unattended."""
         with self._lock:
-            if self._thread is None and _busy and not (process.is_exclusive or self._is_stopped):
+            if (
+                self._thread is None
+                and is_busy()
+                and not (process.is_exclusive or self._is_stopped)
+            ):
                 self._start()
         if group.is_prompt:
             self._wake_up.set()
@@ -174,7 +196,7 @@ class ProgressThread:
         thread = threading.Thread(target=self._run, name="hpccoll-progress", daemon=True)
         with contextlib.suppress(RuntimeError):  # Python is exiting, which finishes the work too
             thread.start()
-            self._thread = thread
+            self._thread, process.has_progress_thread = thread, True
 
     def _run(self) -> None:
         idle_looks = 0
@@ -182,10 +204,14 @@ class ProgressThread:
             self._wake_up.wait(LOOK_EVERY_SECONDS)
             self._wake_up.clear()
             with self._lock:
-                idle_looks = 0 if _busy else idle_looks + 1
-                if idle_looks == IDLE_LOOKS:
+                # `post` takes no lock, so it must know first that the thread may end.
+                process.has_progress_thread = idle_looks < IDLE_LOOKS
+                idle_looks = 0 if is_busy() else idle_looks + 1
+                if idle_looks > IDLE_LOOKS:
                     self._thread = None
                     return
+            if process.threads_inside == 0:
+                _take_posted()
             self._work()
 
     def _work(self) -> None:

@@ -21,14 +21,14 @@ class MovedError(ResultError, ValueError):
     pass
 
 
-def on_unmoved_tensors(job: Job, buffers: Sequence[Buffer | None]) -> Job:
+def on_unmoved_tensors(job: Job, buffers: Sequence[Buffer | None], has_begun: bool = False) -> Job:
     """Nothing can keep a tensor's memory in place, so at least say if it has gone."""
     tensors = [buffer for buffer in buffers if buffer and is_tensor(buffer.array)]
 
     def have_moved() -> bool:
         return any(buffer.array.data_ptr() != buffer.address for buffer in tensors)
 
-    if have_moved():
+    if have_moved() and not has_begun:
         raise ValueError("a tensor's storage was freed or replaced before its call's turn came")
     result = yield from job
     if have_moved():

@@ -19,7 +19,7 @@ class Work:
 
     def __init__(self, queues: Queues, requests: Sequence[QueuedRequest]) -> None:
         self._queues = queues
-        self._requests = requests  # the first holds the result
+        self._requests: Sequence[QueuedRequest] = requests  # the first holds the result
 
     def wait(self) -> Any:
         """Return the call's result, or raise its error. All other unfinished work advances too."""
@@ -49,6 +49,9 @@ class Work:
 
         self._when_finished(call_back)
 
+    def _is_finished(self) -> bool:
+        return all(request.is_finished() for request in self._requests)
+
     def _when_finished(self, callback: Callable[[], None]) -> None:
         self._queues.when_finished(self._requests, callback)
 
@@ -63,18 +66,42 @@ class Work:
         return self.wait()
 
 
-class FinishedWork(Work):
-    """That of a call which was over before it had to be queued."""
+class PostedWork(Work):
+    """`post` makes it, and sets `_queues`. It has no requests until they are handed over."""
 
-    _requests = ()
-
-    def __init__(self, queues: Queues, result: Any) -> None:
-        self._queues = queues
-        self._result = result
+    _requests: Sequence[QueuedRequest] = ()
+    _is_posted = False  # some of its requests are in `post`'s own queue
+    _result: Any = None
 
     def wait(self) -> Any:
+        if self._is_posted and not self._queues.posted.wait(self, True):
+            self._hand_over()
+        for request in self._requests:
+            self._queues.wait(request)
         return self._result
 
     def done(self) -> bool:
-        self._queues.advance_all()
-        return True
+        if self._is_posted and self._queues.posted.wait(self, False):
+            return not self._is_posted and super().done()
+        self._hand_over()
+        if not self._requests:
+            self._queues.advance_all()
+        return super().done()
+
+    def _is_finished(self) -> bool:
+        return not self._is_posted and super()._is_finished()
+
+    def _when_finished(self, callback: Callable[[], None]) -> None:
+        self._hand_over()
+        super()._when_finished(callback)
+
+    def _advance(self, block: bool) -> None:
+        if self._is_posted and not self._queues.posted.wait(self, block):
+            self._hand_over()
+        super()._advance(block)
+
+    def _hand_over(self) -> None:
+        while self._is_posted:  # another thread may be polling it, for a time slice at most
+            if self._queues.is_polled_by_this_thread():
+                raise RuntimeError("a signal's handler cannot wait on the group that it interrupts")
+            self._queues.take_posted()

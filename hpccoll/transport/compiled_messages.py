@@ -28,8 +28,8 @@ from hpccoll.native.message_layout import (
     SLOT_BYTES,
     SLOT_ROOM,
     Envelope,
+    MessageContext,
     Phase,
-    Post,
     Transfer,
 )
 from hpccoll.native.spans import DONE, WAITING, engine_at
@@ -62,7 +62,7 @@ RECEIVE_END = trace_format.Kind.RECEIVE_END.value
 # Enough to fill a pipe, however short the time slice: its receiver must not have to wait for more.
 FEWEST_TURNS = 2 * PIPE_CAPACITY // PIPE_CHUNK_BYTES
 
-post_at = accessor(message_layout.Post)
+context_at = accessor(message_layout.MessageContext)
 transfer_at = accessor(Transfer)
 
 
@@ -83,8 +83,8 @@ def slot_of(message_fifo: int, number: int) -> int:
 
 
 @compiled
-def is_numbered(post: Post, transfer: Transfer) -> bool:
-    return transfer.tag == MESSAGE_FIFO_TAG and load(post.edges, transfer.peer) != 0
+def is_numbered(context: MessageContext, transfer: Transfer) -> bool:
+    return transfer.tag == MESSAGE_FIFO_TAG and load(context.edges, transfer.peer) != 0
 
 
 @compiled
@@ -95,7 +95,7 @@ def has_free_slot(edge: Edge) -> bool:
 
 
 @compiled
-def choose_route(post: Post, transfer: Transfer, has_slot: bool) -> int:
+def choose_route(context: MessageContext, transfer: Transfer, has_slot: bool) -> int:
     envelope = transfer.envelope
     if envelope.traits & ON_DEVICE:
         return MPI
@@ -105,25 +105,25 @@ def choose_route(post: Post, transfer: Transfer, has_slot: bool) -> int:
         return ENCLOSED
     # A sender that has gone back to its program cannot feed a pipe.
     is_fed = transfer.stays or transfer.nbytes <= PIPE_CAPACITY
-    is_local = load(post.edges, transfer.peer) != 0
-    if is_local and (is_fed or post.single_copy) and pipes.claim(post, transfer):
+    is_local = load(context.edges, transfer.peer) != 0
+    if is_local and (is_fed or context.single_copy) and pipes.claim(context, transfer):
         return PIPE if is_fed else PULL
     return ENCLOSED if is_short else MPI
 
 
 @compiled
-def send(post: Post, transfer: Transfer) -> int:
+def send(context: MessageContext, transfer: Transfer) -> int:
     """Start the envelope on its way. Afterwards `has_request` says whether MPI is still at it."""
     envelope = transfer.envelope
-    edge = edge_at(load(post.edges, transfer.peer))
-    numbered = is_numbered(post, transfer)
+    edge = edge_at(load(context.edges, transfer.peer))
+    numbered = is_numbered(context, transfer)
     has_slot = numbered and has_free_slot(edge)
-    envelope.route = choose_route(post, transfer, has_slot)
+    envelope.route = choose_route(context, transfer, has_slot)
     if envelope.route == ENCLOSED:
         copy(enclosure(envelope), transfer.address, transfer.nbytes)
         transfer.done = transfer.nbytes
     elif envelope.route == PIPE:
-        pipes.fill(post, transfer)
+        pipes.fill(context, transfer)
     length = length_of(envelope)
     if numbered:
         edge.sent += 1
@@ -133,18 +133,18 @@ def send(post: Post, transfer: Transfer) -> int:
             store_release(slot, edge.sent)
             return DONE
         store_release(edge.outbox + DETOUR_OFFSET, edge.sent)
-    store(post.sent, transfer.peer, load(post.sent, transfer.peer) + 1)
+    store(context.sent, transfer.peer, load(context.sent, transfer.peer) + 1)
     return start_request(
-        post, transfer, engine_at(post.engine).mpi.isend, address_of(envelope), length
+        context, transfer, engine_at(context.engine).mpi.isend, address_of(envelope), length
     )
 
 
 @compiled
-def take(post: Post, transfer: Transfer) -> int:
+def take(context: MessageContext, transfer: Transfer) -> int:
     """Take the next envelope if it has come. Afterwards `has_request` says whether MPI still is."""
-    engine = engine_at(post.engine)
-    edge = edge_at(load(post.edges, transfer.peer))
-    numbered = is_numbered(post, transfer)
+    engine = engine_at(context.engine)
+    edge = edge_at(load(context.edges, transfer.peer))
+    numbered = is_numbered(context, transfer)
     target = address_of(transfer.envelope)
     if numbered:
         # Read first, or a later message's detour could be taken for this one's.
@@ -161,8 +161,8 @@ def take(post: Post, transfer: Transfer) -> int:
         return WAITING
     if numbered:
         count_taken(edge)
-    post.received += 1
-    return start_request(post, transfer, engine.mpi.irecv, target, LONGEST_ENVELOPE_BYTES)
+    context.received += 1
+    return start_request(context, transfer, engine.mpi.irecv, target, LONGEST_ENVELOPE_BYTES)
 
 
 @compiled
@@ -172,49 +172,51 @@ def count_taken(edge: Edge) -> None:
 
 
 @compiled
-def start_request(post: Post, transfer: Transfer, function: int, buffer: int, nbytes: int) -> int:
+def start_request(
+    context: MessageContext, transfer: Transfer, function: int, buffer: int, nbytes: int
+) -> int:
     transfer.has_request = True
     transfer.request.peer = transfer.peer
     tag = FIRST_USER_TAG + transfer.tag
-    return mpi_link.post(engine_at(post.engine), function, buffer, nbytes, tag, transfer.request)
+    return mpi_link.post(engine_at(context.engine), function, buffer, nbytes, tag, transfer.request)
 
 
 @compiled
-def trace(post: Post, transfer: Transfer, kind: int) -> None:
-    if post.pen != 0:
-        trace_message(post.pen, kind, transfer.peer, transfer.tag, transfer.nbytes)
+def trace(context: MessageContext, transfer: Transfer, kind: int) -> None:
+    if context.pen != 0:
+        trace_message(context.pen, kind, transfer.peer, transfer.tag, transfer.nbytes)
 
 
 @compiled
-def start_piece(post: Post, transfer: Transfer, function: int) -> int:
+def start_piece(context: MessageContext, transfer: Transfer, function: int) -> int:
     start = transfer.done
-    transfer.done = min(start + post.piece_bytes, transfer.stop)
+    transfer.done = min(start + context.piece_bytes, transfer.stop)
     nbytes = transfer.done - start
-    return start_request(post, transfer, function, transfer.address + start, nbytes)
+    return start_request(context, transfer, function, transfer.address + start, nbytes)
 
 
 @compiled
-def send_some(post: Post, transfer: Transfer) -> int:
+def send_some(context: MessageContext, transfer: Transfer) -> int:
     route = transfer.envelope.route
     if transfer.done == transfer.nbytes:
         if route in (PIPE, PULL):
-            pipes.let_go(post, transfer)
-        trace(post, transfer, SEND_END)
+            pipes.let_go(context, transfer)
+        trace(context, transfer, SEND_END)
         transfer.phase = IDLE
         return DONE
     if route == PIPE:
-        return pipes.fill(post, transfer)
+        return pipes.fill(context, transfer)
     if route == PULL:
-        return pipes.await_pull(post, transfer)
+        return pipes.await_pull(context, transfer)
     # A synchronous send cannot be left behind, unreceived, in a communicator that is freed.
-    return start_piece(post, transfer, engine_at(post.engine).mpi.issend)
+    return start_piece(context, transfer, engine_at(context.engine).mpi.issend)
 
 
 @compiled
-def receive_some(post: Post, transfer: Transfer) -> int:
+def receive_some(context: MessageContext, transfer: Transfer) -> int:
     route = transfer.envelope.route
     if transfer.done == transfer.nbytes:
-        trace(post, transfer, RECEIVE_END)
+        trace(context, transfer, RECEIVE_END)
         transfer.phase = IDLE
         return DONE
     if route == ENCLOSED:
@@ -223,35 +225,35 @@ def receive_some(post: Post, transfer: Transfer) -> int:
         transfer.done = transfer.stop
         return DONE
     is_long = transfer.nbytes > PIPE_CAPACITY  # so its sender is waiting, with the array at hand
-    if route == PIPE and (transfer.stays or not (is_long and post.single_copy)):
-        return pipes.drain(post, transfer)
+    if route == PIPE and (transfer.stays or not (is_long and context.single_copy)):
+        return pipes.drain(context, transfer)
     if route in (PIPE, PULL):
-        return pipes.pull(post, transfer)
-    return start_piece(post, transfer, engine_at(post.engine).mpi.irecv)
+        return pipes.pull(context, transfer)
+    return start_piece(context, transfer, engine_at(context.engine).mpi.irecv)
 
 
 @compiled
-def step(post: Post, transfer: Transfer) -> int:
+def step(context: MessageContext, transfer: Transfer) -> int:
     phase = transfer.phase
     envelope = transfer.envelope
     if transfer.has_request:
-        status = mpi_link.poll(engine_at(post.engine), transfer.request)
+        status = mpi_link.poll(engine_at(context.engine), transfer.request)
         transfer.has_request = status != DONE
         return status
     if phase == TO_SEND:
-        trace(post, transfer, SEND_BEGIN)
+        trace(context, transfer, SEND_BEGIN)
         transfer.done = 0
         transfer.phase = SENDING
-        return send(post, transfer)
+        return send(context, transfer)
     if phase == SENDING:
-        return send_some(post, transfer)
+        return send_some(context, transfer)
     if phase == TO_RECEIVE:
-        trace(post, transfer, RECEIVE_BEGIN)
+        trace(context, transfer, RECEIVE_BEGIN)
         transfer.done = 0
         transfer.phase = AWAITING_ENVELOPE
         return DONE
     if phase == AWAITING_ENVELOPE:
-        status = take(post, transfer)
+        status = take(context, transfer)
         if status == DONE:
             transfer.phase = ENVELOPE_TAKEN
         return status
@@ -259,7 +261,7 @@ def step(post: Post, transfer: Transfer) -> int:
         is_expected = envelope.dtype == transfer.dtype and envelope.nbytes == transfer.nbytes
         transfer.phase = RECEIVING if is_expected else HELD
         return DONE
-    return receive_some(post, transfer)
+    return receive_some(context, transfer)
 
 
 @compiled
@@ -269,24 +271,24 @@ def is_at_rest(transfer: Transfer) -> bool:
     return transfer.phase in (IDLE, HELD)
 
 
-def advance(first: int, second: int, time_slice: int) -> int:
-    """Work on two transfers, or twice on one, until both are at rest or `time_slice` is over."""
-    post = post_at(transfer_at(first).post)
+def advance(address: int, time_slice: int) -> int:
+    """Work on a transfer until it is at rest or `time_slice` is over."""
+    transfer = transfer_at(address)
+    context = context_at(transfer.context)
     deadline = deadline_after(time_slice)
     fruitless = turns = 0
-    while not (is_at_rest(transfer_at(first)) and is_at_rest(transfer_at(second))):
-        fruitless += 1
+    while not is_at_rest(transfer):
         turns += 1
-        for address in (first, second):
-            transfer = transfer_at(address)
-            status = WAITING if is_at_rest(transfer) else step(post, transfer)
-            if status == DONE:
-                transfer.progress += 1
-                fruitless = 0
-            elif status != WAITING:
-                return status
-        if fruitless == 0 and turns < FEWEST_TURNS:
+        status = step(context, transfer)
+        if status == DONE:
+            transfer.progress += 1
+            fruitless = 0
+        elif status == WAITING:
+            fruitless += 1
+        else:
+            return status
+        if is_at_rest(transfer) or (fruitless == 0 and turns < FEWEST_TURNS):
             continue
-        if not should_go_on(engine_at(post.engine), fruitless, deadline):
+        if not should_go_on(engine_at(context.engine), fruitless, deadline):
             return WAITING
     return DONE

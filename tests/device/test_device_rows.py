@@ -130,7 +130,7 @@ def test_two_levels(gpu, route, short_segments, monkeypatch):
 
 
 def test_point_to_point(gpu, group, monkeypatch):
-    monkeypatch.setattr(group._state.endpoint.point_to_point.post, "piece_bytes", 256)
+    monkeypatch.setattr(group._state.endpoint.point_to_point.context, "piece_bytes", 256)
     after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
     own, theirs = (whole_numbers(rank, (50, COLUMNS)) for rank in (group.rank, before))
     received = group.sendrecv(gpu.put(own).transpose(), after, None, before)

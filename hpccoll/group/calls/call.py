@@ -19,6 +19,8 @@ from hpccoll.runtime.staging import Stage, on_unmoved_tensors
 class Call:
     """It can be run any number of times, on the same buffers."""
 
+    has_fixed_addresses = False  # even when it is posted, so `post` does not look at its arrays
+
     def __init__(self, buffers: Sequence[Buffer | None], result: Callable[[], Any]) -> None:
         self.buffers = buffers
         self.result = result

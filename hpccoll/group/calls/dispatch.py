@@ -1,9 +1,11 @@
-"""Python's side of `post`: plans its programs, takes over its long waits, and queues the rest.
+"""Python's side of `post`: plans its programs, and goes on with what it hands over or declines.
 
 A call that `post` declines becomes a job in the group's queue. That is so for device arrays, for
-elements that have to be converted, and behind calls that are unfinished. Its messages are alike.
+elements that have to be converted, and for whatever might be an error. Its messages are alike.
 """
 
+import copy
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,26 +14,29 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays import dtypes
 from hpccoll.arrays.adapt import describe
-from hpccoll.arrays.buffer import Template
+from hpccoll.arrays.buffer import Template, host_buffer
 from hpccoll.arrays.dtypes import BYTE, DType
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.arrays.scalars import SCALAR_TYPES, box
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.group.calls.call import Resolution, job_of
+from hpccoll.group.calls.messages import Advance, Messaging
 from hpccoll.group.calls.numbers import KINDS, RECORD_DTYPES, NumberCall, is_number
 from hpccoll.group.calls.recipes import Recipes
 from hpccoll.native import signals
+from hpccoll.native.layout import Status
 from hpccoll.native.number_layout import NUMBER
 from hpccoll.native.post_layout import Form, Step
 from hpccoll.planning.assembler import HostProgram
 from hpccoll.planning.planner import meeting
 from hpccoll.planning.request import Request, check_algorithm, check_request
-from hpccoll.runtime.operation import Job
-from hpccoll.runtime.post import COLLECTIVES, NUMBER_TYPES, Arguments, Exchange, Post
+from hpccoll.runtime.host import HostCall
+from hpccoll.runtime.operation import CompiledOperation, Failed, Job
+from hpccoll.runtime.post import COLLECTIVES, NUMBER_TYPES, Arguments, Exchange, Post, RequestMemory
 from hpccoll.runtime.program_cache import Key
 from hpccoll.runtime.queues import COLLECTIVES as COLLECTIVE_QUEUE
 from hpccoll.runtime.staging import on_unmoved_tensors
-from hpccoll.runtime.work import FinishedWork, Work
+from hpccoll.runtime.work import PostedWork
 
 WORD_BITS = 64
 
@@ -43,9 +48,9 @@ class Dispatcher:
         self._planning_error: Exception | None = None
         self._run_number = recipes.numbers.run
         number_types = [(kind, KINDS[kind], RECORD_DTYPES[kind]) for kind in NUMBER_TYPES]
-        host = endpoint.host
-        self._post = Post(endpoint.program_cache, host.rank, host.size, self, number_types)
-        endpoint.post = self._post  # peers may use its memory for as long as the endpoint's
+        self._messaging = Messaging(endpoint)
+        parts = endpoint.host, endpoint.program_cache, endpoint.queues, endpoint.point_to_point
+        self._post = Post(*parts, self, number_types)
         self.post, self.attempt = self._post.call, self._post.attempt
         recipes.numbers.attempt = self.attempt
 
@@ -94,45 +99,60 @@ class Dispatcher:
         self._endpoint.host.reserve(program)
         self._endpoint.program_cache.add(key, root, range(1, 2), extent.units, program, extent)
 
-    @signals.deferred
-    def go_on(self, *given: Any) -> Any:
-        arguments = Arguments(*given)
-        job = self._rest_of_call(arguments)
-        if not arguments.async_op:
-            return self._endpoint.run(job)
-        tensors = [describe(each, "x") for each in (arguments.x, arguments.out) if is_tensor(each)]
-        return self._endpoint.start((on_unmoved_tensors(job, tensors), COLLECTIVE_QUEUE))
+    def rest_of(self, request: RequestMemory) -> Job:
+        work, given = request.object_in("work"), request.object_in("arguments")
+        operands = zip(given[1:], map(request.object_in, ("x", "out")), strict=False)
+        tensors = [
+            host_buffer(view)._replace(array=array)
+            for array, view in operands
+            if view is not None and view.size and is_tensor(array)
+        ]
+        job = self._resume(request, work, Arguments(*given))
+        return on_unmoved_tensors(job, tensors, bool(request.fields.has_begun))
 
-    def _rest_of_call(self, arguments: Arguments) -> Job:
-        yield from self._endpoint.rest_of_call(self._post.status)
-        step, record = self._post.step, self._post.number.copy()
-        if step == Step.RUNNING:
-            return self._post.conclude()
-        heard = self._post.give_up(COLLECTIVES[arguments.collective].form)
-        if step == Step.ON_NUMBER:
-            collective, x, out, op, root, algorithm, *_ = arguments
-            call = NumberCall(self._recipes.numbers, collective, x, out, op, root, algorithm)
-            yield from call.settle(record, record.item()[-1])
-            return call.result()
-        return (yield from job_of(self._resolve(arguments, heard)))
+    def _resume(self, request: RequestMemory, work: PostedWork, given: Arguments) -> Job:
+        fields, form = request.fields, COLLECTIVES[given.collective].form
+        operation: CompiledOperation = HostCall(self._endpoint.host)
+        if form == Form.MESSAGES:
+            operation = Advance(self._endpoint, fields.transfer)
+        elif form == Form.NEIGHBOURS:
+            operation = copy.copy(given.x)
+        operation.resume = functools.partial(self._post.resume, request.address)
+        yield operation
+        if operation.status == Status.DONE:
+            return
+        self._post.retire(request)
+        if form == Form.MESSAGES:
+            work._result = yield from self._messaging.go_on_receiving(fields.transfer, given.out)
+        elif form == Form.BUCKETS:  # some of which have been reduced already
+            yield Failed(MemoryError("there is no memory in which to pack an array"))
+        elif fields.step == Step.ON_NUMBER:
+            record = np.frombuffer(bytes(fields.number), NUMBER).reshape(())
+            call = NumberCall(self._recipes.numbers, *given[: Arguments._fields.index("async_op")])
+            yield from call.settle(record, fields.number.kinds)
+            work._result = call.result()
+        else:
+            work._result = yield from job_of(self._resolve(given, request.heard(form)))
 
-    def on_error(self, error: BaseException, has_sent: bool) -> None:
-        if has_sent:
-            self._endpoint.queues.fail(error, is_reported=True)
-        elif isinstance(error, TypeError | ValueError) or error is self._planning_error:
-            self._endpoint.refuse()  # any other is a signal handler's, and no call was made
+    def on_refusal(self, error: BaseException, name: str) -> None:
+        # Any other exception is a signal handler's, and no call was made.
+        is_refusal = isinstance(error, TypeError | ValueError) or error is self._planning_error
         self._planning_error = None
-
-    def finished(self, result: Any) -> Work:
-        return FinishedWork(self._endpoint.queues, result)
+        if is_refusal and COLLECTIVES[name].form != Form.MESSAGES:
+            self._endpoint.refuse()
 
     def fall_back(
         self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any, *rest: Any
     ) -> Any:
-        is_async, is_on_elements = rest[0], len(rest) == 1
+        is_async, form = rest[0], COLLECTIVES[collective].form
+        is_scalar = isinstance(x, np.generic) or type(x) in (bool, float, complex) or _is_short(x)
+        if form == Form.MESSAGES and not is_scalar:
+            name = "x" if collective == "recv" else "out"
+            return self._messaging.submit(x, op, out, root, algorithm, name, is_async)
+        is_on_elements = form == Form.ELEMENTS
         if type(x) in KINDS and is_on_elements and not is_async:
             return self._run_number(collective, x, out, op, root, algorithm)
-        if isinstance(x, np.generic) or type(x) in (bool, float, complex) or _is_short(x):
+        if is_scalar and form != Form.BUCKETS:
             if not is_on_elements:
                 return self.post(collective, box(x), out, op, root, algorithm, *rest)
             if not (is_number(x) or is_async or out is not None):
@@ -161,6 +181,8 @@ class Dispatcher:
         schedule, form, _ = COLLECTIVES[name]
         if name == "barrier":
             return recipes.barrier(algorithm=algorithm)
+        if form == Form.BUCKETS:
+            return recipes.all_reduce_many(x, op, algorithm=algorithm)
         if form == Form.ELEMENTS:
             return recipes.on_elements(name, x, out, op, root, algorithm)
         if form == Form.SCATTER:

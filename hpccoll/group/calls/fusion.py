@@ -1,5 +1,6 @@
 """`all_reduce_many`: short arrays travel together, in buckets of one dtype."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,18 +13,15 @@ from hpccoll.diagnostics.fingerprints import types_digest
 from hpccoll.group.calls.call import Call
 from hpccoll.group.calls.elementwise import Elementwise
 from hpccoll.native.layout import BUCKET_BYTES
+from hpccoll.native.post_layout import detail_of_lengths
 from hpccoll.planning.extent import detail_of
 from hpccoll.planning.planner import meeting
 from hpccoll.planning.request import Request, check_request
 from hpccoll.runtime.operation import Job
+from hpccoll.runtime.post import Arguments
 from hpccoll.runtime.staging import Stage
 
 DEVICE_BUCKET_BYTES = 32 * BUCKET_BYTES
-
-
-def bucket_detail(lengths: Any, array_count: int, *repeats: tuple[int, int]) -> int:
-    """A bucket's ranks must agree on its arrays' lengths, and on the whole call's list."""
-    return detail_of(np.asarray(lengths, np.int64).tobytes(), array_count, *repeats)
 
 
 def check_bucket(buffer: Buffer, op: Any, algorithm: Any, size: int) -> Request:
@@ -51,6 +49,11 @@ class FusedCall(Call):
         size = endpoint.comm.size
         self._requests = [check_bucket(buffer, op, algorithm, size) for buffer in distinct]
         self._buckets = list(fill_buckets(distinct, self._requests))
+        if self._requests:
+            first = self._requests[0]
+            self.as_posted = Arguments(
+                "all_reduce_many", [*listed], listed, first.op, None, algorithm
+            )
 
     def job(self) -> Job:
         return self._run(Stage(self._endpoint.comm, self.buffers))
@@ -80,7 +83,9 @@ class FusedCall(Call):
                 bounds = np.cumsum([0, *lengths]).tolist()
                 pairs = list(zip(map(flat.part, bounds, bounds[1:]), members, strict=True))
             yield from stage.copy(pairs)
-            detail = bucket_detail(lengths, len(buffers), *self._repeats.items())
+            # Ranks must agree on the bucket's lengths and on the list. `post` hashes alike.
+            repeats = itertools.chain.from_iterable(self._repeats.items())
+            detail = detail_of_lengths((len(buffers), *lengths, *repeats))
             call = self._elementwise.call(request, flat, flat, detail)
             yield from call.run_plain(stage, flat, flat)
             yield from stage.copy([(member, part) for part, member in pairs])
@@ -93,12 +98,12 @@ def fill_buckets(buffers: list[Buffer], requests: list[Request]) -> Iterator[lis
         capacity = DEVICE_BUCKET_BYTES if request.on_device else BUCKET_BYTES
         indices = [index for index, other in enumerate(requests) if other == request]
         lengths = np.array([buffers[index].size for index in indices])
-        for start, stop, _ in bucket_bounds(lengths, capacity // request.dtype.itemsize):
+        for start, stop in bucket_bounds(lengths, capacity // request.dtype.itemsize):
             yield indices[start:stop]
 
 
-def bucket_bounds(lengths: Any, capacity: int) -> Iterator[tuple[int, int, int]]:
-    """Yield each bucket's first array, the one after its last, and its elements.
+def bucket_bounds(lengths: Any, capacity: int) -> Iterator[tuple[int, int]]:
+    """Yield each bucket's first array, and the one after its last.
 
     An array that is longer than `capacity` is a bucket by itself.
     """
@@ -106,6 +111,5 @@ def bucket_bounds(lengths: Any, capacity: int) -> Iterator[tuple[int, int, int]]
     start = filled = 0
     while start < len(ends):
         stop = max(int(ends.searchsorted(filled + capacity, "right")), start + 1)
-        end = ends.item(stop - 1)
-        yield start, stop, end - filled
-        start, filled = stop, end
+        yield start, stop
+        start, filled = stop, ends.item(stop - 1)

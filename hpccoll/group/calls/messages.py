@@ -1,24 +1,19 @@
-"""Point-to-point calls on any array. They take no number, since only two ranks make them."""
+"""Point-to-point calls that `post` declines. Only two ranks make one, so it has no number."""
 
 import ctypes
 import math
 import pickle
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Generator, Hashable
 from typing import Any
 
-import numpy as np
-
 from hpccoll.arrays import scalars
-from hpccoll.arrays.adapt import describe, note_write
+from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, Template, check_writable
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType, named, native
 from hpccoll.arrays.kinds import template_of
-from hpccoll.arrays.libraries import is_tensor
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.errors import MismatchError
-from hpccoll.group.calls.dispatch import numpy_view
 from hpccoll.native import signals
-from hpccoll.native.layout import Status
 from hpccoll.native.message_layout import (
     ANY_DTYPE,
     ENVELOPE_BYTES,
@@ -31,45 +26,40 @@ from hpccoll.native.message_layout import (
     Trait,
     Transfer,
 )
+from hpccoll.native.post_layout import queue_of
 from hpccoll.planning.request import check_integer
 from hpccoll.runtime.host import failure
-from hpccoll.runtime.operation import Failed, Job, Operation, only
-from hpccoll.runtime.program_cache import decline
-from hpccoll.runtime.queues import QueuedRequest
+from hpccoll.runtime.operation import CompiledOperation, Job, Operation
 from hpccoll.runtime.results import new_array
-from hpccoll.runtime.scheduler import NANOSECONDS
 from hpccoll.runtime.staging import Stage, on_unmoved_tensors
-from hpccoll.runtime.work import Work
 
 # A dtype that has no code is pickled, and goes ahead as a message of its own.
 PICKLED_DTYPE = MOST_DTYPES
 AS_PICKLED = MOST_DTYPES + 1
 
 TAGS = range(LAST_TAG + 1)
-TORCH = Trait.TORCH.value
-ONLY_START = True
 
 Queued = tuple[Job, Hashable]
 
 
-class Advance(Operation):
+class Advance(CompiledOperation):
     """Takes a transfer on until it is at rest."""
 
-    def __init__(self, endpoint: Endpoint, transfer: Transfer, keeping: object = None) -> None:
+    def __init__(self, endpoint: Endpoint, transfer: Transfer) -> None:
         self._endpoint = endpoint
         self._transfer = transfer
-        self._array = keeping
         is_outgoing = transfer.phase in (Phase.TO_SEND, Phase.SENDING)
         self.label = f"{'send' if is_outgoing else 'recv'}(tag={transfer.tag})"
 
-    def advance(self, time_slice: float) -> bool:
-        status = self._endpoint.point_to_point.advance(
-            self._transfer, int(time_slice * NANOSECONDS)
-        )
-        if status not in (Status.DONE, Status.WAITING):
-            raise failure(self._endpoint.host, status)
-        self.can_be_dropped = self._transfer.phase == Phase.AWAITING_ENVELOPE
-        return status == Status.DONE
+    @property
+    def can_be_dropped(self) -> bool:
+        return self._transfer.phase == Phase.AWAITING_ENVELOPE
+
+    def step(self, time_slice: int) -> int:
+        return self._endpoint.point_to_point.advance(self._transfer, time_slice)
+
+    def failure(self, status: int) -> Exception:
+        return failure(self._endpoint.host, status)
 
     def progress(self) -> int:
         return self._transfer.progress
@@ -83,7 +73,7 @@ class Channel:
 
     def __init__(self, endpoint: Endpoint, peer: int, tag: int) -> None:
         self._endpoint = endpoint
-        self._context = endpoint.point_to_point
+        self._point_to_point = endpoint.point_to_point
         self._peer = peer
         self._tag = tag
 
@@ -92,7 +82,7 @@ class Channel:
         if len(x.shape) > MOST_DIMENSIONS:
             raise ValueError(f"x has {len(x.shape)} dimensions, and {MOST_DIMENSIONS} is the most")
         stage = Stage(self._endpoint.comm, [x])
-        code = self._context.code_of(template.dtype)
+        code = self._point_to_point.code_of(template.dtype)
         traits = Trait.TORCH * template.is_torch | Trait.ON_DEVICE * template.on_device
 
         def body(source: Buffer | None, _target: Buffer | None) -> Job:
@@ -120,12 +110,6 @@ class Channel:
         if transfer.phase == Phase.IDLE:
             return x
         dtype = yield from self._dtype_sent(stage, transfer)
-        if target is None and not transfer.envelope.traits:  # the commonest case, kept short
-            x = np.empty(_shape_in(transfer)[:], dtype)
-            transfer.phase, transfer.address = Phase.RECEIVING, x.ctypes.data
-            transfer.nbytes = transfer.stop = x.nbytes
-            yield Advance(self._endpoint, transfer, keeping=x)
-            return x
         traits = transfer.envelope.traits
         shape = tuple(_shape_in(transfer))
         sent = Template(shape, dtype, bool(traits & Trait.TORCH), bool(traits & Trait.ON_DEVICE))
@@ -134,7 +118,7 @@ class Channel:
             target = describe(x, "x")
             stage = Stage(self._endpoint.comm, [target])
         self._check(sent, target)
-        self._context.code_of(native(target.dtype))
+        self._point_to_point.code_of(native(target.dtype))
 
         def body(_source: Buffer | None, plain: Buffer | None) -> Job:
             assert plain is not None
@@ -146,13 +130,15 @@ class Channel:
 
     def _outgoing(self, source: Buffer, code: int, shape: tuple[int, ...] = ()) -> Transfer:
         envelope = Envelope(nbytes=source.nbytes, dtype=code, ndim=len(shape))
-        transfer = self._context.new_transfer(phase=Phase.TO_SEND, peer=self._peer, tag=self._tag)
+        transfer = self._point_to_point.new_transfer(
+            phase=Phase.TO_SEND, peer=self._peer, tag=self._tag
+        )
         transfer.envelope = envelope
         _shape_in(transfer)[:] = shape
         return transfer
 
     def _incoming(self, stays: bool) -> Transfer:
-        return self._context.new_transfer(
+        return self._point_to_point.new_transfer(
             phase=Phase.TO_RECEIVE, peer=self._peer, tag=self._tag, dtype=ANY_DTYPE, stays=stays
         )
 
@@ -186,7 +172,7 @@ class Channel:
             yield Advance(self._endpoint, transfer)
             return
         assert stage.gpu is not None
-        piece_bytes = self._context.post.piece_bytes
+        piece_bytes = self._point_to_point.context.piece_bytes
         pinned = stage.gpu.borrow(min(plain.nbytes, piece_bytes), pinned=True)
         for start in range(0, plain.nbytes, piece_bytes):
             nbytes = min(piece_bytes, plain.nbytes - start)
@@ -214,76 +200,23 @@ class Messaging:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._ranks = range(endpoint.host.size)
-        self.exchange: Callable[..., int] = decline  # the compiled entry, once it has been loaded
 
     @signals.deferred
-    def start(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str) -> Work:
-        """Start a send and a receive, either of which may be skipped. `name` is that of `out`."""
-        is_plain_send = out is None and source is None and type(dest) is type(tag) is int
-        if is_plain_send and (work := self._start_plain_send(x, dest, tag)):
-            return work
-        return self._endpoint.start(*self._jobs(x, dest, out, source, tag, name, stays=False))
-
-    def _start_plain_send(self, x: Any, dest: int, tag: int) -> Work | None:
-        """After a stage's pass the caches are cold, and every line of Python is dear."""
-        endpoint, queue = self._endpoint, ("send", dest, tag)
-        self._load_compiled_entry()
-        if endpoint.queues.has(queue) or not endpoint.queues.turn.acquire(blocking=False):
-            return None
-        try:
-            sent = _as_ndarray(x, "x")
-            status = self.exchange(sent, dest, None, None, tag, _traits_of(x), ONLY_START)
-            if status == Status.DONE:
-                return Work(endpoint.queues, [QueuedRequest(None)])
-            if status == Status.DECLINED:
-                return None
-            rest = Advance(endpoint, endpoint.point_to_point.counter.outgoing, keeping=sent)
-            job = only(rest if status == Status.WAITING else Failed(failure(endpoint.host, status)))
-            return endpoint.start((job, queue))
-        finally:
-            endpoint.queues.turn.release()
-
-    def _load_compiled_entry(self) -> None:
-        if self.exchange is decline:
-            self.exchange = signals.deferred(self._endpoint.point_to_point.open_counter)()
-
-    def complete(
-        self, status: int, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str
+    def submit(
+        self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str, is_async: bool
     ) -> Any:
-        """Take over a blocking call from the compiled entry, and return what it received."""
-        if status == Status.DECLINED:
-            status = self._retry_on_views(x, dest, out, source, tag, name)
-        if status == Status.DECLINED:
-            return self._run(x, dest, out, source, tag, name)
-        if status != Status.DONE:
-            self._finish(status, dest, out, source, tag)
-        return out
+        """Queue a send and a receive, either of which may be skipped. `name` is that of `out`."""
+        jobs = self._jobs(x, dest, out, source, tag, name, stays=not is_async)
+        return self._endpoint.start(*jobs) if is_async else self._endpoint.run_together(*jobs)
 
-    @signals.deferred
-    def _run(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str) -> Any:
-        return self._endpoint.run_together(*self._jobs(x, dest, out, source, tag, name, stays=True))
+    def go_on_receiving(self, transfer: Transfer, out: Any) -> Job:
+        """Take a message whose envelope `post` has not expected."""
+        target = None if out is None else describe(out, "out")
+        channel = Channel(self._endpoint, transfer.peer, transfer.tag)
+        return channel.go_on_receiving(transfer, out, target, Stage(self._endpoint.comm, []))
 
-    def _retry_on_views(self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str) -> int:
-        self._load_compiled_entry()
-        sent = None if dest is None else _as_ndarray(x, "x")
-        is_scalar = isinstance(out, scalars.SCALAR_TYPES)  # whose view would be a copy
-        target = None if source is None or is_scalar else _as_ndarray(out, name)
-        if target is not None and target is not out:
-            note_write(out)
-        return self.exchange(sent, dest, target, source, tag, _traits_of(x))
-
-    @signals.deferred
-    def _finish(self, status: int, dest: Any, out: Any, source: Any, tag: int) -> None:
-        endpoint = self._endpoint
-        counter = endpoint.point_to_point.counter
-        jobs: list[Queued] = []
-        if source is not None:
-            channel, stage = Channel(endpoint, source, tag), Stage(endpoint.comm, [])
-            job = channel.go_on_receiving(counter.incoming, out, describe(out, "out"), stage)
-            jobs.append((job, ("recv", source, tag)))
-        if dest is not None:
-            jobs.append((only(Advance(endpoint, counter.outgoing)), ("send", dest, tag)))
-        endpoint.finish_exchange(status, *jobs)
+    def _queue(self, is_receive: bool, peer: int, tag: int) -> int:
+        return queue_of(is_receive, peer, tag, len(self._ranks))
 
     def _jobs(
         self, x: Any, dest: Any, out: Any, source: Any, tag: Any, name: str, stays: bool
@@ -310,7 +243,7 @@ class Messaging:
         buffer = describe(array, "x")
         channel = Channel(self._endpoint, dest, tag)
         job = channel.send(buffer, template_of(array, buffer), stays)
-        return on_unmoved_tensors(job, [buffer]), ("send", dest, tag)
+        return on_unmoved_tensors(job, [buffer]), self._queue(False, dest, tag)
 
     def _receiving(self, x: Any, name: str, source: Any, tag: int, stays: bool) -> Queued:
         source = check_integer("source", source, self._ranks)
@@ -318,15 +251,7 @@ class Messaging:
         if target is not None:
             check_writable(target, name)
         job = Channel(self._endpoint, source, tag).receive(x, target, stays)
-        return on_unmoved_tensors(job, [target]), ("recv", source, tag)
-
-
-def _traits_of(x: Any) -> int:
-    return TORCH if type(x) is not np.ndarray and is_tensor(x) else 0
-
-
-def _as_ndarray(x: Any, name: str) -> Any:
-    return x if x is None or type(x) is np.ndarray else numpy_view(x, name)
+        return on_unmoved_tensors(job, [target]), self._queue(True, source, tag)
 
 
 def _skipped(result: Any) -> Queued:

@@ -11,7 +11,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import BYTE
-from hpccoll.group.calls.messages import Messaging
+from hpccoll.group.state import GroupState
 from hpccoll.interop.mpi4py import layout
 from hpccoll.interop.mpi4py.buffers import Buffers, thread_function
 from hpccoll.interop.mpi4py.layout import (
@@ -38,7 +38,7 @@ OP_NAMES = ("SUM", "MIN", "MAX", "PROD", "LAND", "LOR", "LXOR", "BAND", "BOR", "
 NUMPY_TYPES = tuple(np.dtype(code).type for code in "dlfi?DFehbLIHB")
 # Among more ranks, gathering room for pickles would slow the reduction of numbers.
 MOST_RANKS_WITH_WIDE_PARCELS = 16
-TAG = NO_TRAITS = 0
+TAG = 0
 
 _STANDARD_PICKLE = MPI.Pickle()
 _OPS = (ctypes.c_int64 * len(OP_NAMES))(*(id(getattr(MPI, name)) for name in OP_NAMES))
@@ -64,11 +64,11 @@ def _objects_are_as_expected() -> bool:
 class Objects:
     """Owns all that `exchange` points at. See `compiled/objects.py` for its arguments."""
 
-    def __init__(self, buffers: Buffers, messaging: Messaging) -> None:
+    def __init__(self, buffers: Buffers, group: GroupState) -> None:
         self._parcels = _Parcels(buffers.rank, buffers.size)
         self._semaphore = (ctypes.c_int64 * SEMAPHORE_WORDS)()
         ctypes.CDLL(None).sem_init(self._semaphore, False, 0)
-        branches = _Branches(messaging, buffers.rank, buffers.size)
+        branches = _Branches(group, buffers.rank, buffers.size)
         self._held = {
             "allgather": Method.Allgather,
             "bcast": Method.Bcast,
@@ -138,8 +138,8 @@ def _fold(op: Any, values: list[Any]) -> Any:
 class _Branches:
     """Carries up the tree the pickles that no parcel holds."""
 
-    def __init__(self, messaging: Messaging, rank: int, size: int) -> None:
-        self._messaging = messaging
+    def __init__(self, group: GroupState, rank: int, size: int) -> None:
+        self._group = group
         self._parent = rank & (rank - 1)
         self._is_leaf = is_leaf(rank, size)
         self._length = np.zeros(1, np.int64)
@@ -159,8 +159,7 @@ class _Branches:
         return content
 
     def _transfer(self, x: Any, dest: int | None, out: Any, source: int | None) -> None:
-        if status := self._messaging.exchange(x, dest, out, source, TAG, NO_TRAITS):
-            self._messaging.complete(status, x, dest, out, source, TAG, "out")
+        self._group.dispatcher.post("sendrecv", x, out, dest, source, TAG, False)
 
 
 def _prepare(buffers: Buffers, nbytes: int, root: int) -> None:

@@ -165,7 +165,7 @@ class State:
         from hpccoll.interop.mpi4py.objects import Objects
 
         self._buffers = Buffers(group)
-        self._objects = Objects(self._buffers, group.messaging)
+        self._objects = Objects(self._buffers, group)
         self._group = group
         if tally.is_enabled:  # pickling calls are counted on the way that declined ones take
             self.enter = _counting(self._buffers.enter)

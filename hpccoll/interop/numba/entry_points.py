@@ -134,7 +134,7 @@ class GroupBinding(_Binding):
 
 class PlanBinding(_Binding):
     def __init__(self, group_state: GroupState, plan: Plan) -> None:
-        super().__init__(group_state, plan._posted if plan._is_on_ndarrays else None)
+        super().__init__(group_state, plan._posted if plan._is_checked_by_post else None)
         self._plan = weakref.proxy(plan)  # or its group would close only at a garbage collection
 
     def _call(self, jit_call: JitCall) -> None:

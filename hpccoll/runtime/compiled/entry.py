@@ -4,11 +4,9 @@ from hpccoll.native import entry_layout, layout
 from hpccoll.native.entry_layout import (
     ARRAY_ALIGNED,
     ARRAY_C_CONTIGUOUS,
-    ARRAY_WRITEABLE,
     C_INT_MASK,
     NO_ROOT,
     ArrayHeader,
-    BucketArguments,
     Entry,
     Process,
 )
@@ -19,25 +17,21 @@ from hpccoll.native.intrinsics import (
     call,
     compiled,
     load,
-    store,
     two_stack_words,
 )
-from hpccoll.native.layout import RESUME
-from hpccoll.native.spans import DONE, WAITING, copy_payload, engine_at, program_at
+from hpccoll.native.layout import BRIEF_NANOSECONDS, ONLY_SPIN, RESUME
+from hpccoll.native.spans import DONE, WAITING, engine_at, program_at
 
 DECLINED = layout.Status.DECLINED.value
 IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
-PACK = entry_layout.Move.PACK.value
-UNPACK = entry_layout.Move.UNPACK.value
+RETIRED = layout.State.RETIRED.value
 BAD_ROOT = NO_ROOT - 1  # which no cached program has
 PLAIN = ARRAY_C_CONTIGUOUS | ARRAY_ALIGNED
 # A shorter call is over in microseconds, too soon to be worth releasing the GIL for.
 LONG_CALL_BYTES = 64 * 1024
 
 array_at = accessor(ArrayHeader)
-bucket_at = accessor(entry_layout.Bucket)
-bucket_arguments_at = accessor(BucketArguments)
 entry_at = accessor(Entry)
 process_at = accessor(Process)
 cached_program_at = accessor(entry_layout.CachedProgram)
@@ -47,13 +41,9 @@ list_item = c_function("PyList_GetItem")
 list_size = c_function("PyList_Size")
 long_as_long = c_function("PyLong_AsLongAndOverflow")
 new_long = c_function("PyLong_FromLong")
+set_size = c_function("PySet_Size")
 release_gil = c_function("PyEval_SaveThread")
 acquire_gil = c_function("PyEval_RestoreThread")
-
-
-@compiled
-def is_plain(entry: Entry, array: ArrayHeader) -> bool:
-    return array.type == entry.ndarray and array.flags & PLAIN == PLAIN
 
 
 @compiled
@@ -93,27 +83,32 @@ def find_cached_program(
 
 
 @compiled
-def fits(entry: Entry, array: ArrayHeader, dtype: int, elements: int, must_write: bool) -> bool:
-    if not is_plain(entry, array) or (must_write and not array.flags & ARRAY_WRITEABLE):
-        return False
-    return array.dtype == dtype and element_count(array) == elements
-
-
-@compiled
 def overlaps_in_part(source: int, target: int, nbytes: int) -> bool:
     return 0 < abs(target - source) < nbytes
 
 
 @compiled
-def is_free(entry: Entry) -> bool:
+def can_enter(entry: Entry) -> bool:
     process = process_at(entry.process)
-    if (
-        entry.is_queueing
-        or entry.is_posting
-        or (process.is_exclusive and process.threads_inside > 0)
-    ):
+    if entry.is_broken or entry.is_posting or entry.polling_thread != 0:
         return False
-    return engine_at(entry.engine).state == IDLE
+    is_crowded = process.is_exclusive and process.threads_inside > 0
+    return engine_at(entry.engine).state != RETIRED and not is_crowded
+
+
+@compiled
+def is_free(entry: Entry) -> bool:
+    """Return whether a collective can begin at once."""
+    has_requests = entry.is_queueing or entry.posted_count > 0
+    return can_enter(entry) and not has_requests and engine_at(entry.engine).state == IDLE
+
+
+@compiled
+def time_slice_of(entry: Entry) -> int:
+    """A wait must soon make way if there are requests that it does not poll."""
+    process = process_at(entry.process)
+    has_others = set_size(process.posting_groups) > entry.is_listed
+    return BRIEF_NANOSECONDS if has_others else process.time_slice
 
 
 @compiled
@@ -130,20 +125,14 @@ def return_to_python(process: Process, thread: int) -> None:
 
 @compiled
 def run(entry: Entry, program: int, source: int, target: int, units: int) -> int:
-    return run_for(entry, program, source, target, units, process_at(entry.process).time_slice)
-
-
-@compiled
-def run_for(
-    entry: Entry, program: int, source: int, target: int, units: int, time_slice: int
-) -> int:
+    """Make a call that is not queued. `is_free` must hold."""
     engine_at(entry.engine).state = RUNNING  # while the GIL still keeps other threads out
     if units * program_at(program).itemsize < LONG_CALL_BYTES:
-        status = call(entry.run, entry.engine, program, source, target, units, 0)
+        status = call(entry.run, entry.engine, program, source, target, units, ONLY_SPIN)
         if status != WAITING:
             return status
         program = RESUME
-    process = process_at(entry.process)
+    process, time_slice = process_at(entry.process), time_slice_of(entry)
     thread = leave_python(process)
     status = call(entry.run, entry.engine, program, source, target, units, time_slice)
     return_to_python(process, thread)
@@ -157,33 +146,3 @@ def keep_if_unfinished(entry: Entry, status: int, x: int, out: int) -> int:
         list_append(entry.in_flight, x)
         list_append(entry.in_flight, out)
     return status
-
-
-@compiled
-def try_bucket(entry: Entry, arguments: BucketArguments) -> int:
-    bucket = bucket_at(long_as_address(arguments.bucket))
-    packed = bucket.address
-    count = list_size(arguments.arrays)
-    for index in range(count):
-        array = array_at(list_item(arguments.arrays, index))
-        if not is_plain(entry, array):
-            return DECLINED
-        elements = element_count(array)
-        nbytes = elements * bucket.itemsize
-        if bucket.move == PACK:
-            copy_payload(packed, array.data, nbytes, False)
-        elif bucket.move == UNPACK:
-            copy_payload(array.data, packed, nbytes, False)
-        elif fits(entry, array, bucket.dtype, elements, True):
-            store(array_at(arguments.measures).data, index, elements)
-            store(array_at(arguments.measures).data, count + index, array.data)
-        else:
-            return DECLINED
-        packed += nbytes
-    return DONE
-
-
-def move_bucket(bound_to: int, arguments: int, _count: int) -> int:
-    """move_bucket(address of a Bucket, list of arrays, measures) makes the bucket's `Move`."""
-    entry = entry_at(long_as_address(bound_to))
-    return new_long(try_bucket(entry, bucket_arguments_at(arguments)))

@@ -123,6 +123,7 @@ def begin(engine: Engine) -> None:
         return
     for index in range(program.lanes):
         lane = lane_at(engine.lanes, index)
+        lane.scratch = lane.next_scratch
         lane.segment = index
         lane.full_elements = program.segment_elements
         lane.has_copied = False

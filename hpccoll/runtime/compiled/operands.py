@@ -15,12 +15,15 @@ from hpccoll.native.intrinsics import (
     two_stack_words,
 )
 from hpccoll.native.layout import WORD_BYTES
-from hpccoll.native.post_layout import STAGING_BYTES, SWAPPED, Post
+from hpccoll.native.post_layout import STAGING_BYTES, SWAPPED, PostedRequest
 from hpccoll.native.references import (
+    NO_KEYWORDS,
     RAISED,
+    apply,
     apply_to_pair,
     call_with_tuple,
     drop,
+    has_succeeded,
     hold,
     new_list,
     new_tuple,
@@ -29,7 +32,9 @@ from hpccoll.native.references import (
     tuple_item,
     tuple_size,
 )
+from hpccoll.native.spans import DONE
 from hpccoll.runtime.compiled.entry import (
+    DECLINED,
     LONG_CALL_BYTES,
     PLAIN,
     acquire_gil,
@@ -39,6 +44,7 @@ from hpccoll.runtime.compiled.entry import (
     list_append,
     list_item,
     list_size,
+    long_as_address,
     long_as_long,
     new_long,
     release_gil,
@@ -46,12 +52,15 @@ from hpccoll.runtime.compiled.entry import (
 from hpccoll.runtime.compiled.packer import copy_box, plan_loops
 
 UNSUITED = 1  # in place of an object's address, as is RAISED
+HAS_RAISED = -1  # in place of a status
 NOT_AN_INTEGER = -(2**62)
 MOST_ROWS = 2**40  # so that no sum of counts overflows
 
 dtype_at = accessor(post_layout.DtypeHeader)
 post_at = accessor(post_layout.Post)
 clear_error = c_function("PyErr_Clear")
+has_attribute = c_function("PyObject_HasAttr")
+call_method = c_function("PyObject_VectorcallMethod")
 dict_item = c_function("PyDict_GetItem")
 
 
@@ -61,42 +70,81 @@ def is_object(address: int) -> bool:
 
 
 @compiled
-def kept(post: Post, new: int) -> int:
+def status_for(not_an_object: int) -> int:
+    return HAS_RAISED if not_an_object == RAISED else DECLINED
+
+
+@compiled
+def kept(request: PostedRequest, new: int) -> int:
     """Return a reference that lasts until the call is over."""
     if new != RAISED:
-        list_append(post.objects.held, new)
+        list_append(request.held, new)
         drop(new)
     return new
 
 
 @compiled
-def array_of(post: Post, given: int, name: int) -> int:
+def array_of(request: PostedRequest, given: int, name: int) -> int:
     """Return an object with an ndarray's header, on the memory of `given`."""
     kind = array_at(given).type
-    entry = entry_at(post.entry)
+    entry = entry_at(request.entry)
     if kind == entry.ndarray:
         return given
-    known = dict_item(post.objects.array_types, kind)
+    known = dict_item(request.objects.array_types, kind)
     if known != 0:
-        return given if known == post.objects.true else UNSUITED
-    view = kept(post, apply_to_pair(post.objects.adapt, hold(given), hold(name)))
+        return given if known == request.objects.true else UNSUITED
+    view = kept(request, apply_to_pair(request.objects.adapt, hold(given), hold(name)))
     return UNSUITED if view == entry.none else view
 
 
 @compiled
-def dtype_of(post: Post, array: ArrayHeader) -> int:
-    """Programs are cached by identity, but an unpickled dtype of numbers is a new object."""
-    dtype, plain_dtypes = dtype_at(array.dtype), post.objects.plain_dtypes
-    if dtype.byte_order == SWAPPED or not 0 <= dtype.number < list_size(plain_dtypes):
-        return array.dtype
-    plain = list_item(plain_dtypes, dtype.number)
-    return array.dtype if plain == entry_at(post.entry).none else plain
+def result_of_method(owner: int, name: int) -> int:
+    operands = two_stack_words()
+    store(operands, 0, owner)
+    return call_method(name, operands, 1, NO_KEYWORDS)
 
 
 @compiled
-def integer_of(post: Post, given: int) -> int:
-    kind, objects = array_at(given).type, post.objects
-    if kind not in (entry_at(post.entry).long, objects.int64_type, objects.int32_type):
+def is_tensor(request: PostedRequest, given: int, array: int) -> bool:
+    """`array` is what `array_of` has made of `given`, or 0."""
+    is_adapted = array not in (0, given)
+    return is_adapted and has_attribute(given, request.objects.data_ptr_name) & C_INT_MASK != 0
+
+
+@compiled
+def check_place(request: PostedRequest, given: int, array: int) -> int:
+    """Nothing can keep a tensor's memory in place, so a request declines one that has moved."""
+    if not is_tensor(request, given, array) or element_count(array_at(array)) == 0:
+        return DONE
+    address = result_of_method(given, request.objects.data_ptr_name)
+    if address == RAISED:
+        return HAS_RAISED
+    has_moved = long_as_address(address) != array_at(array).data
+    drop(address)
+    return DECLINED if has_moved else DONE
+
+
+@compiled
+def note_write(request: PostedRequest, given: int, array: int) -> int:
+    if given == array or has_succeeded(apply(request.objects.note_write, hold(given))):
+        return DONE
+    return HAS_RAISED
+
+
+@compiled
+def dtype_of(request: PostedRequest, array: ArrayHeader) -> int:
+    """Programs are cached by identity, but an unpickled dtype of numbers is a new object."""
+    dtype, plain_dtypes = dtype_at(array.dtype), request.objects.plain_dtypes
+    if dtype.byte_order == SWAPPED or not 0 <= dtype.number < list_size(plain_dtypes):
+        return array.dtype
+    plain = list_item(plain_dtypes, dtype.number)
+    return array.dtype if plain == entry_at(request.entry).none else plain
+
+
+@compiled
+def integer_of(request: PostedRequest, given: int) -> int:
+    kind, objects = array_at(given).type, request.objects
+    if kind not in (entry_at(request.entry).long, objects.int64_type, objects.int32_type):
         return NOT_AN_INTEGER
     overflow = two_stack_words()
     store(overflow, 0, 0)
@@ -105,15 +153,15 @@ def integer_of(post: Post, given: int) -> int:
 
 
 @compiled
-def count_in(post: Post, given: int, index: int) -> int:
+def count_in(request: PostedRequest, given: int, index: int) -> int:
     kind, array = array_at(given).type, array_at(given)
-    if kind == post.objects.list:
-        return integer_of(post, list_item(given, index))
-    if kind == post.objects.tuple:
-        return integer_of(post, tuple_item(given, index))
+    if kind == request.objects.list:
+        return integer_of(request, list_item(given, index))
+    if kind == request.objects.tuple:
+        return integer_of(request, tuple_item(given, index))
     address = array.data + index * load(array.strides, 0)
     word = two_stack_words()
-    if dtype_of(post, array) == post.objects.int64:
+    if dtype_of(request, array) == request.objects.int64:
         copy(word, address, WORD_BYTES)
         return load(word, 0)
     store(word, 0, 0)
@@ -122,23 +170,23 @@ def count_in(post: Post, given: int, index: int) -> int:
 
 
 @compiled
-def length_of_counts(post: Post, given: int) -> int:
-    kind, array, objects = array_at(given).type, array_at(given), post.objects
+def length_of_counts(request: PostedRequest, given: int) -> int:
+    kind, array, objects = array_at(given).type, array_at(given), request.objects
     if kind == objects.list:
         return list_size(given)
     if kind == objects.tuple:
         return tuple_size(given)
-    if kind != entry_at(post.entry).ndarray or array.ndim & C_INT_MASK != 1:
+    if kind != entry_at(request.entry).ndarray or array.ndim & C_INT_MASK != 1:
         return 0
-    return load(array.shape, 0) if dtype_of(post, array) in (objects.int64, objects.int32) else 0
+    return load(array.shape, 0) if dtype_of(request, array) in (objects.int64, objects.int32) else 0
 
 
 @compiled
-def read_counts(post: Post, given: int, counts: int) -> bool:
-    if length_of_counts(post, given) != post.size:
+def read_counts(request: PostedRequest, given: int, counts: int) -> bool:
+    if length_of_counts(request, given) != request.size:
         return False
-    for rank in range(post.size):
-        count = count_in(post, given, rank)
+    for rank in range(request.size):
+        count = count_in(request, given, rank)
         if not 0 <= count < MOST_ROWS:
             return False
         store(counts, rank, count)
@@ -160,12 +208,12 @@ def fill(words: int, count: int, value: int) -> None:
 
 
 @compiled
-def divide(post: Post, given: int, length: int, counts: int) -> bool:
+def divide(request: PostedRequest, given: int, length: int, counts: int) -> bool:
     """Read the counts into which `length` is divided, or split it as `numpy.array_split` does."""
-    if given != entry_at(post.entry).none:
-        return read_counts(post, given, counts) and total_of(counts, 0, post.size) == length
-    share, extra = divmod(length, post.size)
-    for rank in range(post.size):
+    if given != entry_at(request.entry).none:
+        return read_counts(request, given, counts) and total_of(counts, 0, request.size) == length
+    share, extra = divmod(length, request.size)
+    for rank in range(request.size):
         store(counts, rank, share + (rank < extra))
     return True
 
@@ -187,35 +235,35 @@ def tuple_of(words: int, count: int) -> int:
 
 
 @compiled
-def new_ndarray(post: Post, shape: int, dtype: int) -> int:
-    array = apply_to_pair(post.objects.empty, shape, hold(dtype))
+def new_ndarray(request: PostedRequest, shape: int, dtype: int) -> int:
+    array = apply_to_pair(request.objects.empty, shape, hold(dtype))
     if array == RAISED:
         clear_error()
         return UNSUITED
-    return kept(post, array)
+    return kept(request, array)
 
 
 @compiled
-def new_result(post: Post, like: int) -> int:
+def new_result(request: PostedRequest, like: int) -> int:
     """Return an array of the call's shape and dtype, in the library of `like`, if that is not 0."""
-    shape = tuple_of(post.shape, post.call.ndim)
-    dtype = post.call.dtype if post.call.x == 0 else array_at(post.call.x).dtype
+    shape = tuple_of(request.shape, request.ndim)
+    dtype = request.dtype if request.x == 0 else array_at(request.x).dtype
     if like == 0:
-        return new_ndarray(post, shape, dtype)
+        return new_ndarray(request, shape, dtype)
     operands = new_tuple(3)
     set_tuple_item(operands, 0, hold(like))
     set_tuple_item(operands, 1, shape)
     set_tuple_item(operands, 2, hold(dtype))
-    result = call_with_tuple(post.objects.allocate, operands)
+    result = call_with_tuple(request.objects.allocate, operands)
     drop(operands)
-    return kept(post, result)
+    return kept(request, result)
 
 
 @compiled
-def staging_for(post: Post, nbytes: int, ready_made: int) -> int:
-    if nbytes <= STAGING_BYTES:
+def staging_for(request: PostedRequest, nbytes: int, ready_made: int) -> int:
+    if nbytes <= STAGING_BYTES and ready_made != 0:
         return ready_made
-    array = new_ndarray(post, new_long(nbytes), post.objects.byte)
+    array = new_ndarray(request, new_long(nbytes), request.objects.byte)
     return array_at(array).data if is_object(array) else UNSUITED
 
 
@@ -225,8 +273,8 @@ def is_dense(array: ArrayHeader) -> bool:
 
 
 @compiled
-def can_hold(post: Post, array: ArrayHeader, elements: int) -> bool:
-    if dtype_of(post, array) != post.call.dtype or element_count(array) != elements:
+def can_hold(request: PostedRequest, array: ArrayHeader, elements: int) -> bool:
+    if dtype_of(request, array) != request.dtype or element_count(array) != elements:
         return False
     if not array.flags & ARRAY_WRITEABLE:
         return False
@@ -274,41 +322,41 @@ def are_alike(one: ArrayHeader, other: ArrayHeader) -> bool:
 
 
 @compiled
-def set_dense_strides(post: Post) -> None:
-    stride = post.call.itemsize
-    for axis in range(post.call.ndim - 1, -1, -1):
-        store(post.strides, axis, stride)
-        stride *= load(post.shape, axis)
+def set_dense_strides(request: PostedRequest) -> None:
+    stride = request.itemsize
+    for axis in range(request.ndim - 1, -1, -1):
+        store(request.strides, axis, stride)
+        stride *= load(request.shape, axis)
 
 
 @compiled
 def move_pieces(
-    post: Post, array: ArrayHeader, axis: int, lengths: int, flat: int, is_packing: bool
+    request: PostedRequest, array: ArrayHeader, axis: int, lengths: int, flat: int, is_packing: bool
 ) -> None:
     """Copy `array` to or from `flat`, where its pieces along `axis` lie end to end.
 
     If it is dense and is being unpacked, it is taken to have the result's shape.
     """
-    elements, itemsize = element_count(array), post.call.itemsize
+    elements, itemsize = element_count(array), request.itemsize
     if elements == 0:
         return
     ndim, shape, strides = array.ndim & C_INT_MASK, array.shape, array.strides
     if axis > 0 and not is_packing and is_dense(array):
-        set_dense_strides(post)
-        ndim, shape, strides = post.call.ndim, post.shape, post.strides
-    copy(post.box, shape, ndim * WORD_BYTES)
+        set_dense_strides(request)
+        ndim, shape, strides = request.ndim, request.shape, request.strides
+    copy(request.box, shape, ndim * WORD_BYTES)
     is_long = elements * itemsize >= LONG_CALL_BYTES
     thread = release_gil() if is_long else 0
     address = array.data
-    for piece in range(post.size if axis > 0 else 1):  # along axis 0 they lie so already
+    for piece in range(request.size if axis > 0 else 1):  # along axis 0 they lie so already
         length = load(lengths, piece) if axis > 0 else 1
         if length == 0:
             continue
         if axis > 0:
-            store(post.box, axis, length)
-        post.line.run_bytes = itemsize
-        count = plan_loops(post.loops, ndim, post.box, strides, post.line)
-        flat = copy_box(post.line, post.loops, count, address, flat, is_packing)
+            store(request.box, axis, length)
+        request.line.run_bytes = itemsize
+        count = plan_loops(request.loops, ndim, request.box, strides, request.line)
+        flat = copy_box(request.line, request.loops, count, address, flat, is_packing)
         address += length * load(strides, axis) if axis > 0 else 0
     if is_long:
         acquire_gil(thread)

@@ -22,6 +22,8 @@ from hpccoll.native.layout import (
     EAGER_HEADER_BYTES,
     EAGER_HEADER_PAYLOAD_BYTES,
     FINGERPRINT_BYTES,
+    ONE_TRY,
+    ONLY_SPIN,
     TAGS_PER_LANE,
     Engine,
     Instruction,
@@ -36,8 +38,6 @@ MPI_FAILED = layout.Status.MPI_FAILED.value
 MPI_SUCCESS = 0
 
 request_at = accessor(Request)
-
-ONLY_SPIN = 0  # in place of a deadline, for a caller that holds the GIL
 
 
 @compiled
@@ -175,12 +175,14 @@ def keep_mpi_moving(engine: Engine) -> None:
 
 @compiled
 def deadline_after(time_slice: int) -> int:
-    return now() + time_slice if time_slice > 0 else ONLY_SPIN
+    return now() + time_slice if time_slice > 0 else time_slice
 
 
 @compiled
 def should_go_on(engine: Engine, fruitless: int, deadline: int) -> bool:
     """Pause as suits that many `fruitless` tries in a row, and return whether to make another."""
+    if deadline == ONE_TRY:
+        return False
     if 0 < fruitless <= engine.spins:
         pause()
         return True

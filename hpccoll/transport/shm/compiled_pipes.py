@@ -17,8 +17,8 @@ from hpccoll.native.message_layout import (
     PIPES,
     PULL_BYTES,
     WITHDRAWN,
+    MessageContext,
     Pipe,
-    Post,
     Transfer,
 )
 from hpccoll.native.spans import DONE, WAITING, copy_payload, engine_at
@@ -28,15 +28,15 @@ pipe_at = accessor(Pipe)
 
 
 @compiled
-def pipe_of(post: Post, transfer: Transfer) -> int:
-    return engine_at(post.engine).shared + transfer.envelope.pipe
+def pipe_of(context: MessageContext, transfer: Transfer) -> int:
+    return engine_at(context.engine).shared + transfer.envelope.pipe
 
 
 @compiled
-def claim(post: Post, transfer: Transfer) -> bool:
+def claim(context: MessageContext, transfer: Transfer) -> bool:
     """Give the transfer a pipe, if one is free."""
     for index in range(PIPES):
-        address = post.pipes + index * PIPE_BYTES
+        address = context.pipes + index * PIPE_BYTES
         pipe = pipe_at(address)
         if pipe.is_held == 0 and load_acquire(address + DRAINED_OFFSET) == pipe.nbytes:
             store_release(address + DRAINED_OFFSET, 0)  # its last reader has left
@@ -44,22 +44,22 @@ def claim(post: Post, transfer: Transfer) -> bool:
             pipe.nbytes = transfer.nbytes
             pipe.source = transfer.address
             pipe.is_held = True
-            transfer.envelope.pipe = address - engine_at(post.engine).shared
+            transfer.envelope.pipe = address - engine_at(context.engine).shared
             transfer.available = PIPE_CAPACITY
-            is_long = transfer.nbytes >= post.stream_from
-            transfer.streams = is_long and is_distant(edge_at(load(post.edges, transfer.peer)))
+            is_long = transfer.nbytes >= context.stream_from
+            transfer.streams = is_long and is_distant(edge_at(load(context.edges, transfer.peer)))
             return True
     return False
 
 
 @compiled
-def let_go(post: Post, transfer: Transfer) -> None:
-    pipe_at(pipe_of(post, transfer)).is_held = False
+def let_go(context: MessageContext, transfer: Transfer) -> None:
+    pipe_at(pipe_of(context, transfer)).is_held = False
 
 
 @compiled
-def fill(post: Post, transfer: Transfer) -> int:
-    pipe = pipe_of(post, transfer)
+def fill(context: MessageContext, transfer: Transfer) -> int:
+    pipe = pipe_of(context, transfer)
     if transfer.done == transfer.available:
         drained = load_acquire(pipe + DRAINED_OFFSET)
         if drained == transfer.nbytes:  # the receiver has pulled it instead
@@ -77,8 +77,8 @@ def fill(post: Post, transfer: Transfer) -> int:
 
 
 @compiled
-def drain(post: Post, transfer: Transfer) -> int:
-    pipe = pipe_of(post, transfer)
+def drain(context: MessageContext, transfer: Transfer) -> int:
+    pipe = pipe_of(context, transfer)
     if transfer.done == 0:
         transfer.available = PIPE_CHUNK_BYTES  # which went in before the envelope was sent
     elif transfer.done >= transfer.available:
@@ -88,7 +88,7 @@ def drain(post: Post, transfer: Transfer) -> int:
     rest_of_chunk = PIPE_CHUNK_BYTES - transfer.done % PIPE_CHUNK_BYTES
     nbytes = min(rest_of_chunk, transfer.stop - transfer.done)
     source = pipe + PIPE_DATA_OFFSET + transfer.done % PIPE_CAPACITY
-    past_cache = transfer.nbytes >= post.stream_output_from
+    past_cache = transfer.nbytes >= context.stream_output_from
     copy_payload(transfer.address + transfer.done, source, nbytes, past_cache)
     transfer.done += nbytes
     store_release(pipe + DRAINED_OFFSET, transfer.done)
@@ -96,8 +96,8 @@ def drain(post: Post, transfer: Transfer) -> int:
 
 
 @compiled
-def await_pull(post: Post, transfer: Transfer) -> int:
-    drained = load_acquire(pipe_of(post, transfer) + DRAINED_OFFSET)
+def await_pull(context: MessageContext, transfer: Transfer) -> int:
+    drained = load_acquire(pipe_of(context, transfer) + DRAINED_OFFSET)
     if drained == transfer.done:
         return WAITING
     transfer.done = drained
@@ -105,16 +105,16 @@ def await_pull(post: Post, transfer: Transfer) -> int:
 
 
 @compiled
-def pull(post: Post, transfer: Transfer) -> int:
+def pull(context: MessageContext, transfer: Transfer) -> int:
     """If the array was withdrawn meanwhile, wait for its sender to say why."""
-    address = pipe_of(post, transfer)
+    address = pipe_of(context, transfer)
     source = pipe_at(address).source
     if source == WITHDRAWN:
         return WAITING
-    pid = edge_at(load(post.edges, transfer.peer)).pid
+    pid = edge_at(load(context.edges, transfer.peer)).pid
     nbytes = min(PULL_BYTES, transfer.stop - transfer.done)
     if not read_across(pid, transfer.address + transfer.done, source + transfer.done, nbytes):
-        engine_at(post.engine).culprit = transfer.peer
+        engine_at(context.engine).culprit = transfer.peer
         return SINGLE_COPY_FAILED
     if pipe_at(address).source == WITHDRAWN:
         return WAITING

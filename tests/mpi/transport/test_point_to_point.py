@@ -33,7 +33,7 @@ def message(rank, shape, seed=0):
 @pytest.mark.parametrize("tag", [0, 9])
 def test_messages_of_any_length(group, before, after, tag, monkeypatch):
     piece = 64 * 1024
-    monkeypatch.setattr(group._state.endpoint.point_to_point.post, "piece_bytes", piece)
+    monkeypatch.setattr(group._state.endpoint.point_to_point.context, "piece_bytes", piece)
     lengths = [
         EAGER_HEADER_PAYLOAD_BYTES,
         PIPE_CHUNK_BYTES,

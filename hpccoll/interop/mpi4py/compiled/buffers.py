@@ -14,8 +14,13 @@ from hpccoll.interop.mpi4py.layout import (
     Method,
     Region,
 )
-from hpccoll.native.entry_layout import ARRAY_ALIGNED, ARRAY_C_CONTIGUOUS, ARRAY_WRITEABLE
-from hpccoll.native.intrinsics import accessor, compiled, copy, two_stack_words
+from hpccoll.native.entry_layout import (
+    ARRAY_ALIGNED,
+    ARRAY_C_CONTIGUOUS,
+    ARRAY_WRITEABLE,
+    C_INT_MASK,
+)
+from hpccoll.native.intrinsics import accessor, c_function, compiled, copy, two_stack_words
 from hpccoll.native.references import RAISED, has_succeeded, single, tuple_item, tuple_size
 from hpccoll.native.spans import DONE
 from hpccoll.runtime.compiled.entry import (
@@ -49,6 +54,7 @@ NO_LIST, WITH_DATATYPE, WITH_COUNT = -1, 2, 3  # lengths of a buffer's list
 arguments_at = accessor(InterpositionArguments)
 element_at = accessor(layout.Element)
 region_at = accessor(Region)
+is_subtype = c_function("PyType_IsSubtype")
 interposition_at = accessor(Interposition)
 
 
@@ -64,7 +70,8 @@ def find_element(interposition: Interposition, datatype: int, dtype: int) -> int
 @compiled
 def read_array(interposition: Interposition, given: int, must_write: bool, region: Region) -> bool:
     array = array_at(given)
-    if array.type != entry_at(interposition.entry).ndarray:
+    ndarray = entry_at(interposition.entry).ndarray
+    if array.type != ndarray and not is_subtype(array.type, ndarray) & C_INT_MASK:
         return False
     needed = ARRAY_ALIGNED | ARRAY_WRITEABLE if must_write else ARRAY_ALIGNED
     if array.flags & needed != needed or not array.flags & CONTIGUOUS:

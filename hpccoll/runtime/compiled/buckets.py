@@ -1,0 +1,100 @@
+"""The list of arrays in an `all_reduce_many`: checks it, and packs and unpacks its buckets."""
+
+from hpccoll.native.intrinsics import c_function, compiled, load, store
+from hpccoll.native.post_layout import PostedRequest
+from hpccoll.native.references import has_succeeded, hold, new_list, set_list_item
+from hpccoll.native.spans import DONE, copy_payload
+from hpccoll.runtime.compiled.entry import (
+    DECLINED,
+    array_at,
+    element_count,
+    entry_at,
+    list_item,
+    list_size,
+    new_long,
+)
+from hpccoll.runtime.compiled.operands import (
+    HAS_RAISED,
+    array_of,
+    bounds_of,
+    can_hold,
+    dtype_of,
+    is_dense,
+    is_object,
+    is_tensor,
+    kept,
+    move_pieces,
+    new_ndarray,
+    note_write,
+    result_of_method,
+    status_for,
+)
+
+as_list = c_function("PySequence_List")
+
+
+@compiled
+def read_members(request: PostedRequest) -> int:
+    """Make `members` a list of arrays of one dtype, and `listed` one of what was given."""
+    given, objects = request.given, request.objects
+    if array_at(given.x).type not in (objects.list, objects.tuple):
+        return DECLINED
+    request.listed = kept(request, as_list(given.x))
+    count = list_size(request.listed)
+    request.members = kept(request, new_list(count))
+    unnamed = entry_at(request.entry).none
+    for index in range(count):
+        set_list_item(request.members, index, hold(unnamed))
+    for index in range(count):
+        each = list_item(request.listed, index)
+        array = array_of(request, each, unnamed)
+        if not is_object(array):
+            return status_for(array)
+        if index == 0:
+            request.dtype = dtype_of(request, array_at(array))
+        if not can_hold(request, array_at(array), element_count(array_at(array))):
+            return DECLINED
+        if given.async_op == objects.true and is_tensor(request, each, array):
+            return DECLINED  # a job looks after tensors that move
+        set_list_item(request.members, index, hold(array))
+    return DONE if count > 0 else DECLINED
+
+
+@compiled
+def claim_members(request: PostedRequest) -> int:
+    """Decline arrays that may overlap, and otherwise tell autograd of the writes."""
+    count, objects = list_size(request.members), request.objects
+    starts = new_ndarray(request, new_long(count), objects.int64)
+    stops = new_ndarray(request, new_long(count), objects.int64)
+    if not (is_object(starts) and is_object(stops)):
+        return DECLINED
+    for index in range(count):
+        start, stop = bounds_of(array_at(list_item(request.members, index)), request.itemsize)
+        store(array_at(starts).data, index, start)
+        store(array_at(stops).data, index, stop)
+    for bounds in (starts, stops):
+        if not has_succeeded(result_of_method(bounds, objects.sort_name)):
+            return HAS_RAISED
+    for index in range(1, count):
+        if load(array_at(starts).data, index) < load(array_at(stops).data, index - 1):
+            return DECLINED
+    for index in range(count):
+        given, array = list_item(request.listed, index), list_item(request.members, index)
+        if note_write(request, given, array) != DONE:
+            return HAS_RAISED
+    return DONE
+
+
+@compiled
+def move_members(request: PostedRequest, is_packing: bool) -> None:
+    flat = request.source
+    for index in range(request.first_member, request.end_member):
+        array = array_at(list_item(request.members, index))
+        nbytes = element_count(array) * request.itemsize
+        if not is_dense(array):
+            move_pieces(request, array, 0, 0, flat, is_packing)
+        elif is_packing:
+            copy_payload(flat, array.data, nbytes, False)
+        else:
+            copy_payload(array.data, flat, nbytes, False)
+        flat += nbytes
