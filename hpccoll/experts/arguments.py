@@ -1,9 +1,38 @@
-"""Checks of arrays that the router, the experts and the manager share."""
+"""Checks of settings and arrays that the router, the experts and the manager share."""
 
+from collections.abc import Collection
+from dataclasses import fields
 from typing import Any
 
 from hpccoll.arrays.adapt import check_values_are_memory
 from hpccoll.arrays.libraries import check_floats, device_of, is_tensor, library_of
+from hpccoll.config.names import find_name
+from hpccoll.config.values import to_builtin
+from hpccoll.errors import ConfigError
+
+
+def normalise(settings: Any, choice_field: str, choices: Collection[str]) -> None:
+    for field in fields(settings):
+        value = to_builtin(getattr(settings, field.name))
+        if field.name == choice_field and isinstance(value, str):
+            value = find_name(value, choices) or value
+        object.__setattr__(settings, field.name, value)
+
+
+def check_whole(name: str, given: object, least: int) -> int:
+    value = to_builtin(given)
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise bad_setting(name, f"a whole number of at least {least}", given)
+    return value
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise bad_setting(name, f"one of {', '.join(choices)}", value)
+
+
+def bad_setting(name: str, expected: str, given: object) -> ConfigError:
+    return ConfigError(f"{name} must be {expected}; got {given!r}")
 
 
 def check_values(array: Any, name: str) -> None:

@@ -1,16 +1,18 @@
-"""The settings of a mixture-of-experts layer. As in CollectiveConfig, `validate` reports faults."""
+"""The settings of a mixture-of-experts layer, and the capacity and first weights that they imply.
+
+As in CollectiveConfig, `validate` reports faults.
+"""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
-from hpccoll.config.names import find_name
-from hpccoll.config.values import to_builtin
-from hpccoll.errors import ConfigError
-from hpccoll.experts.activations import ACTIVATIONS
+import numpy as np
+from numpy.typing import NDArray
+
+from hpccoll.experts.arguments import bad_setting, check_choice, check_whole, normalise
 
 STRATEGIES = ("model_parallel", "data_parallel", "hybrid")
+_ROUTER, _EXPERTS = range(2)  # the seed's independent streams
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class ExpertParallelismConfig:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _normalise(self, "sharding_strategy", STRATEGIES)
+        normalise(self, "sharding_strategy", STRATEGIES)
 
     def validate(self) -> None:
         """Raise ConfigError, naming the field, if a value is bad."""
@@ -44,35 +46,16 @@ class ExpertParallelismConfig:
         check_whole("num_experts_per_token", self.num_experts_per_token, least=1)
         if self.num_experts_per_token > self.num_experts:
             expected = f"at most num_experts, which is {self.num_experts}"
-            raise _refusal("num_experts_per_token", expected, self.num_experts_per_token)
+            raise bad_setting("num_experts_per_token", expected, self.num_experts_per_token)
         factor = self.capacity_factor
         if factor is not None and not (_is_finite(factor) and factor > 0):
-            raise _refusal("capacity_factor", "a finite number above 0, or None", factor)
+            raise bad_setting("capacity_factor", "a finite number above 0, or None", factor)
         for name in ("load_balance_loss_coeff", "router_z_loss_coeff"):
             coefficient = getattr(self, name)
             if not (_is_finite(coefficient) and coefficient >= 0):
-                raise _refusal(name, "a finite number of at least 0", coefficient)
-        _check_choice("sharding_strategy", self.sharding_strategy, STRATEGIES)
+                raise bad_setting(name, "a finite number of at least 0", coefficient)
+        check_choice("sharding_strategy", self.sharding_strategy, STRATEGIES)
         check_whole("seed", self.seed, least=0)
-
-
-@dataclass(frozen=True)
-class ExpertParameters:
-    """The sizes of an `Expert`, and its activation: "relu", "gelu", "silu" or "tanh"."""
-
-    input_dim: int = 512
-    hidden_dim: int = 2048
-    output_dim: int = 512
-    activation: str = "relu"
-
-    def __post_init__(self) -> None:
-        _normalise(self, "activation", ACTIVATIONS)
-
-    def validate(self) -> None:
-        """Raise ConfigError, naming the field, if a value is bad."""
-        for name in ("input_dim", "hidden_dim", "output_dim"):
-            check_whole(name, getattr(self, name), least=1)
-        _check_choice("activation", self.activation, ACTIVATIONS)
 
 
 def check_config(config: object) -> None:
@@ -81,35 +64,26 @@ def check_config(config: object) -> None:
     config.validate()
 
 
-def check_params(params: object) -> None:
-    if not isinstance(params, ExpertParameters):
-        raise TypeError(f"params must be an ExpertParameters, not {type(params).__name__}")
-    params.validate()
-
-
-def check_whole(name: str, given: object, least: int) -> int:
-    value = to_builtin(given)
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise _refusal(name, f"a whole number of at least {least}", given)
-    return value
-
-
-def _normalise(settings: Any, choice_field: str, choices: Collection[str]) -> None:
-    for field in fields(settings):
-        value = to_builtin(getattr(settings, field.name))
-        if field.name == choice_field and isinstance(value, str):
-            value = find_name(value, choices) or value
-        object.__setattr__(settings, field.name, value)
-
-
 def _is_finite(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise _refusal(name, f"one of {', '.join(choices)}", value)
+def capacity_of(factor: float | None, token_count: int, k: int, expert_count: int) -> int:
+    """Return how many of a rank's choices one expert may take."""
+    choice_count = token_count * k
+    if factor is None:
+        return choice_count
+    return math.ceil(min(factor * token_count * k / expert_count, choice_count))
 
 
-def _refusal(name: str, expected: str, given: object) -> ConfigError:
-    return ConfigError(f"{name} must be {expected}; got {given!r}")
+def first_weights(
+    seed: int, expert_id: int | None, *shapes: tuple[int, int]
+) -> list[NDArray[np.float32]]:
+    """Return an expert's matrices, or for None the router's, distributed as `nn.Linear`'s."""
+    owner = (_ROUTER,) if expert_id is None else (_EXPERTS, expert_id)
+    generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=owner))
+    matrices = []
+    for inputs, outputs in shapes:
+        bound = 1 / math.sqrt(inputs)
+        matrices.append(generator.uniform(-bound, bound, (inputs, outputs)).astype(np.float32))
+    return matrices

@@ -1,17 +1,44 @@
 """The built-in expert: a two-layer perceptron with one flat array of parameters."""
 
+import importlib
 import itertools
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpccoll.arrays.libraries import cast, from_numpy, is_tensor, library_of, matmul, moved_like
 from hpccoll.arrays.snapshots import Snapshots
-from hpccoll.experts import weights
-from hpccoll.experts.activations import ACTIVATIONS
-from hpccoll.experts.arguments import check_rows, check_shape
-from hpccoll.experts.config import ExpertParameters, check_params, check_whole
+from hpccoll.experts.arguments import check_choice, check_rows, check_shape, check_whole, normalise
+from hpccoll.experts.config import first_weights
+
+
+@dataclass(frozen=True)
+class ExpertParameters:
+    """The sizes of an `Expert`, and its activation: "relu", "gelu", "silu" or "tanh"."""
+
+    input_dim: int = 512
+    hidden_dim: int = 2048
+    output_dim: int = 512
+    activation: str = "relu"
+
+    def __post_init__(self) -> None:
+        normalise(self, "activation", ACTIVATIONS)
+
+    def validate(self) -> None:
+        """Raise ConfigError, naming the field, if a value is bad."""
+        for name in ("input_dim", "hidden_dim", "output_dim"):
+            check_whole(name, getattr(self, name), least=1)
+        check_choice("activation", self.activation, ACTIVATIONS)
+
+
+def check_params(params: object) -> None:
+    if not isinstance(params, ExpertParameters):
+        raise TypeError(f"params must be an ExpertParameters, not {type(params).__name__}")
+    params.validate()
 
 
 class Layers(NamedTuple):
@@ -23,7 +50,7 @@ class Layers(NamedTuple):
     b2: Any
 
 
-class Activations(NamedTuple):
+class ForwardState(NamedTuple):
     """What the backward pass needs of the forward one."""
 
     x: Any
@@ -56,9 +83,9 @@ class Expert:
 
         values = np.zeros(self._bounds[-1], np.float32)
         layers = self._split(values)
-        generator = weights.expert_generator(check_whole("seed", seed, least=0), self.expert_id)
-        for matrix in (layers.w1, layers.w2):
-            matrix[...] = weights.draw(generator, *matrix.shape)
+        seed = check_whole("seed", seed, least=0)
+        w1, w2 = first_weights(seed, self.expert_id, self._shapes.w1, self._shapes.w2)
+        layers.w1[...], layers.w2[...] = w1, w2
         self.parameters = from_numpy(values, np.float32, device)
         self._snapshots = Snapshots()
 
@@ -90,13 +117,13 @@ class Expert:
     def _layers_for(self, x: Any, parameters: Any) -> Layers:
         return self._split(cast(moved_like(parameters, x), library_of(x).float32))
 
-    def _forward(self, x: Any, parameters: Any) -> tuple[Any, Activations]:
+    def _forward(self, x: Any, parameters: Any) -> tuple[Any, ForwardState]:
         layers = self._layers_for(x, parameters)
         hidden = matmul(cast(x, layers.w1.dtype), layers.w1) + layers.b1
         y = matmul(ACTIVATIONS[self._params.activation].value(hidden), layers.w2) + layers.b2
-        return cast(y, x.dtype), Activations(x, hidden, parameters)
+        return cast(y, x.dtype), ForwardState(x, hidden, parameters)
 
-    def _backward(self, saved: Activations, grad_y: Any) -> tuple[Any, Any]:
+    def _backward(self, saved: ForwardState, grad_y: Any) -> tuple[Any, Any]:
         """Return the gradients of `x` and of `parameters`."""
         activation = ACTIVATIONS[self._params.activation]
         layers = self._layers_for(saved.x, saved.parameters)
@@ -111,3 +138,76 @@ class Expert:
         flat = library_of(x).concatenate([gradient.reshape(-1) for gradient in gradients])
         grad_x = matmul(grad_hidden, layers.w1.T)
         return cast(grad_x, saved.x.dtype), moved_like(flat, saved.parameters)
+
+
+class Activation(NamedTuple):
+    """A function and its derivative, for arrays of any library."""
+
+    value: Callable[[Any], Any]
+    slope: Callable[[Any], Any]
+
+
+def _relu(x: Any) -> Any:
+    return x.relu() if is_tensor(x) else library_of(x).maximum(x, 0)
+
+
+def _relu_slope(x: Any) -> Any:
+    return cast(x > 0, x.dtype)
+
+
+def _tanh(x: Any) -> Any:
+    return library_of(x).tanh(x)
+
+
+def _tanh_slope(x: Any) -> Any:
+    return 1 - _tanh(x) ** 2
+
+
+def _sigmoid(x: Any) -> Any:
+    return (1 + _tanh(x / 2)) / 2  # unlike exp(-x), this cannot overflow
+
+
+def _silu(x: Any) -> Any:
+    return x * _sigmoid(x)
+
+
+def _silu_slope(x: Any) -> Any:
+    gate = _sigmoid(x)
+    return gate * (1 + x * (1 - gate))
+
+
+@cache
+def _host_erf() -> Any:
+    """NumPy has no erf."""
+    import numba
+
+    return numba.vectorize(["float32(float32)"])(lambda x: math.erf(x))
+
+
+def _erf(x: Any) -> Any:
+    if is_tensor(x):
+        return x.erf()
+    if isinstance(x, np.ndarray):
+        return _host_erf()(x)
+    return importlib.import_module("cupyx.scipy.special").erf(x)
+
+
+def _normal_cdf(x: Any) -> Any:
+    return (1 + _erf(x / math.sqrt(2))) / 2
+
+
+def _gelu(x: Any) -> Any:
+    return x * _normal_cdf(x)
+
+
+def _gelu_slope(x: Any) -> Any:
+    density = library_of(x).exp(-x * x / 2) / math.sqrt(math.tau)
+    return _normal_cdf(x) + x * density
+
+
+ACTIVATIONS = {
+    "relu": Activation(_relu, _relu_slope),
+    "gelu": Activation(_gelu, _gelu_slope),
+    "silu": Activation(_silu, _silu_slope),
+    "tanh": Activation(_tanh, _tanh_slope),
+}

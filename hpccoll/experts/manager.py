@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import weakref
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hpccoll.arrays.libraries import cast, detached
-from hpccoll.experts import aggregation, sharding
-from hpccoll.experts.agreement import agree_on_settings
+from hpccoll.arrays.libraries import cast, detached, divide_in_place
+from hpccoll.errors import ConfigError
+from hpccoll.experts import sharding
 from hpccoll.experts.arguments import check_gradient, check_rows
-from hpccoll.experts.expert import Activations, Expert
+from hpccoll.experts.config import ExpertParallelismConfig, check_config
+from hpccoll.experts.expert import Expert, ExpertParameters, ForwardState, check_params
 from hpccoll.experts.router import RoutingDecision
+from hpccoll.experts.sharding import ExpertShardInfo
 from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
+from hpccoll.native import signals
 
 if TYPE_CHECKING:
-    from hpccoll.experts.config import ExpertParallelismConfig, ExpertParameters
-    from hpccoll.experts.sharding import ExpertShardInfo
-    from hpccoll.runtime.relay import Legs
+    from hpccoll.runtime.relay import Legs, Relay
     from hpccoll.runtime.work import Work
 
 
@@ -33,7 +35,7 @@ class Saved:
 
     _manager: DistributedExpertManager = field(repr=False)
     _handle: Any = field(repr=False)
-    _activations: dict[int, Activations] = field(repr=False)
+    _activations: dict[int, ForwardState] = field(repr=False)
     _outputs: dict[int, Any] = field(repr=False)
     _y: Any = field(repr=False)  # only its shape and place matter
 
@@ -62,22 +64,21 @@ class DistributedExpertManager:
         *,
         device: Any = None,
     ) -> None:
-        # These would start MPI and load Numba, which importing this package must not.
-        from hpccoll.experts.background import background_of
-        from hpccoll.experts.traffic import Dispatcher
+        # This loads llvmlite, which importing this package must not.
+        from hpccoll.experts.dispatcher import Dispatcher
 
         if not isinstance(process_group, ProcessGroup):
             kind = type(process_group).__name__
             raise TypeError(f"process_group must be a ProcessGroup, not {kind}")
-        agree_on_settings(process_group, config, params)
+        _agree_on_settings(process_group, config, params)
         self._config, self._params, self._group = config, params, process_group
         self._shards = self.get_expert_sharding_map()
         holders = [sharding.holders_of(shard) for shard in self._shards.values()]
         self._dispatcher = Dispatcher(process_group, holders, config.capacity_factor)
         self._experts: dict[int, Expert] = {}
         if params is not None:
-            twin, self._relay = background_of(process_group)
-            self._background_dispatcher = Dispatcher(twin, holders, config.capacity_factor)
+            async_group, self._relay = _async_context_of(process_group)
+            self._async_dispatcher = Dispatcher(async_group, holders, config.capacity_factor)
             self._experts = {
                 expert_id: Expert(expert_id, params, config.seed, device=device)
                 for expert_id, shard in self._shards.items()
@@ -169,13 +170,13 @@ class DistributedExpertManager:
         entry may also be a list of arrays.
         """
         with lockstep.refusing_on_error(self._group):
-            shared, unshared = aggregation.sort_gradients(gradients, self._shards, self._experts)
-        work = aggregation.aggregate(self._group, shared, unshared, average, async_op)
-        if work is None:
-            return gradients
-        from hpccoll.experts.background import with_result
-
-        return with_result(work, gradients)
+            shared, unshared = sharding.sort_gradients(gradients, self._shards, self._experts)
+        # An expert with replicas is on every rank, so one fused call over the group serves all.
+        work = self._group.all_reduce_many(shared, "mean" if average else "sum", async_op=async_op)
+        if average:
+            for array in unshared:
+                divide_in_place(array, self._group.size)
+        return with_result(work, gradients) if async_op else gradients
 
     def _check_inputs(self, tokens: Any, routing: RoutingDecision) -> None:
         with lockstep.refusing_on_error(self._group):
@@ -189,7 +190,7 @@ class DistributedExpertManager:
                 expert._check_parameters()
 
     def _start_executing(self, tokens: Any, routing: RoutingDecision) -> Work:
-        dispatcher = self._background_dispatcher
+        dispatcher = self._async_dispatcher
         with lockstep.refusing_on_error(self._group):
             dispatching = dispatcher.dispatch_steps(*_without_history(tokens, routing))
         # The call takes its place on the program's group too, so that a mismatch there is noticed.
@@ -213,3 +214,75 @@ def _check_routing(routing: object) -> None:
 
 def _without_history(tokens: Any, routing: RoutingDecision) -> tuple[Any, Any, Any]:
     return detached(tokens), routing.expert_indices, detached(routing.weights)
+
+
+@signals.deferred
+def _agree_on_settings(group: ProcessGroup, config: Any, params: Any) -> None:
+    """Collective. All ranks raise if the settings are bad or differ, so the group stays usable."""
+    own = _settings_or_refusal(config, params)
+    by_rank = group.all_gather_object(own)
+    if isinstance(own, Exception):
+        raise own
+    for peer, theirs in enumerate(by_rank):
+        if isinstance(theirs, Exception):
+            raise ConfigError(f"rank {peer} has bad settings for its experts: {theirs}")
+        differences = [
+            f"{name} is {own[name]!r} on rank {group.rank} and {theirs[name]!r} on rank {peer}"
+            for name in own
+            if name in theirs and own[name] != theirs[name]
+        ]
+        if differences:
+            raise ConfigError(
+                f"all ranks need the same settings for their experts, but {'; '.join(differences)}"
+            )
+
+
+def _settings_or_refusal(config: Any, params: Any) -> dict[str, Any] | Exception:
+    try:
+        check_config(config)
+        if params is not None:
+            check_params(params)
+    except (TypeError, ValueError) as error:
+        return error
+    if params is None:
+        return {**asdict(config), "params": None}
+    return {**asdict(config), "params": "given", **asdict(params)}
+
+
+class _AsyncContext(NamedTuple):
+    """Where the asynchronous calls of a group's managers run.
+
+    Such a call starts each collective when the one before is done, which differs by rank. On the
+    program's group, ranks would then start collectives in different orders. So the calls get a
+    group of their own, and take turns on it.
+    """
+
+    group: ProcessGroup
+    relay: Relay
+
+
+_async_contexts: weakref.WeakKeyDictionary[ProcessGroup, _AsyncContext] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _async_context_of(group: ProcessGroup) -> _AsyncContext:
+    """Collective. All the layers of a model share one, which lives as long as `group`."""
+    from hpccoll.runtime.relay import Relay  # which starts MPI
+
+    if group not in _async_contexts:
+        duplicate = group.split(0)
+        assert duplicate is not None
+        duplicate._state.endpoint.is_relayed_on = True
+        _async_contexts[group] = _AsyncContext(duplicate, Relay(group.config.progress_thread))
+    return _async_contexts[group]
+
+
+def with_result(work: Work, result: Any) -> Work:
+    from hpccoll.runtime.relay import Relay  # which starts MPI
+
+    def legs() -> Legs:
+        yield work
+        return result
+
+    return Relay().start(legs())

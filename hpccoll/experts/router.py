@@ -1,5 +1,6 @@
 """Top-k routing, with its two auxiliary losses and its backward pass."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,12 +15,12 @@ from hpccoll.arrays.libraries import (
     spread_columns,
     take_columns,
 )
-from hpccoll.experts import routing_history, weights
-from hpccoll.experts.arguments import check_gradient, check_rows, check_shape
-from hpccoll.experts.capacity import capacity_of
-from hpccoll.experts.config import ExpertParallelismConfig, check_config, check_whole
+from hpccoll.arrays.snapshots import have_same_values
+from hpccoll.experts.arguments import check_gradient, check_rows, check_shape, check_whole
+from hpccoll.experts.config import ExpertParallelismConfig, capacity_of, check_config, first_weights
 
 DROPPED = -1
+LOGIT_TOLERANCE = 1e-4  # of the largest logit; a BLAS need not round twice alike
 
 
 @dataclass(eq=False)
@@ -74,7 +75,7 @@ class Router:
         check_config(config)
         self._config = config
         self._shape = (check_whole("input_dim", input_dim, least=1), config.num_experts)
-        values = weights.draw(weights.router_generator(config.seed), *self._shape)
+        [values] = first_weights(config.seed, None, self._shape)
         matrix = libraries.from_numpy(values, dtype, device)
         libraries.check_floats(matrix, "dtype")
         self.parameters = libraries.trainable(matrix)
@@ -86,7 +87,7 @@ class Router:
         # Autograd notices a later change to a tensor, but not to another library's array.
         parameters = self.parameters if libraries.is_tensor(self.parameters) else snapshot
         scores = self._score(*_operands(tokens, parameters))
-        routing_history.of(self).record(tokens, snapshot, detached(scores.logits))
+        _history_of(self).record(tokens, snapshot, detached(scores.logits))
         balance_loss = (scores.probabilities.sum(0) * self._balance_factors(scores)).sum()
         z_loss = (scores.log_sum_exp**2).sum() * self._z_factor(scores)
         if not libraries.is_tensor(tokens):
@@ -107,7 +108,7 @@ class Router:
         shape = (len(tokens), self._config.num_experts_per_token)
         check_gradient(grad_weights, "grad_weights", shape, tokens)
         scores = self._score(x, matrix)
-        routing_history.of(self).check_unchanged(tokens, detached(self.parameters), scores.logits)
+        _history_of(self).check_unchanged(tokens, detached(self.parameters), scores.logits)
 
         grad_chosen = _through_softmax(scores.weights, cast(detached(grad_weights), x.dtype))
         grad_balance = _through_softmax(scores.probabilities, self._balance_factors(scores))
@@ -160,8 +161,8 @@ class Router:
             return scores.indices, 0
         tokens, k = scores.indices.shape
         capacity = capacity_of(factor, tokens, k, self._config.num_experts)
-        place_in_line = take_columns(scores.is_chosen.cumsum(0), scores.indices)
-        is_dropped = place_in_line > capacity
+        position = take_columns(scores.is_chosen.cumsum(0), scores.indices)
+        is_dropped = position > capacity
         indices = library_of(is_dropped).where(is_dropped, DROPPED, scores.indices)
         return indices, int(is_dropped.sum())
 
@@ -176,3 +177,43 @@ def _through_softmax(probabilities: Any, gradient: Any) -> Any:
     """Return the gradient of a softmax's input, given that of its output."""
     mean = (probabilities * gradient).sum(1)[:, None]
     return probabilities * (gradient - mean)
+
+
+class _History:
+    """Lets the backward pass, which routes again, notice that it would route other values."""
+
+    def __init__(self) -> None:
+        self._parameters: Any = None  # as the latest `route` saw them
+        self._logits: dict[int, Any] = {}  # by the id of tokens that are still alive
+
+    def record(self, tokens: Any, parameters: Any, logits: Any) -> None:
+        self._parameters = parameters
+        if id(tokens) not in self._logits:
+            weakref.finalize(tokens, self._logits.pop, id(tokens), None).atexit = False
+        self._logits[id(tokens)] = logits
+
+    def check_unchanged(self, tokens: Any, parameters: Any, logits: Any) -> None:
+        if self._parameters is not None and not have_same_values(self._parameters, parameters):
+            raise ValueError("the router's parameters have changed since route; run backward first")
+        earlier = self._logits.get(id(tokens))
+        if earlier is not None and _differ(earlier, logits):
+            raise ValueError(
+                "tokens, or the router's parameters, have changed since these tokens were routed; "
+                "run backward first"
+            )
+
+
+def _differ(earlier: Any, logits: Any) -> bool:
+    if earlier.shape != logits.shape:
+        return True
+    if len(logits) == 0:
+        return False
+    return bool(abs(earlier - logits).max() > LOGIT_TOLERANCE * abs(earlier).max())
+
+
+# Not an attribute, so that a router's copies and pickles start without one.
+_histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
+
+
+def _history_of(router: object) -> _History:
+    return _histories.setdefault(router, _History())

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hpccoll.experts.traffic import Dispatcher
+from hpccoll.experts.dispatcher import Dispatcher
 
 EXPERTS, CHOICES, WIDTH, OUTPUT_WIDTH = 6, 3, 19, 7
 LAYOUTS = {

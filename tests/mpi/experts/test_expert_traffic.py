@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hpccoll import MismatchError
-from hpccoll.experts.traffic import Dispatcher
+from hpccoll.experts.dispatcher import Dispatcher
 from support.traffic import LAYOUTS, WIDTH, Scene, check_round_trip, drive
 
 pytestmark = pytest.mark.mpi

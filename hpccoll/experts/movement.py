@@ -1,8 +1,8 @@
 """The two ways in which rows travel. Each is the other's backward pass.
 
-Outward, a token's row goes once to each rank that serves it, and is copied into the batches there.
-Homeward, each of those ranks adds up its rows for the token, and sends one partial sum back. Rows
-that stay on their rank are read where they lie.
+In `scatter`, a token's row goes once to each rank that serves it, to be copied into the batches
+there. In `reduce`, each of those ranks adds up its rows for the token, and sends one partial sum
+back. Rows that stay on their rank are read where they lie.
 
 These are generators. If `overlap` is set they yield each `Work`, and otherwise they block.
 """
@@ -11,16 +11,15 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import DType
-from hpccoll.experts.traffic.handle import Route
-from hpccoll.experts.traffic.memory import Addresses, Rows, accumulator_of
+from hpccoll.experts.memory import Addresses, Memory, Rows, accumulator_of
 from hpccoll_kernels.float_mode import in_default_mode
-from hpccoll_kernels.routing import Sums, addresses_of
+from hpccoll_kernels.routing import Arrivals, Departures, Sums, addresses_of
 from hpccoll_kernels.routing.records import WIRE
 
 if TYPE_CHECKING:
@@ -28,6 +27,19 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 Steps: TypeAlias = Generator["Work", None, Result]
+
+
+class Route(NamedTuple):
+    """Where one dispatch took every row. It holds no row itself."""
+
+    dispatcher: object
+    number: int  # among that dispatcher's routes
+    memory: Memory
+    token_count: int
+    width: int
+    dtype: DType
+    departures: Departures
+    arrivals: Arrivals
 
 
 def finish(steps: Steps[Result]) -> Result:
@@ -56,7 +68,7 @@ class Mover:
         work = self._group.all_gather(x, out=out, async_op=self._overlap)
         return _awaiting(work) if self._overlap else ()
 
-    def outward(self, route: Route, tokens: Rows) -> Steps[tuple[Addresses, Rows]]:
+    def scatter(self, route: Route, tokens: Rows) -> Steps[tuple[Addresses, Rows]]:
         """Return the address of every batch row's token, and the arrivals that hold some."""
         memory, departures, arrivals = route.memory, route.departures, route.arrivals
         width, dtype = tokens.width, tokens.dtype
@@ -70,7 +82,7 @@ class Mover:
         )
         return addresses_of(arrivals.origins, arrays, row_bytes), arriving
 
-    def homeward(
+    def reduce(
         self, route: Route, batches: Sequence[Rows], width: int, dtype: DType, weighted: bool
     ) -> Steps[Rows]:
         """Return, for each token, the sum of its rows in all ranks' batches."""
@@ -111,7 +123,7 @@ class Mover:
 
     def to_batches(self, route: Route, tokens: Rows) -> Steps[list[Any]]:
         """Return each local expert's tokens."""
-        sources, _keep_alive = yield from self.outward(route, tokens)
+        sources, _keep_alive = yield from self.scatter(route, tokens)
         batches = route.memory.empty(len(sources), tokens.width, tokens.dtype)
         route.memory.gather(batches, sources)
         return _split(route, batches)
@@ -122,7 +134,7 @@ class Mover:
         """Return the gradients of each local expert's outputs, and of the flattened weights."""
         memory, departures, arrivals = route.memory, route.departures, route.arrivals
         width, dtype = grad_y.width, grad_y.dtype
-        sources, _keep_alive = yield from self.outward(route, grad_y)
+        sources, _keep_alive = yield from self.scatter(route, grad_y)
         grad_outputs = memory.empty(len(sources), width, dtype)
         one_each = np.arange(len(sources) + 1)
         weights = _weights_of(arrivals.origins, accumulator_of(dtype))

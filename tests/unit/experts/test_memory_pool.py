@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from hpccoll.experts.traffic import pool
+from hpccoll.experts import memory
 
 ROWS, WIDTH, FLOAT = 512, 1024, np.dtype(np.float32)
 
@@ -28,10 +28,10 @@ VIEWS = [
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_block_is_reused_only_once_no_view_is_left(view):
-    blocks = pool.Pool()
+    blocks = memory.Pool()
     array, address = blocks.empty(ROWS, WIDTH, FLOAT)[:2]
     assert array.ctypes.data == address
-    assert address % pool.ALIGNMENT == 0
+    assert address % memory.ALIGNMENT == 0
     survivor = view(array)
     del array
     other, other_address = blocks.empty(ROWS, WIDTH, FLOAT)[:2]
@@ -42,7 +42,7 @@ def test_a_block_is_reused_only_once_no_view_is_left(view):
 
 
 def test_copies_do_not_return_the_block():
-    blocks = pool.Pool()
+    blocks = memory.Pool()
     array, address = blocks.empty(ROWS, WIDTH, FLOAT)[:2]
     copy.deepcopy(array)
     pickle.loads(pickle.dumps(array))
@@ -50,10 +50,10 @@ def test_copies_do_not_return_the_block():
 
 
 def test_results_that_are_kept_do_not_push_out_a_block_in_steady_use():
-    blocks = pool.Pool()
+    blocks = memory.Pool()
     storage = blocks.empty(ROWS, WIDTH, FLOAT).array.base
     results = []
-    for _ in range(2 * pool.MOST_KEPT_BLOCKS):
+    for _ in range(2 * memory.MOST_KEPT_BLOCKS):
         message = blocks.empty(ROWS, WIDTH, FLOAT)
         assert message.array.base is storage
         results.append(blocks.empty(ROWS, WIDTH, FLOAT))
@@ -63,11 +63,13 @@ def test_results_that_are_kept_do_not_push_out_a_block_in_steady_use():
 
 @pytest.mark.parametrize("nbytes", [4 << 20, 100 << 20, 300 << 20])
 def test_little_is_kept(nbytes):
-    blocks = pool.Pool()
+    blocks = memory.Pool()
     count = 12 if nbytes == 4 << 20 else 3
     tracemalloc.start()
     arrays = [blocks.empty(1, nbytes // FLOAT.itemsize, FLOAT) for _ in range(count)]
     del arrays
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert kept <= min(pool.MOST_KEPT_BYTES, (pool.MOST_KEPT_BLOCKS + 1) * nbytes * pool.HEADROOM)
+    assert kept <= min(
+        memory.MOST_KEPT_BYTES, (memory.MOST_KEPT_BLOCKS + 1) * nbytes * memory.HEADROOM
+    )

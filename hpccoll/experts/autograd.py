@@ -1,8 +1,8 @@
 """Puts finished calls into torch's autograd. Imported only by code that has a tensor in hand.
 
 Every rank must make the same collectives in its backward pass, whatever its own tensors need. So
-ranks agree on whether to record a call, an anchor makes it recorded where nothing else requires a
-gradient, and a link leads from `combine` to `dispatch` where no expert's outputs do.
+ranks agree on whether to record a call, a dummy leaf makes it recorded where nothing else requires
+a gradient, and a link leads from `combine` to `dispatch` where no expert's outputs do.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ import torch
 class _Dispatched(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
-        context: Any, batches: list[Any], backward: Callable[..., Any], anchor: Any, tokens: Any
+        context: Any, batches: list[Any], backward: Callable[..., Any], dummy_leaf: Any, tokens: Any
     ) -> tuple[Any, ...]:
         context.run_backward = backward
         return (tokens.new_empty(0), *batches)
@@ -60,7 +60,7 @@ def record_dispatch(
 ) -> tuple[Any, list[Any]]:
     """Return the link and the batches. `backward(grad_batches)` gives the tokens' gradient."""
     with torch.enable_grad():
-        link, *recorded = _Dispatched.apply(batches, backward, _anchor(tokens), tokens)
+        link, *recorded = _Dispatched.apply(batches, backward, _dummy_leaf(tokens), tokens)
     return link, recorded
 
 
@@ -69,7 +69,7 @@ def record_combine(
 ) -> Any:
     """`backward(grad_y, outputs, reaches_dispatch)` gives the outputs' and weights' gradients."""
     with torch.enable_grad():
-        link = _anchor(y) if link is None else link
+        link = _dummy_leaf(y) if link is None else link
         # In a list, y is no input to autograd, which would forbid changing it in place.
         return _Combined.apply([y], backward, link, weights, *outputs)
 
@@ -82,5 +82,5 @@ def _refuse_second_derivatives() -> None:
         )
 
 
-def _anchor(like: Any) -> Any:
+def _dummy_leaf(like: Any) -> Any:
     return like.new_empty(0).requires_grad_()
