@@ -1,9 +1,8 @@
 """Tensor and data parallelism for NumPy, CuPy and torch. Importing it does not import torch."""
 
 from hpccoll.parallel.barrier import CollectiveBarrier
-from hpccoll.parallel.gradients import sync_gradients
+from hpccoll.parallel.data_parallel import ShardedParameters, sync_gradients
 from hpccoll.parallel.linear import ColumnParallelLinear, RowParallelLinear
-from hpccoll.parallel.sharded import ShardedParameters
 
 __all__ = [
     "CollectiveBarrier",

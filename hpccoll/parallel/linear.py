@@ -4,23 +4,91 @@ import contextlib
 import functools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import check_values_are_memory
+from hpccoll.arrays.counts import split_evenly
 from hpccoll.arrays.dtypes import FLOATS
 from hpccoll.arrays.snapshots import Snapshots
 from hpccoll.config.integers import check_at_least
 from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
-from hpccoll.parallel.exchanges import NO_EXCHANGE, Exchange, Partition
-from hpccoll.parallel.groups import group_or_default, tensor_group
-from hpccoll.parallel.replicas import register_layer
-from hpccoll.parallel.weights import draw_seed, draw_weight
+from hpccoll.parallel.replicas import group_or_default, register_layer, require_whole, tensor_group
 
 OUT_AXIS, IN_AXIS = 0, 1  # of a weight, as in `torch.nn.Linear`
+SEED_LIMIT = 2**62
+
+
+class Exchange(NamedTuple):
+    """A collective that is a linear map, and its transpose. Neither writes to its argument."""
+
+    forward: Callable[[Any], Any]
+    backward: Callable[[Any], Any]
+
+    def transposed(self) -> "Exchange":
+        return Exchange(self.backward, self.forward)
+
+    def recorded(self, x: Any) -> Any:
+        """Return `forward(x)` of a tensor, differentiably. If one rank runs backward, all must."""
+        from hpccoll.parallel.autograd import Exchanged
+
+        return x if self == NO_EXCHANGE else Exchanged.apply(x, self.forward, self.backward)
+
+
+def _identity(x: Any) -> Any:
+    return x
+
+
+NO_EXCHANGE = Exchange(_identity, _identity)
+
+
+class Partition:
+    """An axis of `length` elements, divided among a group's ranks as `array_split` divides it.
+
+    In its exchanges, a value that every rank holds is one value, and every rank has its gradient.
+    """
+
+    def __init__(self, group: ProcessGroup, length: int) -> None:
+        self.group = group
+        self.counts = split_evenly(length, group.size)
+        self.count = self.counts[group.rank]
+        self.start = sum(self.counts[: group.rank])
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copy of a model uses the same group
+
+    def own_part(self, whole: Any, axis: int = -1) -> Any:
+        library = libraries.library_of(whole)
+        rows = library.moveaxis(whole, axis, 0)[self.start : self.start + self.count]
+        return libraries.copy_of(library.moveaxis(rows, 0, axis))
+
+    def join(self, part: Any, axis: int = -1) -> Any:
+        library = libraries.library_of(part)
+        rows = self.group.all_gather(library.moveaxis(part, axis, 0), counts=self.counts)
+        return libraries.copy_of(library.moveaxis(rows, 0, axis))
+
+    def add_up(self, term: Any) -> Any:
+        return self.group.all_reduce(term, out=libraries.new_empty(term, term.shape))
+
+    def share(self, whole: Any) -> Any:
+        require_whole(self.group, whole)
+        return whole
+
+    def scatter(self, whole: Any) -> Any:
+        return self.own_part(self.share(whole))
+
+    def gathering(self) -> Exchange:
+        """From parts of the last axis to the whole on every rank. Its transpose scatters."""
+        return Exchange(self.join, self.scatter)
+
+    def summing(self) -> Exchange:
+        """From a term on each rank to the sum on every rank. Its transpose hands out copies."""
+        return Exchange(self.add_up, self.share)
 
 
 class Saved(NamedTuple):
@@ -65,11 +133,11 @@ class _ParallelLinear:
             self._check_dtype(dtype)
             if not isinstance(bias, bool | np.bool_):
                 raise TypeError("bias must be True or False; from_full() takes an array")
-        seed = draw_seed(group, dtype) if seed is None else check_at_least("seed", seed, least=0)
+        seed = _draw_seed(group, dtype) if seed is None else check_at_least("seed", seed, least=0)
 
         shape = (self.out_features, self.in_features)
         self._partition = Partition(group, shape[self._divided_axis])
-        values = draw_weight(seed, shape, self._divided_axis, self._partition)
+        values = _draw_weight(seed, shape, self._divided_axis, self._partition)
         weight = libraries.from_numpy(values, dtype, device)
         self.weight = libraries.trainable(weight)
         self.bias = None
@@ -129,9 +197,7 @@ class _ParallelLinear:
         with lockstep.refusing_on_error(self.group):
             self._check_activation(x, "x", self._input_width)
         if libraries.is_tensor(x):
-            from hpccoll.parallel.autograd import exchanged
-
-            return self._output(exchanged(x, self._before), lambda y: exchanged(y, self._after))
+            return self._output(self._before.recorded(x), self._after.recorded)
         own = self._before.forward(x)
         saved = Saved(libraries.copy_of(x) if own is x else own, self._snapshots.take(self.weight))
         return self._output(saved.x, self._after.forward), saved
@@ -301,3 +367,30 @@ def _check_full(weight: Any, bias: Any) -> None:
         raise TypeError(f"bias is {kind}, but weight is {weight_kind}")
     if tuple(bias.shape) != (len(weight),):
         raise ValueError(f"bias has shape {tuple(bias.shape)}, but weight has {len(weight)} rows")
+
+
+def _draw_seed(group: ProcessGroup, dtype: Any) -> int:
+    """Follow `torch.manual_seed` or `numpy.random.seed` on the group's first rank. Collective."""
+    # Every rank draws, so that generators which were in step stay so.
+    if libraries.is_torch_dtype(dtype):
+        seed = sys.modules["torch"].randint(SEED_LIMIT, (), device="cpu")
+    else:
+        seed = np.random.randint(SEED_LIMIT)
+    return int(group.broadcast(int(seed)))
+
+
+def _draw_weight(
+    seed: int, shape: tuple[int, int], axis: int, partition: Partition
+) -> NDArray[np.float64]:
+    """Return this rank's part along `axis` of a matrix that is distributed as `nn.Linear`'s.
+
+    The matrix does not depend on how many ranks share it.
+    """
+    _, in_features = shape
+    bound = 1 / math.sqrt(in_features)
+    width = shape[1 - axis]
+    # Each number takes one step of the generator, so the parts of earlier ranks can be skipped.
+    bits = np.random.PCG64(seed)
+    bits.advance(partition.start * width)
+    rows = np.random.Generator(bits).uniform(-bound, bound, (partition.count, width))
+    return np.moveaxis(rows, 0, axis)

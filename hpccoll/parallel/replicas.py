@@ -1,4 +1,4 @@
-"""Checks that ranks hold the same values where they must, from a few numbers that sum them up.
+"""Which ranks must hold the same values, and checks that they do, from a few numbers each.
 
 The checks allow for rounding, which may differ between processors. Each is one short all-reduce,
 after which all ranks raise or none does, so the group stays usable.
@@ -8,6 +8,7 @@ import functools
 import math
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays import libraries
 from hpccoll.errors import MismatchError
+from hpccoll.group.mesh import Mesh, default_mesh
 from hpccoll.group.process_group import ProcessGroup
+from hpccoll.group.world import init
 
 # Relative to the norm. Each is about the square root of the dtype's precision.
 CHECKSUM_TOLERANCES = {"float64": 1e-8, "float32": 3e-4, "float16": 3e-2, "bfloat16": 6e-2}
@@ -24,6 +27,27 @@ WEIGHT_TOLERANCE = 0.05  # of the largest sample. Weights that were drawn apart 
 SAMPLES_PER_WEIGHT = 8
 
 _layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def tensor_group(mesh: Mesh) -> ProcessGroup:
+    """The ranks that divide a layer, and see the same data."""
+    return mesh["tp"]
+
+
+def data_group(mesh: Mesh) -> ProcessGroup:
+    """The ranks that hold the same dense weights, and see different data."""
+    # The first look-up of several axes involves the whole mesh, so it is avoided where it can be.
+    return mesh["dp", "ep"] if mesh.shape.get("ep", 1) > 1 else mesh["dp"]
+
+
+def group_or_default(group: object, select: Callable[[Mesh], ProcessGroup]) -> ProcessGroup:
+    """None stands for what `select` takes from the default mesh, or without one for the world."""
+    if group is None:
+        mesh = default_mesh()
+        return init() if mesh is None else select(mesh)
+    if not isinstance(group, ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup or None, not {type(group).__name__}")
+    return group
 
 
 def require_whole(group: ProcessGroup, array: Any) -> None:
