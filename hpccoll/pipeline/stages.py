@@ -1,18 +1,21 @@
-"""One interface to torch modules and to stages with a backward pass of their own."""
+"""One interface to torch modules, to stages with a backward pass of their own, and to losses."""
 
 import contextlib
+import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hpccoll.arrays.libraries import is_tensor
-from hpccoll.pipeline.values import Parcel, is_array, members, rebuild, transform
+from hpccoll.pipeline.values import Payload, is_array, members, rebuild, transform
 
 Loss = Callable[[Any, Any], Any]
 
+DEFAULT_IGNORE_INDEX = -100  # torch's
 
-class Score(NamedTuple):
+
+class LossResult(NamedTuple):
     """A microbatch's loss, and what the last stage's backward pass starts from."""
 
     value: Any
@@ -25,22 +28,22 @@ class PlainStage:
         self._stage = stage
         self.has_backward = callable(getattr(stage, "backward", None))
 
-    def forward(self, x: Parcel, is_training: bool) -> tuple[Parcel, Any]:
+    def forward(self, x: Payload, is_training: bool) -> tuple[Payload, Any]:
         result = self._stage.forward(x.value)
         if not _is_pair(result):
             name = type(self._stage).__name__
             raise TypeError(f"{name}.forward must return (y, saved), not {_kind(result)}")
         y, saved = result
-        return Parcel(y), saved
+        return Payload(y), saved
 
-    def score(self, x: Parcel, loss: Loss, target: Any, weight: float) -> Score:
+    def forward_with_loss(self, x: Payload, loss: Loss, target: Any, weight: float) -> LossResult:
         y, saved = self.forward(x, is_training=True)
         tracked, leaves = _track(y)  # in case the loss leaves its gradient to autograd
         result = _checked(loss(tracked, target))
         if _is_pair(result):
-            return _given_score(result, saved, weight)
+            return _with_given_gradient(result, saved, weight)
         (result * weight).backward()
-        return Score(result.detach(), saved, _gradients(leaves))
+        return LossResult(result.detach(), saved, _gradients(leaves))
 
     def backward(self, saved: Any, gradient: Any) -> Any:
         return self._stage.backward(saved, gradient)
@@ -59,9 +62,9 @@ class ModuleStage:
         self._is_first = is_first
         self._unpacks = _takes_several_arguments(module.forward)
 
-    def forward(self, x: Parcel, is_training: bool) -> tuple[Parcel, Any]:
+    def forward(self, x: Payload, is_training: bool) -> tuple[Payload, Any]:
         if not is_training:
-            return Parcel(self._call(x.value)), None
+            return Payload(self._call(x.value)), None
         tracked, leaves = (transform(_own_copy, x.value), None) if self._is_first else _track(x)
         y = self._call(tracked)
         constants = tuple(
@@ -69,15 +72,15 @@ class ModuleStage:
             for position, member in enumerate(members(y))
             if _is_differentiable(member) and not member.requires_grad
         )
-        return Parcel(transform(_detached, y), constants), Graph(leaves, y)
+        return Payload(transform(_detached, y), constants), Graph(leaves, y)
 
-    def score(self, x: Parcel, loss: Loss, target: Any, weight: float) -> Score:
+    def forward_with_loss(self, x: Payload, loss: Loss, target: Any, weight: float) -> LossResult:
         _, graph = self.forward(x, is_training=True)
         result = _checked(loss(graph.outputs, target))
         if _is_pair(result):
-            return _given_score(result, graph, weight)
+            return _with_given_gradient(result, graph, weight)
         gradient = sys.modules["torch"].full_like(result, weight)
-        return Score(result.detach(), Graph(graph.leaves, result), gradient)
+        return LossResult(result.detach(), Graph(graph.leaves, result), gradient)
 
     def backward(self, saved: Graph, gradient: Any) -> Any:
         if gradient is None:
@@ -147,7 +150,7 @@ def _takes_several_arguments(function: Callable[..., Any]) -> bool:
     return True
 
 
-def _track(x: Parcel) -> tuple[Any, Any]:
+def _track(x: Payload) -> tuple[Any, Any]:
     """Start a graph at `x`. Return what to compute with, and the leaves that get the gradients."""
     values = members(x.value)
     leaves: list[Any] = [None] * len(values)
@@ -162,12 +165,12 @@ def _gradients(leaves: Any) -> Any:
     return transform(lambda leaf: None if leaf is None else _detached(leaf.grad), leaves)
 
 
-def _given_score(result: tuple[Any, Any], saved: Any, weight: float) -> Score:
+def _with_given_gradient(result: tuple[Any, Any], saved: Any, weight: float) -> LossResult:
     def weighted(member: Any) -> Any:
         return None if member is None else _detached(member) * weight
 
     value, gradient = result
-    return Score(_detached(value), saved, transform(weighted, gradient))
+    return LossResult(_detached(value), saved, transform(weighted, gradient))
 
 
 def _checked(result: Any) -> Any:
@@ -198,3 +201,53 @@ def _is_pair(value: object) -> bool:
 
 def _kind(value: object) -> str:
     return f"an object of type {type(value).__name__}"
+
+
+def loss_weights(loss: Any, targets: Any, parts: Sequence[range]) -> list[float]:
+    """Return how much each microbatch's loss counts in that of the whole batch.
+
+    `parts` has each microbatch's rows. Any loss but torch's own counts as a mean over rows.
+    """
+    function, settings = _torch_loss(loss)
+    if settings.get("reduction") == "sum":
+        return [1.0] * len(parts)
+    divisors = [float(len(rows)) for rows in parts]
+    if _is_mean_over_labels(function, targets):
+        counted = [_counted_labels(targets[rows.start : rows.stop], settings) for rows in parts]
+        divisors = counted if any(counted) else divisors  # with none, the loss is NaN anyway
+    total = sum(divisors)
+    return [divisor / total for divisor in divisors]
+
+
+def _torch_loss(loss: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the function of `torch.nn.functional` behind `loss`, if known, and its settings."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return None, {}
+    nn, functional = torch.nn, torch.nn.functional
+    forward = getattr(type(loss), "forward", None)
+    if getattr(forward, "__module__", None) == nn.modules.loss.__name__:
+        functions = {
+            nn.CrossEntropyLoss.forward: functional.cross_entropy,
+            nn.NLLLoss.forward: functional.nll_loss,
+        }
+        names = ("reduction", "weight", "ignore_index")
+        settings = {name: getattr(loss, name) for name in names if hasattr(loss, name)}
+        return functions.get(forward), settings
+    if isinstance(loss, functools.partial):
+        return (loss.func, loss.keywords) if loss.func in vars(functional).values() else (None, {})
+    return loss, {}
+
+
+def _is_mean_over_labels(function: Any, targets: Any) -> bool:
+    if not is_tensor(targets) or targets.is_floating_point():
+        return False
+    functional = sys.modules["torch"].nn.functional
+    return function is functional.cross_entropy or function is functional.nll_loss
+
+
+def _counted_labels(labels: Any, settings: dict[str, Any]) -> float:
+    """Return what torch divides their summed losses by."""
+    kept = labels[labels != settings.get("ignore_index", DEFAULT_IGNORE_INDEX)]
+    class_weights = settings.get("weight")
+    return float(len(kept) if class_weights is None else class_weights[kept.long()].double().sum())

@@ -10,7 +10,7 @@ import numpy as np
 from hpccoll.arrays.libraries import copy_of, is_tensor
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """What one stage hands to another."""
 
     value: Any

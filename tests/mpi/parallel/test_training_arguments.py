@@ -20,7 +20,7 @@ from hpccoll.parallel import (
     ShardedParameters,
     sync_gradients,
 )
-from hpccoll.pipeline import handover
+from hpccoll.pipeline import megatron
 from support.calls import assert_usable
 
 pytestmark = pytest.mark.mpi
@@ -81,7 +81,7 @@ def test_every_call_refuses_them_by_name(world, kind):
 
 def test_a_broadcast_list_may_hide_no_mask(world):
     with world.split(world.rank) as alone, pytest.raises(TypeError, match="masked"):
-        handover.broadcast(alone, 0, 2, "float32", [1.0, np.ma.masked], is_list=True)
+        megatron._broadcast(alone, 0, 2, "float32", [1.0, np.ma.masked], is_list=True)
 
 
 def test_lazily_negated_tokens_give_their_values(world):

@@ -30,7 +30,7 @@ class Layer:
 
 
 class TupleLayer(Layer):
-    """Passes on more arrays than a parcel has tags, whose shapes depend on the data."""
+    """Passes on more arrays than a payload has tags, whose shapes depend on the data."""
 
     def forward(self, x):
         hidden, nothing, count, extras = x

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from hpccoll.pipeline import Pipeline, transfers
-from hpccoll.pipeline.values import Parcel
+from hpccoll.pipeline.values import Payload
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -160,7 +160,7 @@ def test_inputs_with_a_graph_an_in_place_first_layer_and_a_dict_for_the_loss(wor
 
 
 def test_a_tensor_hidden_in_another_object_is_refused():
-    hidden = Parcel(([{"h": linear()(torch.ones(WIDTH, dtype=torch.float64))}],))
+    hidden = Payload(([{"h": linear()(torch.ones(WIDTH, dtype=torch.float64))}],))
     with pytest.raises(TypeError, match="needs a gradient inside"):
         transfers._messages(hidden, tag=0)
 

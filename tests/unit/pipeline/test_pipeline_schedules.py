@@ -8,9 +8,17 @@ import numpy as np
 import pytest
 from hypothesis import strategies
 
-from hpccoll.pipeline.orders import Pass, Shape, even_parts
-from hpccoll.pipeline.planning import ORDERS, build
-from hpccoll.pipeline.schedule import Action, ScheduleError, Verb, rehearse
+from hpccoll.pipeline.schedule import (
+    ORDERS,
+    Action,
+    Kind,
+    Pass,
+    ScheduleError,
+    Shape,
+    build,
+    even_parts,
+    simulate,
+)
 
 
 def most_held(actions):
@@ -26,9 +34,9 @@ def most_held(actions):
 
 def check(name, shape):
     schedule = build(name, shape)
-    slots = rehearse(schedule)
+    slots = simulate(schedule)
     assert len(slots) == 2 * shape.stages * shape.microbatches
-    assert len(rehearse(build(name, shape, False))) == shape.stages * shape.microbatches
+    assert len(simulate(build(name, shape, False))) == shape.stages * shape.microbatches
     if shape.chunks == 1 or shape.microbatches >= shape.ranks:
         busy, idle = 2 * shape.chunks * shape.microbatches, 2 * (shape.ranks - 1)
         assert max(slots.values()) + 1 == busy + idle, shape
@@ -74,22 +82,22 @@ def altered(schedule, change):
 def test_blocking_sends_are_found_to_deadlock():
     """This schedule would run if sends were buffered."""
 
-    def settle_at_once(actions):
+    def wait_at_once(actions):
         for action in actions:
-            if action.verb is not Verb.SETTLE:
+            if action.kind is not Kind.WAIT:
                 yield action
-            if action.verb is Verb.RUN and Action(Verb.SETTLE, action.work) in actions:
-                yield Action(Verb.SETTLE, action.work)
+            if action.kind is Kind.RUN and Action(Kind.WAIT, action.work) in actions:
+                yield Action(Kind.WAIT, action.work)
 
     with pytest.raises(ScheduleError, match=r"deadlocks:\n  rank 0 waits to finish the send"):
-        rehearse(altered(build("1f1b", Shape(2, 1, 2)), settle_at_once))
+        simulate(altered(build("1f1b", Shape(2, 1, 2)), wait_at_once))
 
 
 def test_ranks_on_different_schedules_are_found_to_deadlock():
     eager, patient = (build(name, Shape(2, 1, 3)) for name in ("1f1b", "gpipe"))
     mixed = dataclasses.replace(eager, actions=(eager.actions[0], patient.actions[1]))
     with pytest.raises(ScheduleError, match="deadlocks"):
-        rehearse(mixed)
+        simulate(mixed)
 
 
 @pytest.mark.parametrize(
@@ -98,10 +106,10 @@ def test_ranks_on_different_schedules_are_found_to_deadlock():
         (lambda actions: actions[1:], "never told"),
         (lambda actions: actions[:-1], "never told"),
         (lambda actions: [*actions, actions[-1]], "repeats"),
-        (lambda actions: [*actions, Action(Verb.RUN, Pass(0, 99))], "not its own"),
+        (lambda actions: [*actions, Action(Kind.RUN, Pass(0, 99))], "not its own"),
         (lambda actions: actions[::-1], "only later"),
     ],
 )
 def test_lost_repeated_and_misplaced_actions_are_found(change, message):
     with pytest.raises(ScheduleError, match=message):
-        rehearse(altered(build("interleaved", Shape(3, 2, 4)), change))
+        simulate(altered(build("interleaved", Shape(3, 2, 4)), change))
