@@ -1,6 +1,10 @@
 """The settings of a process group, from code, files and environment variables."""
 
-from hpccoll.config.collective import CollectiveConfig
-from hpccoll.config.strategies import AllReduceStrategy, BroadcastStrategy, ReduceStrategy
+from hpccoll.config.collective import (
+    AllReduceStrategy,
+    BroadcastStrategy,
+    CollectiveConfig,
+    ReduceStrategy,
+)
 
 __all__ = ["AllReduceStrategy", "BroadcastStrategy", "CollectiveConfig", "ReduceStrategy"]

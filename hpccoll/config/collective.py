@@ -1,19 +1,69 @@
-"""CollectiveConfig: the settings that all ranks of a group share."""
+"""CollectiveConfig: the settings that all ranks of a group share, and what each accepts."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
+from hpccoll.config import values
 from hpccoll.config.auto import fastest_all_reduce, tree_or_ring
-from hpccoll.config.document import FORMAT_VERSION, VERSION_KEY, naming_source, settings_in
-from hpccoll.config.fields import FIELD_NAMES, convert_field
-from hpccoll.config.files import read_document, write_document
-from hpccoll.config.integers import check_at_least
-from hpccoll.config.strategies import AllReduceStrategy, BroadcastStrategy, ReduceStrategy, Strategy
+from hpccoll.config.files import (
+    VERSION_KEY,
+    check_version,
+    naming_source,
+    read_document,
+    write_document,
+)
+from hpccoll.config.names import find_name, nearest_name
 from hpccoll.errors import ConfigError
+
+FORMAT_VERSION = 1
+
+
+class Strategy(StrEnum):
+    """A string enum that can be called with a name in any letter case, with any separators."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return find_name(value, cls) if isinstance(value, str) else None
+
+
+class AllReduceStrategy(Strategy):
+    """The algorithms of `all_reduce`."""
+
+    AUTO = auto()
+    RING = auto()
+    TREE = auto()
+    CENTRALIZED = auto()
+    RECURSIVE_DOUBLING = auto()
+    RABENSEIFNER = auto()
+    DOUBLE_TREE = auto()
+    ONE_SHOT = auto()
+    TWO_SHOT = auto()
+
+
+class ReduceStrategy(Strategy):
+    """The algorithms of `reduce`."""
+
+    AUTO = auto()
+    RING = auto()
+    TREE = auto()
+    DIRECT = auto()
+    SCATTER_GATHER = auto()
+    BRUCK = auto()
+
+
+class BroadcastStrategy(Strategy):
+    """The algorithms of `broadcast`."""
+
+    AUTO = auto()
+    RING = auto()
+    TREE = auto()
+    DIRECT = auto()
+    BRUCK = auto()
 
 
 @dataclass(frozen=True)
@@ -102,8 +152,8 @@ class CollectiveConfig:
         self, buffer_size: SupportsIndex, world_size: SupportsIndex
     ) -> AllReduceStrategy:
         """Return what a one-node group of `world_size` ranks runs on `buffer_size` bytes."""
-        size = check_at_least("buffer_size", buffer_size, least=0)
-        ranks = check_at_least("world_size", world_size, least=1)
+        size = values.check_at_least("buffer_size", buffer_size, least=0)
+        ranks = values.check_at_least("world_size", world_size, least=1)
         self.validate()
         if self.local_all_reduce is not AllReduceStrategy.AUTO:
             return self.local_all_reduce
@@ -124,7 +174,7 @@ class CollectiveConfig:
         """Return the validated configuration in a mapping. Missing keys take their defaults."""
         if not isinstance(d, Mapping):
             raise TypeError(f"from_dict takes a mapping, not {type(d).__name__}")
-        config = cls(**settings_in(d))
+        config = cls(**_settings_in(d))
         config.validate()
         return config
 
@@ -139,3 +189,85 @@ class CollectiveConfig:
         """Return the validated configuration in a .json or .toml file."""
         with naming_source(path):
             return cls.from_dict(read_document(path))
+
+
+@dataclass(frozen=True)
+class _Rule:
+    """What a field accepts."""
+
+    convert: Callable[[object], object]
+    expected: str
+    means_none: Callable[[object], bool] | None = None
+
+    def or_none(self, means_none: Callable[[object], bool]) -> "_Rule":
+        return replace(self, expected=f"{self.expected}, or None", means_none=means_none)
+
+
+def _one_of(strategies: type[Strategy]) -> _Rule:
+    return _Rule(lambda value: strategies(str(value)), f"one of {', '.join(strategies)}")
+
+
+_COUNT = _Rule(values.to_positive_count, "a whole number of at least 1")
+_SIZE = _Rule(values.to_size, "a whole number of bytes, at least 0, such as 4096 or '1 MiB'")
+_DELAY = _Rule(values.to_seconds, "a time of at least 0, such as 90, '30s' or '5min'")
+_DEADLINE = _Rule(values.to_positive_seconds, "a time above 0, such as 90, '30s' or '5min'")
+_FLAG = _Rule(values.to_flag, "true or false")
+_PATH = _Rule(values.to_path, "a path")
+
+_RULES = {
+    "num_devices": _COUNT.or_none(values.means_auto),
+    "num_nodes": _COUNT.or_none(values.means_auto),
+    "local_all_reduce": _one_of(AllReduceStrategy),
+    "local_reduce": _one_of(ReduceStrategy),
+    "local_broadcast": _one_of(BroadcastStrategy),
+    "global_all_reduce": _one_of(AllReduceStrategy).or_none(values.means_none),
+    "global_reduce": _one_of(ReduceStrategy).or_none(values.means_none),
+    "global_broadcast": _one_of(BroadcastStrategy).or_none(values.means_none),
+    "tree_threshold_bytes": _SIZE.or_none(values.means_auto),
+    "tree_arity": _COUNT,
+    "timeout": _DEADLINE.or_none(values.means_forever),
+    "warn_after": _DELAY.or_none(values.means_forever),
+    "shared_memory": _FLAG,
+    "cuda_aware": _FLAG.or_none(values.means_auto),
+    "progress_thread": _FLAG,
+    "tuning_file": _PATH.or_none(values.means_none),
+}
+
+FIELD_NAMES = tuple(_RULES)
+_KEYS = (*FIELD_NAMES, VERSION_KEY)
+
+
+def convert_field(name: str, given: object) -> object:
+    """Return the stored form of a field's value, or raise ConfigError naming the field."""
+    rule = _RULES[name]
+    try:
+        value = values.to_builtin(given)
+        if rule.means_none is not None and rule.means_none(value):
+            return None
+        return rule.convert(value)
+    except ValueError:
+        raise ConfigError(f"{name} must be {rule.expected}; got {given!r}") from None
+
+
+def _settings_in(document: Mapping[str, object]) -> dict[str, Any]:
+    """Return the document's values under their fields' names, having checked its keys."""
+    # The version comes first, as it explains the unknown keys of a newer file.
+    for key, value in document.items():
+        if find_name(str(key), _KEYS) == VERSION_KEY:
+            check_version(value, FORMAT_VERSION)
+
+    key_of: dict[str, str] = {}
+    for key, value in document.items():
+        name = find_name(str(key), _KEYS)
+        if name is None:
+            raise ConfigError(_describe_unknown(key, value))
+        if name in key_of:
+            raise ConfigError(f"{name} is given twice, as {key_of[name]!r} and as {key!r}")
+        key_of[name] = key
+    return {name: document[key] for name, key in key_of.items() if name != VERSION_KEY}
+
+
+def _describe_unknown(key: str, value: object) -> str:
+    if isinstance(value, Mapping):
+        return f"unknown section {key!r}; settings go at the top level"
+    return f"unknown key {key!r}; the nearest known key is {nearest_name(str(key), _KEYS)!r}"

@@ -5,9 +5,8 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from hpccoll.config.collective import CollectiveConfig
-from hpccoll.config.document import naming_source
-from hpccoll.config.fields import FIELD_NAMES, convert_field
+from hpccoll.config.collective import FIELD_NAMES, CollectiveConfig, convert_field
+from hpccoll.config.files import naming_source
 from hpccoll.config.names import find_name, is_misspelling, nearest_name
 from hpccoll.errors import ConfigError
 

@@ -1,16 +1,18 @@
 """Converters from the forms in which a value may be given to the one in which it is stored.
 
-Each raises ValueError for what it cannot take, and returns a stored value unchanged.
+`parse_*` read text with units. `to_*` take a setting in any form: they raise ValueError for what
+they cannot take, and return a stored value unchanged. `as_integer` takes a function's argument.
 """
 
 import math
+import operator
 import os
+import re
 import sys
 from collections.abc import Callable
 from datetime import timedelta
+from fractions import Fraction
 from typing import Any
-
-from hpccoll.config.units import parse_count, parse_seconds, parse_size
 
 # Compiled code holds integers in 64 bits.
 _LARGEST_INTEGER = 2**63 - 1
@@ -20,6 +22,81 @@ _NONE_WORDS = frozenset({"", "none", "null"})
 _FOREVER_WORDS = frozenset({"inf", "infinite", "infinity", "never", "forever"})
 _TRUE_WORDS = frozenset({"true", "yes", "y", "on", "1"})
 _FALSE_WORDS = frozenset({"false", "no", "n", "off", "0"})
+
+# Each unit's spellings, in lower case, and its scale.
+_Units = dict[tuple[str, ...], Fraction | int]
+
+# The exponent is kept short because Fraction works out every digit that it implies.
+_QUANTITY = re.compile(
+    r"\+?(?P<number>(\d+(_\d+)*\.?\d*|\.\d+)(e[+-]?\d{1,3})?)\s*(?P<unit>[^\W\d]*)"
+)
+_MOST_CHARACTERS = 400  # the pattern takes quadratic time to refuse a long row of digits
+
+# As in GNU dd, K and KiB are 1024 and KB is 1000. nccl-tests reads K, M and G the same way.
+_BYTES_PER_UNIT: _Units = {
+    ("", "b", "byte", "bytes"): 1,
+    ("k", "ki", "kib"): 2**10,
+    ("m", "mi", "mib"): 2**20,
+    ("g", "gi", "gib"): 2**30,
+    ("t", "ti", "tib"): 2**40,
+    ("kb",): 10**3,
+    ("mb",): 10**6,
+    ("gb",): 10**9,
+    ("tb",): 10**12,
+}
+
+_SECONDS_PER_UNIT: _Units = {
+    ("ns", "nanosecond", "nanoseconds"): Fraction(1, 10**9),
+    ("us", "\N{GREEK SMALL LETTER MU}s", "microsecond", "microseconds"): Fraction(1, 10**6),
+    ("ms", "msec", "millisecond", "milliseconds"): Fraction(1, 10**3),
+    ("", "s", "sec", "secs", "second", "seconds"): 1,
+    ("m", "min", "mins", "minute", "minutes"): 60,
+    ("h", "hr", "hrs", "hour", "hours"): 60 * 60,
+    ("d", "day", "days"): 24 * 60 * 60,
+}
+
+_NO_UNIT: _Units = {("",): 1}
+
+
+def parse_count(text: str) -> int:
+    """Return the whole number, zero or more, that `text` spells, or raise ValueError."""
+    count = _read_quantity(text, _NO_UNIT)
+    if count is None or count.denominator != 1:
+        raise ValueError(f"{text!r} is not a count")
+    return int(count)
+
+
+def parse_size(text: str) -> int:
+    """Return the bytes in a size such as "8", "64M" or "1.5 KiB", or raise ValueError."""
+    size = _read_quantity(text, _BYTES_PER_UNIT)
+    if size is None:
+        raise ValueError(f"{text!r} is not a size such as 4096, 64K or 1 MiB")
+    if size.denominator != 1:
+        raise ValueError(f"{text!r} is not a whole number of bytes")
+    return int(size)
+
+
+def parse_seconds(text: str) -> float:
+    """Return the seconds in a time such as "2.5", "30s" or "5 min", or raise ValueError."""
+    seconds = _read_quantity(text, _SECONDS_PER_UNIT)
+    if seconds is None:
+        raise ValueError(f"{text!r} is not a time such as 90, 30s or 5min")
+    try:
+        return float(seconds)
+    except OverflowError:
+        raise ValueError(f"{text!r} is too long a time") from None
+
+
+def _read_quantity(text: str, units: _Units) -> Fraction | None:
+    """Return number times unit, exactly, so that "100ms" equals 0.1. None if it is unreadable."""
+    text = text.strip().casefold()
+    match = _QUANTITY.fullmatch(text) if len(text) <= _MOST_CHARACTERS else None
+    if match is None:
+        return None
+    for spellings, scale in units.items():
+        if match["unit"] in spellings:
+            return Fraction(match["number"]) * scale
+    return None
 
 
 def to_builtin(value: Any) -> object:
@@ -107,3 +184,20 @@ def _to_integer(value: object, parse: Callable[[str], int], least: int) -> int:
     if not least <= value <= _LARGEST_INTEGER:
         raise ValueError("out of range")
     return int(value)
+
+
+def as_integer(name: str, value: Any) -> int:
+    """Take whatever can be an index, but for a bool."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    try:
+        return operator.index(value)
+    except TypeError as error:
+        raise TypeError(f"{name} must be an integer: {error}") from None
+
+
+def check_at_least(name: str, value: Any, least: int) -> int:
+    number = as_integer(name, value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number

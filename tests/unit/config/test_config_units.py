@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpccoll.config.units import parse_seconds, parse_size
+from hpccoll.config.values import parse_seconds, parse_size
 
 
 @pytest.mark.parametrize(
