@@ -15,7 +15,7 @@ from mpi4py import MPI
 import hpccoll
 from hpccoll.bootstrap.launchers import library_name
 from hpccoll.cli.bench.trial import BATCH_CALLS
-from hpccoll.config.units import parse_size
+from hpccoll.config.values import parse_size
 from hpccoll.interop.mpi4py.setup import FIRST_USE
 
 SIZE = MPI.COMM_WORLD.size

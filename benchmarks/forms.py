@@ -16,7 +16,7 @@ from mpi4py import MPI
 
 import hpccoll
 from hpccoll.bootstrap.launchers import library_name
-from hpccoll.config.units import parse_size
+from hpccoll.config.values import parse_size
 
 SHORT_ELEMENTS = 32
 LONG_SIZES = ("64K", "1M", "16M", "64M")
@@ -70,6 +70,21 @@ def reductions(group: hpccoll.ProcessGroup) -> Iterator[Form]:
         [lambda n: comm.Reduce(x, y, root=n % 2)],
     )
     request.Free()
+    parts = [random_array(SHORT_ELEMENTS) for _ in range(4)]
+
+    def ours_queued(_: int) -> None:
+        for work in [group.all_reduce(part, "max", async_op=True) for part in parts]:
+            work.wait()
+
+    def theirs_queued(_: int) -> None:
+        MPI.Request.Waitall([comm.Iallreduce(MPI.IN_PLACE, part, MPI.MAX) for part in parts])
+
+    yield "four of `all_reduce`, async", ours_queued, [theirs_queued]
+    yield (
+        "`all_reduce_many` of four",
+        lambda _: group.all_reduce_many(parts, "max"),
+        [lambda _: [comm.Allreduce(MPI.IN_PLACE, part, MPI.MAX) for part in parts]],
+    )
     yield "`broadcast`", lambda n: group.broadcast(x, root=n % 2), [lambda n: comm.Bcast(x, n % 2)]
     yield "`scan`", lambda _: group.scan(x, out=y), [lambda _: comm.Scan(x, y)]
     yield "`barrier`", lambda _: group.barrier(), [lambda _: comm.Barrier()]
@@ -165,6 +180,11 @@ def messages(group: hpccoll.ProcessGroup) -> Iterator[Form]:
         "`sendrecv` of a column",
         lambda _: group.sendrecv(column, peer, y, peer),
         [lambda _: comm.Sendrecv(column.copy(), peer, recvbuf=y, source=peer)],
+    )
+    yield (
+        "`sendrecv` into a new array",
+        lambda _: group.sendrecv(x, peer, None, peer),
+        [lambda _: comm.sendrecv(x, peer, source=peer)],
     )
     yield (
         "`recv` and `send`, async",

@@ -11,7 +11,7 @@ from speedups import FEWEST_SAMPLES, Samples, Series, append_samples, new_sample
 from hpccoll import ProcessGroup
 from hpccoll.bootstrap.launchers import library_name
 from hpccoll.cli.bench.trial import Contender, Trial, Workload, slowest
-from hpccoll.config.units import parse_size
+from hpccoll.config.values import parse_size
 
 SAMPLES_PER_VISIT = 4
 

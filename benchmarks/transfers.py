@@ -9,7 +9,7 @@ from host import SIZES
 
 import hpccoll
 from hpccoll.bootstrap.launchers import library_name
-from hpccoll.config.units import parse_size
+from hpccoll.config.values import parse_size
 from hpccoll.pipeline import recv_from_prev_pipeline_rank_, send_to_next_pipeline_rank
 
 

@@ -1,6 +1,5 @@
 """Finds the memory behind an array of any library, without copying it."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -47,9 +46,8 @@ def _check_members(values: Any, name: str) -> None:
 
 
 def note_write(array: Any) -> None:
-    """Tell autograd, which must refuse to go back through a tensor that has been overwritten."""
     if is_tensor(array):
-        sys.modules["torch"].autograd.graph.increment_version(array)
+        tensors.note_write(array)
 
 
 def placement_of(array: Any) -> tuple[Any, ...]:

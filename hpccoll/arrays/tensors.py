@@ -48,6 +48,11 @@ def describe(tensor: Any, name: str) -> Buffer:
     return buffer._replace(owner=view)
 
 
+def note_write(tensor: Any) -> None:
+    """Tell autograd, which must refuse to go back through a tensor that has been overwritten."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 def placement_of(tensor: Any) -> tuple[Any, ...]:
     storage_bytes = tensor.untyped_storage().nbytes()
     is_lazy = tensor.is_conj() or tensor.is_neg()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from hpccoll.experts.activations import ACTIVATIONS
 from hpccoll.experts.arguments import bad_setting, check_choice, check_whole, normalise
 
 STRATEGIES = ("model_parallel", "data_parallel", "hybrid")
@@ -87,3 +88,28 @@ def first_weights(
         bound = 1 / math.sqrt(inputs)
         matrices.append(generator.uniform(-bound, bound, (inputs, outputs)).astype(np.float32))
     return matrices
+
+
+@dataclass(frozen=True)
+class ExpertParameters:
+    """The sizes of an `Expert`, and its activation: "relu", "gelu", "silu" or "tanh"."""
+
+    input_dim: int = 512
+    hidden_dim: int = 2048
+    output_dim: int = 512
+    activation: str = "relu"
+
+    def __post_init__(self) -> None:
+        normalise(self, "activation", ACTIVATIONS)
+
+    def validate(self) -> None:
+        """Raise ConfigError, naming the field, if a value is bad."""
+        for name in ("input_dim", "hidden_dim", "output_dim"):
+            check_whole(name, getattr(self, name), least=1)
+        check_choice("activation", self.activation, ACTIVATIONS)
+
+
+def check_params(params: object) -> None:
+    if not isinstance(params, ExpertParameters):
+        raise TypeError(f"params must be an ExpertParameters, not {type(params).__name__}")
+    params.validate()

@@ -1,44 +1,17 @@
 """The built-in expert: a two-layer perceptron with one flat array of parameters."""
 
-import importlib
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpccoll.arrays.libraries import cast, from_numpy, is_tensor, library_of, matmul, moved_like
 from hpccoll.arrays.snapshots import Snapshots
-from hpccoll.experts.arguments import check_choice, check_rows, check_shape, check_whole, normalise
-from hpccoll.experts.config import first_weights
-
-
-@dataclass(frozen=True)
-class ExpertParameters:
-    """The sizes of an `Expert`, and its activation: "relu", "gelu", "silu" or "tanh"."""
-
-    input_dim: int = 512
-    hidden_dim: int = 2048
-    output_dim: int = 512
-    activation: str = "relu"
-
-    def __post_init__(self) -> None:
-        normalise(self, "activation", ACTIVATIONS)
-
-    def validate(self) -> None:
-        """Raise ConfigError, naming the field, if a value is bad."""
-        for name in ("input_dim", "hidden_dim", "output_dim"):
-            check_whole(name, getattr(self, name), least=1)
-        check_choice("activation", self.activation, ACTIVATIONS)
-
-
-def check_params(params: object) -> None:
-    if not isinstance(params, ExpertParameters):
-        raise TypeError(f"params must be an ExpertParameters, not {type(params).__name__}")
-    params.validate()
+from hpccoll.experts.activations import ACTIVATIONS
+from hpccoll.experts.arguments import check_rows, check_shape, check_whole
+from hpccoll.experts.config import ExpertParameters, check_params, first_weights
 
 
 class Layers(NamedTuple):
@@ -87,7 +60,6 @@ class Expert:
         w1, w2 = first_weights(seed, self.expert_id, self._shapes.w1, self._shapes.w2)
         layers.w1[...], layers.w2[...] = w1, w2
         self.parameters = from_numpy(values, np.float32, device)
-        self._snapshots = Snapshots()
 
     def forward(self, x: Any) -> Any:
         """Return `(rows, output_dim)` values with the library, dtype and device of `x`."""
@@ -106,6 +78,10 @@ class Expert:
     def _check_parameters(self) -> None:
         name = f"the parameters of expert {self.expert_id}"
         check_shape(self.parameters, name, (self._bounds[-1],))
+
+    @cached_property
+    def _snapshots(self) -> Snapshots:
+        return Snapshots()
 
     def _snapshot(self) -> Any:
         return self._snapshots.take(self.parameters)
@@ -138,76 +114,3 @@ class Expert:
         flat = library_of(x).concatenate([gradient.reshape(-1) for gradient in gradients])
         grad_x = matmul(grad_hidden, layers.w1.T)
         return cast(grad_x, saved.x.dtype), moved_like(flat, saved.parameters)
-
-
-class Activation(NamedTuple):
-    """A function and its derivative, for arrays of any library."""
-
-    value: Callable[[Any], Any]
-    slope: Callable[[Any], Any]
-
-
-def _relu(x: Any) -> Any:
-    return x.relu() if is_tensor(x) else library_of(x).maximum(x, 0)
-
-
-def _relu_slope(x: Any) -> Any:
-    return cast(x > 0, x.dtype)
-
-
-def _tanh(x: Any) -> Any:
-    return library_of(x).tanh(x)
-
-
-def _tanh_slope(x: Any) -> Any:
-    return 1 - _tanh(x) ** 2
-
-
-def _sigmoid(x: Any) -> Any:
-    return (1 + _tanh(x / 2)) / 2  # unlike exp(-x), this cannot overflow
-
-
-def _silu(x: Any) -> Any:
-    return x * _sigmoid(x)
-
-
-def _silu_slope(x: Any) -> Any:
-    gate = _sigmoid(x)
-    return gate * (1 + x * (1 - gate))
-
-
-@cache
-def _host_erf() -> Any:
-    """NumPy has no erf."""
-    import numba
-
-    return numba.vectorize(["float32(float32)"])(lambda x: math.erf(x))
-
-
-def _erf(x: Any) -> Any:
-    if is_tensor(x):
-        return x.erf()
-    if isinstance(x, np.ndarray):
-        return _host_erf()(x)
-    return importlib.import_module("cupyx.scipy.special").erf(x)
-
-
-def _normal_cdf(x: Any) -> Any:
-    return (1 + _erf(x / math.sqrt(2))) / 2
-
-
-def _gelu(x: Any) -> Any:
-    return x * _normal_cdf(x)
-
-
-def _gelu_slope(x: Any) -> Any:
-    density = library_of(x).exp(-x * x / 2) / math.sqrt(math.tau)
-    return _normal_cdf(x) + x * density
-
-
-ACTIVATIONS = {
-    "relu": Activation(_relu, _relu_slope),
-    "gelu": Activation(_gelu, _gelu_slope),
-    "silu": Activation(_silu, _silu_slope),
-    "tanh": Activation(_tanh, _tanh_slope),
-}

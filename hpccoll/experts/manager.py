@@ -10,8 +10,13 @@ from hpccoll.arrays.libraries import cast, detached, divide_in_place
 from hpccoll.errors import ConfigError
 from hpccoll.experts import sharding
 from hpccoll.experts.arguments import check_gradient, check_rows
-from hpccoll.experts.config import ExpertParallelismConfig, check_config
-from hpccoll.experts.expert import Expert, ExpertParameters, ForwardState, check_params
+from hpccoll.experts.config import (
+    ExpertParallelismConfig,
+    ExpertParameters,
+    check_config,
+    check_params,
+)
+from hpccoll.experts.expert import Expert, ForwardState
 from hpccoll.experts.router import RoutingDecision
 from hpccoll.experts.sharding import ExpertShardInfo
 from hpccoll.group import lockstep

@@ -18,7 +18,8 @@ MOST_POSTED = 32  # unfinished requests. Each poll visits them all, so more go t
 COLLECTIVE_QUEUE = -1  # see `queue_of` for the others
 
 # A scatter opens with these words from its root. They fit inside one shared-memory cell.
-DTYPE_WORD, HAS_COUNTS_WORD, NDIM_WORD, SHAPE_WORD, DESCRIPTION_WORDS = 0, 1, 2, 3, 10
+DTYPE_WORD, FLAGS_WORD, NDIM_WORD, SHAPE_WORD, DESCRIPTION_WORDS = 0, 1, 2, 3, 10
+HAS_COUNTS, IS_TENSOR = 1, 2  # its flags
 PICKLED = -1  # in place of a dtype's code: the description follows as an object
 
 _HASH_MODULUS = 2**41 - 21  # a prime, small enough that nothing below overflows
@@ -168,7 +169,10 @@ class Objects(ctypes.Structure):
     dtypes: int  # a list of those that a scatter's description can name
     plain_dtypes: int  # a list: for each of NumPy's type numbers, its usual dtype object or None
     empty: int
-    array_types: int  # a dict: whether objects of a type have an ndarray's header, or no memory
+    asarray: int
+    memoryview: int
+    # A dict by type. True: an ndarray's header. False: no memory. Or the function that adapts it.
+    array_types: int
     work_type: int
     queues: int
     queue_table: int  # their dict, whose keys are those in which the scheduler has requests
@@ -180,7 +184,7 @@ class Objects(ctypes.Structure):
     sort_name: int
 
     adapt: int
-    allocate: int
+    new_tensor: int
     note_write: int
     new_request: int
     plan: int
@@ -217,6 +221,7 @@ class PostedRequest(ctypes.Structure):
     itemsize: int
     result: int
     returns_counts: int
+    returns_tensor: int
     is_source_staged: int
     is_target_staged: int
 

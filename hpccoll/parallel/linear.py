@@ -15,7 +15,7 @@ from hpccoll.arrays.adapt import check_values_are_memory
 from hpccoll.arrays.counts import split_evenly
 from hpccoll.arrays.dtypes import FLOATS
 from hpccoll.arrays.snapshots import Snapshots
-from hpccoll.config.integers import check_at_least
+from hpccoll.config.values import check_at_least
 from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.parallel.replicas import group_or_default, register_layer, require_whole, tensor_group

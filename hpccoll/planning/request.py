@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from hpccoll.arrays import dtypes
 from hpccoll.arrays.buffer import Buffer, Template
 from hpccoll.arrays.dtypes import DType
-from hpccoll.config.integers import as_integer
+from hpccoll.config.values import as_integer
 from hpccoll.planning.order import Order
 from hpccoll.planning.selection import AUTO
 from hpccoll.schedules import registry

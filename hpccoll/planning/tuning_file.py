@@ -7,8 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import hpccoll
 from hpccoll.config import values
-from hpccoll.config.document import VERSION_KEY, check_version, naming_source
-from hpccoll.config.files import read_document, write_document
+from hpccoll.config.files import (
+    VERSION_KEY,
+    check_version,
+    naming_source,
+    read_document,
+    write_document,
+)
 from hpccoll.config.names import find_name
 from hpccoll.errors import ConfigError
 from hpccoll.planning.protocol import SMALLEST_SEGMENT_BYTES, UNADJUSTED, Adjustments

@@ -1,17 +1,18 @@
 """Owns the memory behind a group's `post`. See `compiled/post.py` for what that does."""
 
 import array
-import contextlib
 import ctypes
+import functools
+import importlib
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays import kinds, tensors
-from hpccoll.arrays.adapt import describe, note_write
-from hpccoll.arrays.buffer import Template, view_of_addresses
+from hpccoll.arrays import tensors
+from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.arrays.scalars import SCALAR_TYPES
@@ -42,10 +43,12 @@ from hpccoll.runtime.work import PostedWork
 AUTO = "auto"
 # A scatter's description gives a dtype by its place here.
 DESCRIBED_DTYPES = [np.dtype(name) for name in REDUCIBLE.names if name != "bfloat16"]
-BUFFER_TYPES = (bytes, bytearray, array.array)  # whose elements are always plain
+BUFFER_TYPES = (bytes, bytearray, array.array, memoryview)
 NUMBER_TYPES = (float, np.float64, int, np.int64)  # the commonest, which it takes by itself
 WITH_COUNTS = (Form.JOIN, Form.SPLIT, Form.SCATTER, Form.TRANSPOSE)
 WORDS_PER_LOOP = 3
+LOWEST_ADDRESS = 1  # NumPy takes no buffer at 0
+ALL_MEMORY = memoryview((ctypes.c_char * 2**62).from_address(LOWEST_ADDRESS))
 MOST_POOLED = 2 * MOST_POSTED  # requests that are kept to be used again
 _MODULE = "runtime.compiled.post"
 
@@ -207,8 +210,8 @@ class Post:
         self._host, self._queues, self._point_to_point = host, queues, point_to_point
         self._helper = helper
         self._requests: dict[int, RequestMemory] = {}  # by address
-        self._array_types: Memo[type, bool] = Memo()
-        self._tensor_views: Memo[Hashable, NDArray[Any]] = Memo()
+        self._array_types: Memo[type, object] = Memo()
+        self._tensor_layouts: Memo[Hashable, tuple[Any, ...]] = Memo()
         self._objects = {
             **_CONSTANTS,
             "array_types": self._array_types,
@@ -308,43 +311,46 @@ class Post:
             self._queues.fail(error, is_reported=True)
 
     def _adapt(self, given: Any, name: str | None) -> NDArray[Any] | None:
-        """Return an ndarray on the same memory, if that is the host's.
+        """Return an ndarray on the same memory, if that is the host's, and note how for its type.
 
         An array that has no `name` here is declined instead of refused.
         """
-        if name is None:
-            with contextlib.suppress(TypeError, ValueError):
-                return self._adapt(given, "")
-            return None
         if isinstance(given, SCALAR_TYPES):
             self._array_types[type(given)] = False
             return None
+        try:
+            buffer = describe(given, name or "")
+        except (TypeError, ValueError):
+            if name is None:
+                return None
+            raise
         if is_tensor(given):
-            return self._view_of_tensor(given, name)
-        if type(given) in BUFFER_TYPES:
-            return np.asarray(memoryview(given))
-        buffer = describe(given, name)
-        if isinstance(given, np.ndarray):
+            self._array_types[type(given)] = self._view_of_tensor
+        elif type(given) in BUFFER_TYPES:
+            self._array_types[type(given)] = memoryview
+        elif isinstance(given, np.ndarray):
             self._array_types[type(given)] = True
             return given
         view: NDArray[Any] | None = None if buffer.on_device else buffer.owner
         return view
 
-    def _view_of_tensor(self, tensor: Any, name: str) -> NDArray[Any] | None:
-        """Making one takes ten times as long as a call. It owns nothing, so it can be kept."""
-        tensors.check_values_are_memory(tensor, name)
-        if not tensor.is_cpu:
-            return None
-        placement = tensors.placement_of(tensor)
-        view = self._tensor_views.get(placement)
-        if view is None:
-            buffer = describe(tensor, name)
-            view = (
-                view_of_addresses(buffer._replace(owner=None)).view(buffer.dtype)
-                if buffer.size
-                else buffer.owner
-            )
-            self._tensor_views[placement] = view
+    def _view_of_tensor(self, tensor: Any, name: str | None) -> NDArray[Any] | None:
+        """Checking a tensor takes ten times as long as a call, so it is done once for all like it.
+
+        The dispatch keys tell its device and layout, and every way in which it can be lazy.
+        """
+        try:
+            keys = sys.modules["torch"]._C._dispatch_keys(tensor).raw_repr()
+            storage = tensor.storage_offset(), tensor.untyped_storage().nbytes()
+            facts: Any = (type(tensor), keys, storage, tensor.shape, tensor.stride(), tensor.dtype)
+            address = tensor.data_ptr()
+        except RuntimeError:  # it has no memory
+            return self._adapt(tensor, name)
+        if (layout := self._tensor_layouts.get(facts)) is not None:
+            shape, dtype, strides = layout
+            return np.ndarray(shape, dtype, ALL_MEMORY, max(address - LOWEST_ADDRESS, 0), strides)
+        if (view := self._adapt(tensor, name)) is not None:
+            self._tensor_layouts[facts] = view.shape, view.dtype, view.strides
         return view
 
 
@@ -355,8 +361,14 @@ def _plain_dtypes() -> list[DType | None]:
     return [by_number.get(number) for number in range(max(by_number) + 1)]
 
 
-def _allocate(like: Any, shape: tuple[int, ...], dtype: DType) -> Any:
-    return kinds.new_host_array(Template(shape, dtype, is_tensor(like), on_device=False))
+def _new_tensor(shape: tuple[int, ...], dtype: DType) -> Any:
+    return _tensor_maker(dtype)(shape)
+
+
+@functools.cache
+def _tensor_maker(dtype: DType) -> Callable[..., Any]:
+    torch = importlib.import_module("torch")
+    return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device="cpu")
 
 
 def _wait(work: PostedWork) -> Any:
@@ -388,6 +400,8 @@ _CONSTANTS = {
     "is_posted_name": "_is_posted",
     "data_ptr_name": "data_ptr",
     "sort_name": "sort",
-    "allocate": _allocate,
-    "note_write": note_write,
+    "asarray": np.asarray,
+    "memoryview": memoryview,
+    "new_tensor": _new_tensor,
+    "note_write": tensors.note_write,
 }

@@ -10,7 +10,7 @@ import hpccoll
 from hpccoll.arrays import dtypes
 from hpccoll.cli.bench import plot
 from hpccoll.cli.bench.collectives import BENCHMARKS
-from hpccoll.config.units import parse_size
+from hpccoll.config.values import parse_size
 from hpccoll.group.world import DEVICES
 from hpccoll.schedules import registry
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from hpccoll.config.units import parse_count, parse_seconds, parse_size
+from hpccoll.config.values import parse_count, parse_seconds, parse_size
 from hpccoll.schedules.cost.pricing import Link, Machine
 from hpccoll.schedules.registry import COLLECTIVES
 

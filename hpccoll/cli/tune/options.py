@@ -10,7 +10,7 @@ import hpccoll
 from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.config.environment import config_from_environment
 from hpccoll.config.names import find_name
-from hpccoll.config.units import parse_seconds, parse_size
+from hpccoll.config.values import parse_seconds, parse_size
 from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES
 
 TUNABLE = [name for name, benchmark in BENCHMARKS.items() if benchmark.schedules == name]

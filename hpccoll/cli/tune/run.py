@@ -10,8 +10,7 @@ from hpccoll import ProcessGroup
 from hpccoll.arrays.dtypes import FLOAT32
 from hpccoll.cli.bench.trial import Trial, Workload
 from hpccoll.cli.tune.search import DEFAULT, Budget, BudgetSpentError, Search, WrongResultError
-from hpccoll.config.document import naming_source
-from hpccoll.config.files import check_writable
+from hpccoll.config.files import check_writable, naming_source
 from hpccoll.errors import ConfigError
 from hpccoll.planning import tuning_file
 from hpccoll.planning.tuning_file import UNSIZED_COLLECTIVE, Rule, Tuning

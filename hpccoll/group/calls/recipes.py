@@ -19,7 +19,9 @@ from hpccoll.group.calls.transpose import Transposes
 from hpccoll.native.post_layout import (
     DESCRIPTION_WORDS,
     DTYPE_WORD,
-    HAS_COUNTS_WORD,
+    FLAGS_WORD,
+    HAS_COUNTS,
+    IS_TENSOR,
     NDIM_WORD,
     PICKLED,
     SHAPE_WORD,
@@ -188,8 +190,9 @@ class Recipes:
             template, counts = objects.load(content)
             return template, counts
         shape = tuple(words[SHAPE_WORD:][: words[NDIM_WORD]])
-        template = Template(shape, DESCRIBED_DTYPES[words[DTYPE_WORD]], False, False)
-        if words[HAS_COUNTS_WORD]:
+        is_torch = bool(words[FLAGS_WORD] & IS_TENSOR)
+        template = Template(shape, DESCRIBED_DTYPES[words[DTYPE_WORD]], is_torch, on_device=False)
+        if words[FLAGS_WORD] & HAS_COUNTS:
             return template, (yield from hear(self._size))
         return template, split_evenly(shape[0], self._size)
 

@@ -25,7 +25,9 @@ from hpccoll.native.packer_layout import Neighbourhood
 from hpccoll.native.post_layout import (
     DESCRIPTION_WORDS,
     DTYPE_WORD,
-    HAS_COUNTS_WORD,
+    FLAGS_WORD,
+    HAS_COUNTS,
+    IS_TENSOR,
     NDIM_WORD,
     PICKLED,
     SHAPE_WORD,
@@ -74,6 +76,7 @@ from hpccoll.runtime.compiled.operands import (
     integer_of,
     is_dense,
     is_object,
+    is_tensor,
     kept,
     list_of,
     may_overlap,
@@ -388,11 +391,12 @@ def describe_to_others(request: PostedRequest) -> bool:
     while code != PICKLED and list_item(dtypes, code) != request.dtype:
         code -= 1
     has_room = SHAPE_WORD + request.ndim <= DESCRIPTION_WORDS
-    if code == PICKLED or request.x != request.given.x or not has_room:
+    if code == PICKLED or not has_room:
         return False
     has_counts = request.given.counts != entry_at(request.entry).none
     store(request.description, DTYPE_WORD, code)
-    store(request.description, HAS_COUNTS_WORD, has_counts)
+    flags = HAS_COUNTS * has_counts | IS_TENSOR * request.returns_tensor
+    store(request.description, FLAGS_WORD, flags)
     store(request.description, NDIM_WORD, request.ndim)
     copy(request.description + SHAPE_WORD * WORD_BYTES, request.shape, request.ndim * WORD_BYTES)
     copy(request.received, request.sent, request.size * WORD_BYTES)
@@ -424,7 +428,8 @@ def learn_scatter(request: PostedRequest) -> int:
             return DECLINED
         request.dtype = list_item(request.objects.dtypes, load(description, DTYPE_WORD))
         take_shape(request, load(description, NDIM_WORD), description + SHAPE_WORD * WORD_BYTES)
-        if load(description, HAS_COUNTS_WORD):
+        request.returns_tensor = load(description, FLAGS_WORD) & IS_TENSOR != 0
+        if load(description, FLAGS_WORD) & HAS_COUNTS:
             nbytes = request.size * WORD_BYTES
             return exchange(request, SECOND_EXCHANGE, request.received, request.received, nbytes)
         divide(request, none, load(request.shape, 0), request.received)
@@ -519,7 +524,7 @@ def choose_result(request: PostedRequest, elements: int) -> int:
         )
         can_be_cut = request.concat_axis == 0 or has_shape or is_dense(out)
         return DONE if can_be_cut and can_hold(request, out, elements) else DECLINED
-    result = new_result(request, 0 if request.x in (0, request.given.x) else request.given.x)
+    result = new_result(request)
     out_address = (
         array_of(request, result, request.objects.out_name) if is_object(result) else result
     )
@@ -571,6 +576,7 @@ def describe(request: PostedRequest) -> int:
     if given.return_counts not in (objects.true, objects.false):
         return DECLINED
     request.returns_counts = given.return_counts == objects.true
+    request.returns_tensor = is_tensor(request, given.x, request.x)
     if request.x != 0:
         take_shape(request, array_at(request.x).ndim & C_INT_MASK, array_at(request.x).shape)
     if form == JOIN:

@@ -21,7 +21,6 @@ from hpccoll.native.references import (
     RAISED,
     apply,
     apply_to_pair,
-    call_with_tuple,
     drop,
     has_succeeded,
     hold,
@@ -84,16 +83,29 @@ def kept(request: PostedRequest, new: int) -> int:
 
 
 @compiled
+def kept_unless_raised(request: PostedRequest, new: int) -> int:
+    """Python will come upon the same error, and word it."""
+    if new == RAISED:
+        clear_error()
+        return UNSUITED
+    return kept(request, new)
+
+
+@compiled
 def array_of(request: PostedRequest, given: int, name: int) -> int:
     """Return an object with an ndarray's header, on the memory of `given`."""
     kind = array_at(given).type
     entry = entry_at(request.entry)
     if kind == entry.ndarray:
         return given
-    known = dict_item(request.objects.array_types, kind)
-    if known != 0:
-        return given if known == request.objects.true else UNSUITED
-    view = kept(request, apply_to_pair(request.objects.adapt, hold(given), hold(name)))
+    objects = request.objects
+    adapter = dict_item(objects.array_types, kind) or objects.adapt
+    if adapter in (objects.true, objects.false):
+        return given if adapter == objects.true else UNSUITED
+    if adapter == objects.memoryview:
+        view = apply(objects.asarray, apply(adapter, hold(given)))
+        return kept_unless_raised(request, view)
+    view = kept(request, apply_to_pair(adapter, hold(given), hold(name)))
     return UNSUITED if view == entry.none else view
 
 
@@ -126,9 +138,9 @@ def check_place(request: PostedRequest, given: int, array: int) -> int:
 
 @compiled
 def note_write(request: PostedRequest, given: int, array: int) -> int:
-    if given == array or has_succeeded(apply(request.objects.note_write, hold(given))):
+    if not is_tensor(request, given, array):
         return DONE
-    return HAS_RAISED
+    return DONE if has_succeeded(apply(request.objects.note_write, hold(given))) else HAS_RAISED
 
 
 @compiled
@@ -236,27 +248,17 @@ def tuple_of(words: int, count: int) -> int:
 
 @compiled
 def new_ndarray(request: PostedRequest, shape: int, dtype: int) -> int:
-    array = apply_to_pair(request.objects.empty, shape, hold(dtype))
-    if array == RAISED:
-        clear_error()
-        return UNSUITED
-    return kept(request, array)
+    return kept_unless_raised(request, apply_to_pair(request.objects.empty, shape, hold(dtype)))
 
 
 @compiled
-def new_result(request: PostedRequest, like: int) -> int:
-    """Return an array of the call's shape and dtype, in the library of `like`, if that is not 0."""
+def new_result(request: PostedRequest) -> int:
+    """Return an array of the call's shape and dtype."""
     shape = tuple_of(request.shape, request.ndim)
     dtype = request.dtype if request.x == 0 else array_at(request.x).dtype
-    if like == 0:
-        return new_ndarray(request, shape, dtype)
-    operands = new_tuple(3)
-    set_tuple_item(operands, 0, hold(like))
-    set_tuple_item(operands, 1, shape)
-    set_tuple_item(operands, 2, hold(dtype))
-    result = call_with_tuple(request.objects.allocate, operands)
-    drop(operands)
-    return kept(request, result)
+    if request.returns_tensor:
+        return kept(request, apply_to_pair(request.objects.new_tensor, shape, hold(dtype)))
+    return new_ndarray(request, shape, dtype)
 
 
 @compiled

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hpccoll
-from hpccoll.experts.background import with_result
+from hpccoll.experts.manager import with_result
 from support.jobs import assert_finished, in_job
 
 LONG = 2_000_000

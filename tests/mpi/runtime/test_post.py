@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hpccoll
-from hpccoll.native.post_layout import Form
+from hpccoll.native.post_layout import MOST_POSTED, Form
 from hpccoll.runtime import program_cache
 from hpccoll.runtime.post import COLLECTIVES
 from hpccoll.schedules import registry
@@ -21,6 +21,7 @@ pytestmark = pytest.mark.mpi
 PUBLIC = [name for name, each in COLLECTIVES.items() if name == each.schedule]
 PACKAGE = str(Path(hpccoll.__file__).parent)
 HANDFUL = 6
+LONGEST = (9, 9, 9, 3000)  # rows, of which each call draws one
 
 
 class Subclass(np.ndarray):
@@ -174,23 +175,29 @@ def test_python_can_take_over_at_any_wait(world, name):
     check_calls(world, name, "async", strided, repeats=20, around=late_on_one_rank)
 
 
-@pytest.mark.parametrize("kind", ["contiguous", "strided", "subclass"])
+def python_calls_in(call):
+    """Return its result, and the functions of hpccoll that it has called."""
+    calls = []
+
+    def note(frame, event, _argument):
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+            calls.append(frame.f_code.co_qualname)
+
+    sys.setprofile(note)
+    try:
+        return call(), calls
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("kind", ARRAYS)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_warm_call_makes_a_handful_of_python_calls(alone, name, mode, kind):
     def counting(call):
-        calls = []
-
-        def note(frame, event, _argument):
-            if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
-                calls.append(frame.f_code.co_qualname)
-
-        sys.setprofile(note)
-        try:
-            return call()
-        finally:
-            sys.setprofile(None)
-            assert len(calls) <= HANDFUL, calls
+        result, calls = python_calls_in(call)
+        assert len(calls) <= HANDFUL, calls
+        return result
 
     program_cache_of(alone).clear()
     check_calls(alone, name, mode, ARRAYS[kind], repeats=6)
@@ -222,11 +229,89 @@ def test_calls_keep_no_references(world):
 
     def references():
         gc.collect()
-        return [sys.getrefcount(each) for each in (x, out, counts, foreign, x.dtype)]
+        return [sys.getrefcount(each) for each in (x, out, counts, foreign)]
 
     make_calls()
     before, blocks = references(), sys.getallocatedblocks()
+    dtype_references = sys.getrefcount(x.dtype)
     for _ in range(repeats := 200):
         make_calls()
     assert references() == before
+    assert abs(sys.getrefcount(x.dtype) - dtype_references) < repeats  # which others use too
     assert sys.getallocatedblocks() - blocks < repeats
+
+
+@pytest.mark.parametrize("kind", ARRAYS)
+@pytest.mark.parametrize("is_late", [False, True])
+def test_requests_queue_behind_unfinished_ones(world, kind, is_late):
+    """More are started than `post` keeps, and their counts are overwritten at once."""
+    dice, started = random.Random(kind), []
+    if is_late and world.rank == 0:
+        time.sleep(0.01)
+    for _ in range(3 * MOST_POSTED):
+        name = dice.choice(PUBLIC)
+        values, options, expected = draw_call(
+            dice, name, world.rank, world.size, dice.choice(LONGEST)
+        )
+        if name == "exclusive_scan":
+            options["exclusive"] = True
+        method = getattr(world, name.removeprefix("exclusive_"))
+        started.append((method(ARRAYS[kind](values), async_op=True, **options), expected))
+        for counts in options.values():
+            if isinstance(counts, list | np.ndarray):
+                counts[:] = [-1] * world.size
+    random.Random(world.rank).shuffle(started)
+    for work, expected in started:
+        result = work.wait()
+        assert result is None if expected is None else np.array_equal(np.asarray(result), expected)
+
+
+def test_a_queued_request_reads_what_the_one_before_has_written(world):
+    x = strided(np.ones((3, 2)))
+    if world.rank == 0:
+        time.sleep(0.002)
+    works = [world.all_reduce(x, async_op=True), world.all_reduce_many([x], async_op=True)]
+    assert (world.all_gather(x) == world.size**2).all()
+    assert all(work.done() for work in works)
+
+
+@pytest.mark.parametrize("kind", ARRAYS)
+def test_messages_keep_their_order_in_every_form(group, kind):
+    dice, make = random.Random(kind), ARRAYS[kind]
+    following, preceding = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+    started = []
+    for index in range(3 * MOST_POSTED):
+        shape, tag = (dice.randrange(dice.choice(LONGEST)), 3), dice.randrange(3)
+        x, expected = (
+            np.full(shape, 1000 * r + index, np.longlong) for r in (group.rank, preceding)
+        )
+        out = None if dice.random() < 0.3 else make(np.zeros_like(x))
+        if dice.random() < 0.2:
+            assert np.array_equal(
+                group.sendrecv(make(x), following, out, preceding, tag=tag), expected
+            )
+            continue
+        started.append((group.recv(out, preceding, tag=tag, async_op=True), expected))
+        started.append((group.send(make(x), following, tag=tag, async_op=True), None))
+    random.Random(group.rank).shuffle(started)
+    for work, expected in started:
+        result = work.wait()
+        assert result is None if expected is None else np.array_equal(result, expected)
+
+
+def test_warm_messages_buckets_and_queued_calls_make_a_handful_of_python_calls(alone):
+    x, out, others = strided(np.ones((4, 2))), strided(np.zeros((4, 2))), [np.ones(3), np.ones(5)]
+    receives = []
+    calls = [
+        lambda: receives.append(alone.recv(out, 0, async_op=True)),
+        lambda: alone.all_reduce(x, async_op=True).wait(),
+        lambda: alone.send(x, 0),
+        lambda: receives.pop().wait(),
+        lambda: alone.sendrecv(x, 0, None, 0),
+        lambda: alone.send(x, None),
+        lambda: alone.all_reduce_many([x, *others]),
+    ]
+    # The progress thread takes over whatever it finds unfinished, which is rare.
+    counts = [[len(python_calls_in(call)[1]) for call in calls] for _ in range(9)]
+    assert np.median(counts, axis=0).max() <= HANDFUL
+    assert (out == 1).all()
