@@ -9,8 +9,8 @@ from hpccoll.cli.explain.ranking import equal_nodes, float32_task, protocol_on
 from hpccoll.config import CollectiveConfig
 from hpccoll.planning.assembler import HostProgram
 from hpccoll.planning.selection import Selector
+from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.hierarchical.levels import Nodes
-from hpccoll.schedules.registry import COLLECTIVES
 from hpccoll.schedules.steps import Position
 
 RANKS = 100_000

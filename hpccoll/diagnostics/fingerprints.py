@@ -8,7 +8,8 @@ from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType, named
 from hpccoll.errors import MismatchError
 from hpccoll.native.number_layout import NUMBER
 from hpccoll.native.post_layout import few_bits
-from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES
+from hpccoll.schedules.collectives import COLLECTIVES
+from hpccoll.schedules.registry import ALGORITHMS
 from hpccoll_kernels.user_op import UserOp
 
 REFUSED = "a call that was refused for a bad argument"
@@ -16,7 +17,10 @@ _WITH_ARRAYS = (*COLLECTIVES, "all_reduce_many")
 _WITHOUT_ARRAYS = ("barrier", "split", "empty", "plan", "close")
 _WITH_OBJECTS = ("broadcast_object", "gather_object", "all_gather_object")
 # Some calls open with an exchange of lengths, which is numbered as a call of its own.
-_OPENINGS = tuple(f"{call} (counts)" for call in ("all_gather", "gather", "scatter", "all_to_all"))
+# A reduction needs none, since all ranks' inputs have one shape.
+_OPENINGS = tuple(
+    f"{name} (counts)" for name, each in COLLECTIVES.items() if each.has_counts and not each.has_op
+)
 _EXACT = ("exact_sum", "exact_dot")
 CALLS = (*_WITH_ARRAYS, *_WITHOUT_ARRAYS, *_WITH_OBJECTS, *_OPENINGS, REFUSED, *_EXACT, "halo")
 _USER_OP = "reduction(f)"
@@ -182,7 +186,8 @@ def _describe_array(call: str, code: int, nbytes: int, dtype_name: str) -> str:
     else:
         dtype_name = REDUCIBLE.names[code]
         length = f"{nbytes // named(dtype_name).itemsize} x"
-    return dtype_name if call == "all_to_all" else f"{length} {dtype_name}"
+    lengths_may_differ = call in COLLECTIVES and COLLECTIVES[call].is_personalized
+    return dtype_name if lengths_may_differ else f"{length} {dtype_name}"
 
 
 def find_mismatch(

@@ -18,6 +18,7 @@ from hpccoll.planning.order import fix_order
 from hpccoll.planning.planner import meeting
 from hpccoll.planning.protocol import Protocol, choose_protocol
 from hpccoll.planning.request import Request, check_algorithm, check_request
+from hpccoll.schedules.collectives import ALL_REDUCE, COLLECTIVES, EXCLUSIVE_SCAN, Part
 from hpccoll.schedules.cost.pricing import Link, Machine, price
 from hpccoll.schedules.cost.survey import survey
 
@@ -51,7 +52,7 @@ def _request(
     algorithm = kwargs.get("algorithm")
     algorithm = fix_order(algorithm) if kwargs.get("reproducible") else algorithm
     if name == "barrier":
-        return meeting(name)._replace(algorithm=check_algorithm("all_reduce", algorithm)), 0, 0
+        return meeting(name)._replace(algorithm=check_algorithm(ALL_REDUCE.name, algorithm)), 0, 0
 
     if name == "scatter" and x is None:
         raise TypeError("to explain a scatter, x must be an array like the root's, on any rank")
@@ -59,16 +60,17 @@ def _request(
     buffers = [describe(array, "x") for array in arrays or [np.empty(0)]]
     nbytes = sum(buffer.nbytes for buffer in buffers)
     size = len(group.topology.node_of)
-    collective = "exclusive_scan" if kwargs.get("exclusive") else name.removesuffix("_many")
+    is_exclusive = kwargs.get("exclusive")
+    collective = EXCLUSIVE_SCAN if is_exclusive else COLLECTIVES[name.removesuffix("_many")]
     op, root = kwargs.get("op", "sum"), kwargs.get("root", 0)
-    request = check_request(collective, buffers[0], op, root, algorithm, size)
+    request = check_request(collective.name, buffers[0], op, root, algorithm, size)
     if name == "all_reduce_many":  # each bucket has its own algorithm, and the longest's is shown
         requests = [check_bucket(buffer, op, algorithm, size) for buffer in buffers]
         buckets = fill_buckets(buffers, requests)
         longest = max(sum(buffers[index].nbytes for index in bucket) for bucket in buckets)
         return request, nbytes, longest
-    if name not in ("all_gather", "gather"):
-        return request, nbytes, 0 if name == "all_to_all" else nbytes
+    if collective.reads is not Part.OWN_BLOCK:
+        return request, nbytes, collective.agreed_bytes(nbytes)
     counts = kwargs.get("counts")
     if counts is None or isinstance(counts, str):
         return request, nbytes * size, nbytes * size

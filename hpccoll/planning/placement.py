@@ -14,7 +14,7 @@ from hpccoll.native.layout import (
     chunk_elements,
     round_up,
 )
-from hpccoll.schedules import registry
+from hpccoll.schedules.collectives import COLLECTIVES, Collective
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import Position, Receive, Reduce, Round, Schedule, Send, chunk
 
@@ -30,6 +30,10 @@ class Task:
     signature: int
     types_digest: int = 0  # of an op or dtype that the signature has only some bits of
 
+    @property
+    def collective(self) -> Collective:
+        return COLLECTIVES[self.algorithm.collective]
+
     @cached_property
     def partial_dtype(self) -> DType:
         """The type of operands. Half types are widened only if partial results must travel."""
@@ -38,7 +42,7 @@ class Task:
 
     @cached_property
     def cutting(self) -> Cutting:
-        is_ragged = self.algorithm.collective == "all_to_all"
+        is_ragged = self.collective.is_personalized
         return Cutting.RAGGED if is_ragged else Cutting[self.algorithm.cut.name]
 
     @cached_property
@@ -48,11 +52,11 @@ class Task:
 
     @cached_property
     def input_chunks(self) -> range:
-        return registry.input_chunks(self.algorithm.collective, self.position, self.chunk_count)
+        return self.collective.input_chunks(self.position, self.chunk_count)
 
     @cached_property
     def output_chunks(self) -> range:
-        return registry.output_chunks(self.algorithm.collective, self.position, self.chunk_count)
+        return self.collective.output_chunks(self.position, self.chunk_count)
 
     @cached_property
     def fan_in(self) -> int:

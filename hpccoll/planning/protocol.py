@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hpccoll.native.layout import AS_FIRST, FRAME_BYTES, LANES, NEVER, Cutting
 from hpccoll.native.linux import has_split_last_level_cache
 from hpccoll.planning.placement import Task, whole_granules
+from hpccoll.schedules.collectives import ALL_GATHER, ALL_TO_ALL, BROADCAST, Part
 
 if TYPE_CHECKING:
     from hpccoll.transport.links import Links
@@ -21,7 +22,7 @@ STREAM_OUTPUT_FROM_BYTES = 4096 * KIB
 # A pair has few messages under way, so longer ones stay in the cache.
 PAIR = 2
 PAIR_BROADCAST_BYTES = 128 * KIB  # once short segments have filled the pipeline
-PAIR_PIECE_BYTES = {"all_gather": 64 * KIB, "all_to_all": 128 * KIB}
+PAIR_PIECE_BYTES = {ALL_GATHER: 64 * KIB, ALL_TO_ALL: 128 * KIB}
 SINGLE_COPY_PIECE_BYTES = 256 * KIB  # repays a system call, yet as a frame still fits the cache
 LANES_ON_ONE_LINK = 2
 MPI_SEGMENT_BYTES = 1024 * KIB
@@ -67,7 +68,7 @@ def choose_protocol(task: Task, links: Links, wanted: Adjustments = UNADJUSTED) 
         may_stream = may_stream and wanted.streaming_stores
         stream_output_from = STREAM_FROM_BYTES if wanted.streaming_stores else NEVER
     # Where all ranks send and receive at once, two copies cannot be shared between two cores.
-    is_exchange = task.algorithm.collective in ("all_gather", "all_to_all")
+    is_exchange = task.collective.writes is Part.ALL_BLOCKS and not task.collective.has_root
     copies_once = is_exchange and links.single_copy and wanted.single_copy
 
     segment_bytes = FRAME_BYTES // _payloads_per_frame(task, links)
@@ -97,18 +98,18 @@ def _elements(task: Task, segment_bytes: int) -> int:
 
 
 def _first_bytes_in_node(task: Task) -> int:
-    if task.position.size == PAIR and task.algorithm.collective in PAIR_PIECE_BYTES:
-        return PAIR_PIECE_BYTES[task.algorithm.collective]
+    if task.position.size == PAIR and task.collective in PAIR_PIECE_BYTES:
+        return PAIR_PIECE_BYTES[task.collective]
     messages = task.chunk_count if task.cutting <= Cutting.WINDOW else 1
     return SHARED_MESSAGE_BYTES * messages
 
 
 def _later_elements_in_node(task: Task) -> tuple[int, int]:
     """Scratch memory is laid out for the first segments, so these algorithms must need none."""
-    collective, name = task.algorithm.collective, task.algorithm.name
+    collective, name = task.collective, task.algorithm.name
     if name == "two_shot":  # in which every rank sees whether any rank has copied
         return AS_FIRST, _elements(task, FRAME_BYTES)
-    if (collective, name, task.position.size) == ("broadcast", "direct", PAIR):
+    if (collective, name, task.position.size) == (BROADCAST, "direct", PAIR):
         elements = _elements(task, PAIR_BROADCAST_BYTES)
         return elements, elements
     return AS_FIRST, AS_FIRST
@@ -116,5 +117,5 @@ def _later_elements_in_node(task: Task) -> tuple[int, int]:
 
 def _payloads_per_frame(task: Task, links: Links) -> int:
     """A direct algorithm that deals blocks out has a piece for each neighbour in one round."""
-    deals = task.algorithm.collective in ("scatter", "reduce_scatter", "all_to_all")
+    deals = task.collective.reads is Part.ALL_BLOCKS
     return max(links.largest_node - 1, 1) if deals and task.algorithm.name == "direct" else 1

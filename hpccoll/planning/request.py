@@ -9,11 +9,10 @@ from hpccoll.config.integers import as_integer
 from hpccoll.planning.order import Order
 from hpccoll.planning.selection import AUTO
 from hpccoll.schedules import registry
+from hpccoll.schedules.collectives import COLLECTIVES, EXCLUSIVE_SCAN, Collective
 from hpccoll.schedules.registry import Algorithm
 from hpccoll_kernels.cpu import reduction_kernel
 from hpccoll_kernels.user_op import UserOp
-
-ROOTED = ("reduce", "broadcast", "gather", "scatter")
 
 
 class Request(NamedTuple):
@@ -27,27 +26,28 @@ class Request(NamedTuple):
 
 
 def check_request(
-    collective: str, x: Buffer | Template, op: object, root: object, algorithm: object, size: int
+    name: str, x: Buffer | Template, op: object, root: object, algorithm: object, size: int
 ) -> Request:
+    collective = COLLECTIVES[name]
     dtype = dtypes.native(x.dtype)
-    op_name = dtypes.op_name(op, dtype) if collective in registry.REDUCING else None
-    if op_name == "mean" and collective.endswith("scan"):
+    op_name = dtypes.op_name(op, dtype) if collective.has_op else None
+    if op_name == "mean" and collective.is_scan:
         raise TypeError("op 'mean' is not defined for a scan")
     if isinstance(op_name, UserOp):
         _check_user_op(op_name, collective, dtype)
     return Request(
-        collective,
-        collective,
+        name,
+        name,
         dtype,
         op_name,
-        check_integer("root", root, range(size)) if collective in ROOTED else None,
-        check_algorithm(collective, algorithm),
+        check_integer("root", root, range(size)) if collective.has_root else None,
+        check_algorithm(name, algorithm),
         x.on_device,
     )
 
 
-def _check_user_op(op: UserOp, collective: str, dtype: DType) -> None:
-    if collective == "exclusive_scan":
+def _check_user_op(op: UserOp, collective: Collective, dtype: DType) -> None:
+    if collective is EXCLUSIVE_SCAN:
         raise TypeError(f"an exclusive scan needs the op's identity, which {op!r} does not give")
     reduction_kernel(op, dtype, dtype)  # on every rank, though not all may come to reduce
 

@@ -13,11 +13,10 @@ from hpccoll.config.names import find_name
 from hpccoll.errors import ConfigError
 from hpccoll.planning.protocol import SMALLEST_SEGMENT_BYTES, UNADJUSTED, Adjustments
 from hpccoll.schedules import registry
+from hpccoll.schedules.collectives import COLLECTIVES
 
 FORMAT_VERSION = 1
 LARGEST_SEGMENT_BYTES = 2 * 1024 * 1024
-# Its ranks do not know each other's lengths, so they could not agree on a rule by size.
-UNSIZED_COLLECTIVE = "all_to_all"
 
 _KEYS = (VERSION_KEY, "hpccoll", "mpi", "node_sizes", "shared_memory", "rules")
 _RULE_KEYS = ("from_bytes", "below_bytes", "algorithm", *Adjustments._fields)
@@ -89,7 +88,7 @@ def load(path: str) -> Tuning:
             _convert(fields, "shared_memory", values.to_flag, "true or false"),
         )
         with naming_source("rules"):
-            listed = _fields(fields["rules"], registry.COLLECTIVES)
+            listed = _fields(fields["rules"], COLLECTIVES)
         return Tuning(setting, {name: _rules(name, each) for name, each in listed.items()})
 
 
@@ -144,7 +143,7 @@ def _rule(collective: str, fields: Mapping[str, object]) -> Rule:
     )
     if rule.below_bytes is not None and rule.below_bytes <= rule.from_bytes:
         raise ConfigError(f"below_bytes must be more than from_bytes, {rule.from_bytes}")
-    if collective == UNSIZED_COLLECTIVE and (rule.from_bytes or rule.below_bytes):
+    if COLLECTIVES[collective].is_personalized and (rule.from_bytes or rule.below_bytes):
         raise ConfigError("it must cover all sizes, as the ranks do not know each other's lengths")
     return rule
 

@@ -15,46 +15,8 @@ from hpccoll.schedules.algorithms import (
     ring,
     tree,
 )
-from hpccoll.schedules.steps import WHOLE, Complexity, Cut, Position, Rounds, Schedule, chunk, copy
-
-COLLECTIVES = (
-    "all_reduce",
-    "reduce",
-    "broadcast",
-    "all_gather",
-    "gather",
-    "scatter",
-    "reduce_scatter",
-    "all_to_all",
-    "scan",
-    "exclusive_scan",
-)
-REDUCING = ("all_reduce", "reduce", "reduce_scatter", "scan", "exclusive_scan")
-
-_NO_CHUNKS = range(0)
-
-
-def input_chunks(collective: str, position: Position, chunk_count: int) -> range:
-    """The chunks that the input array of the rank at `position` holds."""
-    if collective in ("broadcast", "scatter") and position.rank != position.root:
-        return _NO_CHUNKS
-    if collective in ("all_gather", "gather"):
-        return chunk(position.rank)
-    return range(chunk_count)
-
-
-def output_chunks(collective: str, position: Position, chunk_count: int) -> range:
-    """The chunks that the schedule of the rank at `position` writes to its output array."""
-    if collective in ("scatter", "reduce_scatter"):
-        return chunk(position.rank)
-    is_root = position.rank == position.root
-    has_output = {
-        "reduce": is_root,
-        "gather": is_root,
-        "broadcast": not is_root,
-        "exclusive_scan": position.rank > 0,  # the op's identity is not a schedule's to write
-    }
-    return range(chunk_count) if has_output.get(collective, True) else _NO_CHUNKS
+from hpccoll.schedules.collectives import COLLECTIVES
+from hpccoll.schedules.steps import WHOLE, Complexity, Cut, Position, Rounds, Schedule, copy
 
 
 def _one_chunk(size: int) -> int:
@@ -92,7 +54,7 @@ class Algorithm(NamedTuple):
         if position.size > 1:
             rounds = [steps for steps in self.rounds(position) if steps]
             return Schedule(self.chunk_count(position.size), rounds)
-        if not output_chunks(self.collective, position, chunk_count=1):
+        if not COLLECTIVES[self.collective].output_chunks(position, chunk_count=1):
             return Schedule(chunk_count=1, rounds=[])
         # A lone rank's contribution must still become its result, which may be another array.
         return Schedule(chunk_count=1, rounds=[[copy(position, WHOLE)]])
@@ -106,7 +68,7 @@ def on_blocks(
     cut: Cut,
 ) -> Algorithm:
     """An algorithm whose chunk j is rank j's block."""
-    single_hop = collective not in REDUCING or name == "direct"
+    single_hop = not COLLECTIVES[collective].has_op or name == "direct"
     return Algorithm(collective, name, rounds, complexity, _chunk_per_rank, single_hop, cut)
 
 

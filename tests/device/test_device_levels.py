@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import hpccoll
 from device_support.values import total, whole_numbers
 from hpccoll.bootstrap import topology
-from hpccoll.config import auto
+from hpccoll.planning import selection
 
 pytestmark = pytest.mark.mpi
 
@@ -21,7 +21,7 @@ def in_pairs(gpu, route, short_segments, monkeypatch):
         pytest.skip("needs two nodes, one of them with two ranks")
     monkeypatch.setattr(topology, "_first_rank_on_node", lambda comm: comm.rank - comm.rank % 2)
     for rule in ("blocks_take_two_levels", "scan_takes_two_levels"):
-        monkeypatch.setattr(auto, rule, lambda *facts: True)
+        monkeypatch.setattr(selection, rule, lambda *facts: True)
     config = hpccoll.CollectiveConfig(cuda_aware=route == "direct", timeout=120)
     with hpccoll.ProcessGroup(world.comm, config) as group:
         yield group
@@ -29,7 +29,7 @@ def in_pairs(gpu, route, short_segments, monkeypatch):
 
 @pytest.mark.parametrize("by_relays", [False, True])
 def test_blocks(gpu, in_pairs, monkeypatch, by_relays):
-    monkeypatch.setattr(auto, "relays_blocks", lambda *facts: by_relays)
+    monkeypatch.setattr(selection, "relays_blocks", lambda *facts: by_relays)
     rank, size = in_pairs.rank, in_pairs.size
     counts = [(150, 0, 9)[peer % 3] for peer in range(size)]
     x = gpu.put(whole_numbers(rank, sum(counts), DTYPE))

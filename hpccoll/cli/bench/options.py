@@ -13,6 +13,7 @@ from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.config.units import parse_size
 from hpccoll.group.world import DEVICES
 from hpccoll.schedules import registry
+from hpccoll.schedules.collectives import SCAN
 
 # The names that nccl-tests uses.
 DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
@@ -73,12 +74,12 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError("--empty gives host arrays, so it cannot go with --device cuda")
     benchmark = BENCHMARKS[options.collective]
     if options.algorithm != "auto":
-        if benchmark.schedules is None:
+        if benchmark.collective is None:
             raise ValueError(f"{options.collective} has no choice of --algorithm")
-        registry.find(benchmark.schedules, options.algorithm)
-    if not benchmark.reduces:
+        registry.find(benchmark.collective.name, options.algorithm)
+    if not benchmark.has_op:
         return
-    if options.collective == "scan" and options.op == "mean":
+    if benchmark.collective is SCAN and options.op == "mean":
         raise TypeError("-o mean is not defined for scan")
     if dtype not in dtypes.DTYPES_OF_OP[options.op]:
         raise TypeError(f"-o {options.op} is not defined for -d {dtype}")

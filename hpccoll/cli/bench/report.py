@@ -39,7 +39,6 @@ COMPARISON_COLUMNS = (
 
 
 def rates(collective: str, size: int, nbytes: int, seconds: float) -> dict[str, float]:
-    """Bus bandwidth scales the rate to what a link must carry, so group sizes can be compared."""
     bus_factor = BENCHMARKS[collective].bus_factor(size)
     algbw = nbytes / seconds / GIGA
     return {

@@ -81,7 +81,7 @@ def _measure(
         "size": trial.nbytes,
         "count": trial.count,
         "type": workload.dtype.name,
-        "redop": workload.op if BENCHMARKS[workload.collective].reduces else "none",
+        "redop": workload.op if BENCHMARKS[workload.collective].has_op else "none",
         "algorithm": trial.algorithm(),
         **rates(workload.collective, world.size, trial.nbytes, seconds),
         "wrong": trial.count_wrong(trial.ours),

@@ -59,7 +59,7 @@ class Trial:
             *ordinary, calls.mpi(group.comm, workload.collective, *ordinary, workload.op)
         )
         self.ours.x[...] = self._input
-        for root in range(group.size if benchmark.is_rooted else 1):
+        for root in range(group.size if benchmark.has_root else 1):
             our_call(root)  # each root has a program of its own, made on first use
 
     def sample(self, contender: Contender, first_root: int) -> float:
@@ -77,10 +77,10 @@ class Trial:
 
     def algorithm(self) -> str:
         name = self._workload.collective
-        if self._benchmark.schedules is None:
+        if self._benchmark.collective is None:
             return "none"
         x = [self.ours.x] if name == "all_reduce_many" else self.ours.x
-        op = {"op": self._workload.op} if self._benchmark.reduces else {}
+        op = {"op": self._workload.op} if self._benchmark.has_op else {}
         return self._group.explain(name, x, algorithm=self._workload.algorithm, **op).algorithm
 
     def count_wrong(self, contender: Contender) -> int:

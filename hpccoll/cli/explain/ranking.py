@@ -9,16 +9,17 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from hpccoll.arrays.dtypes import BYTE, FLOAT32
-from hpccoll.config import CollectiveConfig, auto
+from hpccoll.config import CollectiveConfig
+from hpccoll.config.auto import is_small_group
 from hpccoll.planning.placement import Task
 from hpccoll.planning.protocol import Protocol, choose_protocol
-from hpccoll.planning.selection import MOST_SLICES, Levels, Selector, relay_count
+from hpccoll.planning.selection import LARGE_ABOVE, MOST_SLICES, Levels, Selector, relay_count
 from hpccoll.schedules import registry
+from hpccoll.schedules.collectives import COLLECTIVES, SCAN, Collective
 from hpccoll.schedules.cost.pricing import Link, Machine, price
 from hpccoll.schedules.cost.survey import Survey, survey
 from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES, Nodes
 from hpccoll.schedules.hierarchical.ranges import ON_BLOCKS
-from hpccoll.schedules.hierarchical.scan import SCANS
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import Position
 
@@ -39,7 +40,7 @@ def equal_nodes(count: int, ranks_per_node: int) -> Nodes:
 
 
 def float32_task(algorithm: Algorithm, position: Position) -> Task:
-    if algorithm.collective in registry.REDUCING:
+    if COLLECTIVES[algorithm.collective].has_op:
         return Task(algorithm, position, "sum", FLOAT32, signature=0)
     return Task(algorithm, position, None, BYTE, signature=0)
 
@@ -60,7 +61,7 @@ class Ranking:
     """Surveys each algorithm once, so that further sizes and machines cost next to nothing."""
 
     def __init__(self, collective: str, node_count: int, ranks_per_node: int) -> None:
-        self._collective = collective
+        self._collective = COLLECTIVES[collective]
         self._nodes = equal_nodes(node_count, ranks_per_node)
         self._position = Position(0, node_count * ranks_per_node)
         self._selector = Selector(CollectiveConfig(), self._nodes)
@@ -68,8 +69,8 @@ class Ranking:
 
     def entries(self, nbytes: int, machine: Machine) -> list[Entry]:
         """The fastest first. One of them is auto's choice."""
-        known_bytes = 0 if self._collective == "all_to_all" else nbytes
-        chosen = self._selector.select(self._collective, known_bytes, on_device=False)
+        known_bytes = self._collective.agreed_bytes(nbytes)
+        chosen = self._selector.select(self._collective.name, known_bytes, on_device=False)
         auto_name = self._selector.levels.get(chosen, chosen.name)
         if auto_name not in self._surveys:
             self._surveys[auto_name] = survey(chosen, self._nodes)
@@ -84,9 +85,9 @@ class Ranking:
         )
 
     def _is_barred(self, surveyed: Survey) -> bool:
-        is_flat = surveyed.algorithm.name in registry.names(self._collective)
+        is_flat = surveyed.algorithm.name in registry.names(self._collective.name)
         size = self._position.size if is_flat else len(self._nodes)
-        return size > auto.LARGE_ABOVE and surveyed.reach >= size - 1
+        return size > LARGE_ABOVE and surveyed.reach >= size - 1
 
     def _seconds(self, surveyed: Survey, nbytes: int, machine: Machine) -> float:
         task = float32_task(surveyed.algorithm, self._position)
@@ -103,25 +104,25 @@ class Ranking:
 
     def _two_level_candidates(self) -> Iterator[Levels]:
         collective, node_size = self._collective, len(self._nodes[0])
-        if collective in SCANS:
-            for inside, across in product(_flat("scan"), repeat=2):
+        if collective.is_scan:
+            for inside, across in product(_flat(SCAN), repeat=2):
                 yield Levels(collective, inside, across)
-        if collective not in (*TWO_LEVEL_COLLECTIVES, *ON_BLOCKS):
+        if collective.name not in (*TWO_LEVEL_COLLECTIVES, *ON_BLOCKS):
             return
         local = None
-        if collective in ON_BLOCKS:
+        if collective.has_counts:
             relays = relay_count(collective, self._position.size, node_size)
             yield Levels(collective, None, None, relays)
-        elif not auto.is_small_group(node_size, shared_memory=True):
-            local = registry.find(collective, "tree")
+        elif not is_small_group(node_size, shared_memory=True):
+            local = registry.find(collective.name, "tree")
         for across, slices in product(_flat(collective), (1, min(node_size, MOST_SLICES))):
             # Relays take the place of a sliced ring of blocks, whose survey costs nodes squared.
-            if not (collective in ON_BLOCKS and across.name == "ring" and slices > 1):
+            if not (collective.has_counts and across.name == "ring" and slices > 1):
                 yield Levels(collective, local, across, slices)
 
 
-def _flat(collective: str) -> list[Algorithm]:
-    return [registry.find(collective, name) for name in registry.names(collective)]
+def _flat(collective: Collective) -> list[Algorithm]:
+    return [each for each in registry.ALGORITHMS if each.collective == collective.name]
 
 
 def report(collective: str, nodes: int, ranks_per_node: int, nbytes: int, machine: Machine) -> str:

@@ -6,17 +6,17 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hpccoll.schedules.collectives import COLLECTIVES
+
 SEND, RECEIVE = "send", "recv"
 NANOSECONDS_PER_SECOND = 1_000_000_000
 MOST_RANGES = 8
 
 # No rank finishes one of these before all have begun it.
-_SYNCHRONISING = frozenset(
-    (
-        *("all_reduce", "all_reduce_many", "all_gather", "reduce_scatter", "all_to_all"),
-        *("barrier", "split", "empty", "plan", "all_gather_object"),
-    )
-)
+_SYNCHRONISING = {
+    *(name for name, collective in COLLECTIVES.items() if collective.synchronises),
+    *("all_reduce_many", "barrier", "split", "empty", "plan", "all_gather_object"),
+}
 
 
 class TraceError(Exception):

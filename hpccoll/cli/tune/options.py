@@ -11,10 +11,21 @@ from hpccoll.cli.bench.collectives import BENCHMARKS
 from hpccoll.config.environment import config_from_environment
 from hpccoll.config.names import find_name
 from hpccoll.config.units import parse_seconds, parse_size
+from hpccoll.schedules.collectives import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    COLLECTIVES,
+    REDUCE,
+    REDUCE_SCATTER,
+)
 from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES
 
-TUNABLE = [name for name, benchmark in BENCHMARKS.items() if benchmark.schedules == name]
-USUAL = ["all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all"]
+TUNABLE = [name for name in BENCHMARKS if name in COLLECTIVES]
+USUAL = [
+    each.name for each in (ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL)
+]
 
 
 def add_command(commands: Any) -> None:

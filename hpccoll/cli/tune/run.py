@@ -14,7 +14,8 @@ from hpccoll.config.document import naming_source
 from hpccoll.config.files import check_writable
 from hpccoll.errors import ConfigError
 from hpccoll.planning import tuning_file
-from hpccoll.planning.tuning_file import UNSIZED_COLLECTIVE, Rule, Tuning
+from hpccoll.planning.tuning_file import Rule, Tuning
+from hpccoll.schedules.collectives import COLLECTIVES
 
 # A timing stands for the sizes within this factor of its own.
 REACH = 2
@@ -29,7 +30,7 @@ class Case(NamedTuple):
     sizes: Sequence[int]
 
     def bound(self, rule: Rule) -> Rule:
-        if self.collective == UNSIZED_COLLECTIVE:
+        if COLLECTIVES[self.collective].is_personalized:
             return rule
         [size] = self.sizes
         return rule._replace(from_bytes=size // REACH, below_bytes=size * REACH)
@@ -99,11 +100,10 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     sizes = [max(options.minbytes, FLOAT32.itemsize)]
     while sizes[-1] * STEP <= options.maxbytes:
         sizes.append(sizes[-1] * STEP)
-    sized = [name for name in options.collectives if name != UNSIZED_COLLECTIVE]
-    cases = [Case(collective, [size]) for size in sizes for collective in sized]
-    if UNSIZED_COLLECTIVE in options.collectives:
-        cases.append(Case(UNSIZED_COLLECTIVE, sizes))
-    return cases
+    unsized = [name for name in options.collectives if COLLECTIVES[name].is_personalized]
+    sized = [name for name in options.collectives if name not in unsized]
+    cases = [Case(name, [size]) for size in sizes for name in sized]
+    return cases + [Case(name, sizes) for name in unsized]
 
 
 def _check_output(path: str) -> None:

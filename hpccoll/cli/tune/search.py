@@ -20,8 +20,9 @@ from hpccoll.errors import HpccollError
 from hpccoll.native.layout import AS_FIRST
 from hpccoll.planning.protocol import KIB, choose_protocol
 from hpccoll.planning.request import Request
-from hpccoll.planning.tuning_file import UNSIZED_COLLECTIVE, Rule, Table
+from hpccoll.planning.tuning_file import Rule, Table
 from hpccoll.schedules import registry
+from hpccoll.schedules.collectives import COLLECTIVES
 
 Times: TypeAlias = NDArray[Any]
 
@@ -135,11 +136,11 @@ class Search:
     def _effect(self, rule: Rule) -> object:
         """Return what the rule comes to at the longest size, so that equal ones are timed once."""
         self._follow(rule)
-        group, collective = self._group._state, self._collective
+        group, collective = self._group._state, COLLECTIVES[self._collective]
         nbytes = self._trials[-1].nbytes
-        op = "sum" if collective in registry.REDUCING else None
-        request = Request(collective, collective, FLOAT32, op)
-        task = group.planner.task(request, 0 if collective == UNSIZED_COLLECTIVE else nbytes)
+        op = "sum" if collective.has_op else None
+        request = Request(collective.name, collective.name, FLOAT32, op)
+        task = group.planner.task(request, collective.agreed_bytes(nbytes))
         protocol = choose_protocol(task, group.endpoint.links, rule.adjustments)
         segment_bytes = min(protocol.segment_elements * task.dtype.itemsize, nbytes)
         thresholds = protocol.single_copy_from, protocol.stream_from, protocol.stream_output_from

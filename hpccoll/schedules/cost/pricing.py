@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.cost.survey import Survey, Work
 from hpccoll.schedules.steps import Cut
-
-# Every result needs every rank, so no lane starts its next segment until the last is through.
-_ROUND_TRIPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
 class Link(NamedTuple):
@@ -48,7 +46,8 @@ def price(survey: Survey, nbytes: int, machine: Machine, segment_bytes: int, lan
     on_core = _dearest(survey.ranks, rates.busy_seconds)
     in_schedule = _dearest(survey.ranks, rates.elapsed_seconds)
     first = max(_dearest(survey.paths, rates.elapsed_seconds), in_schedule, on_link)
-    on_lane = first if survey.algorithm.collective in _ROUND_TRIPS else in_schedule
+    # Where every result needs every rank, no lane starts a segment until its last is through.
+    on_lane = first if COLLECTIVES[survey.algorithm.collective].synchronises else in_schedule
     return first + (segments - 1) * max(on_link, on_core, on_lane / lanes)
 
 

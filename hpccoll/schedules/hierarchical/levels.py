@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from math import lcm
 
+from hpccoll.schedules.collectives import ALL_REDUCE, BROADCAST, COLLECTIVES, REDUCE
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import (
     Complexity,
@@ -25,8 +26,10 @@ from hpccoll.schedules.steps import (
 Nodes = tuple[tuple[int, ...], ...]
 
 NAME = "two_level"  # of every algorithm that is composed for a placement
-# These have a setting for each level. The other `hierarchy_*` modules serve other collectives.
-TWO_LEVEL_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
+# These have a setting for each level.
+TWO_LEVEL_COLLECTIVES = tuple(
+    name for name, each in COLLECTIVES.items() if not (each.has_counts or each.is_scan)
+)
 
 
 def two_level(
@@ -46,7 +49,7 @@ def two_level(
         hierarchy.rounds,
         hierarchy.complexity,
         lambda size: len(hierarchy.message),
-        single_hop=collective == "broadcast",
+        single_hop=not hierarchy.collective.has_op,
     )
 
 
@@ -81,7 +84,7 @@ class _Hierarchy:
     def __init__(
         self, collective: str, nodes: Nodes, local: Algorithm | None, across: Algorithm, slices: int
     ) -> None:
-        self.collective = collective
+        self.collective = COLLECTIVES[collective]
         self.nodes = nodes
         self.local = local
         self.across = across
@@ -93,9 +96,9 @@ class _Hierarchy:
 
     def rounds(self, position: Position) -> Iterator[Round]:
         member = _Member(self, position)
-        if self.collective == "all_reduce":
+        if self.collective is ALL_REDUCE:
             return member.all_reduce()
-        if self.collective == "reduce":
+        if self.collective is REDUCE:
             return unfinished(member.reduce())  # only the root rounds
         return member.broadcast()
 
@@ -112,21 +115,21 @@ class _Hierarchy:
             direct = Complexity(rounds=1, traffic=with_leaders, reduced=with_leaders)
             parts += [self._local_complexity(arity) or direct, direct]
         rounds, traffic, reduced = (sum(column) for column in zip(*parts, strict=True))
-        return Complexity(rounds, traffic, 0 if self.collective == "broadcast" else reduced)
+        return Complexity(rounds, traffic, reduced if self.collective.has_op else 0)
 
     def _local_complexity(self, arity: int) -> Complexity | None:
         if self.local is None:
             return None
         once = self.local.complexity(self._largest_node, arity)
         slices = len(self.slices)
-        runs = {"all_reduce": 1, "reduce": slices, "broadcast": 1 + slices}
+        runs = {ALL_REDUCE: 1, REDUCE: slices, BROADCAST: 1 + slices}
         return once._replace(rounds=runs[self.collective] * once.rounds)
 
     def _chunk_count(self, slices: int) -> int:
         # Smaller nodes get slightly uneven chunks: a multiple of every node's count could be huge.
         across = self.across.chunk_count(len(self.nodes))
         local = 1 if self.local is None else self.local.chunk_count(self._largest_node)
-        if self.collective == "all_reduce":  # its local level runs on all slices at once
+        if self.collective is ALL_REDUCE:  # its local level runs on all slices at once
             return lcm(slices * across, local)
         return slices * lcm(across, local)
 
@@ -138,9 +141,7 @@ class _Member:
         self._hierarchy = hierarchy
         self._position = position
         self._rank = position.rank
-        self._root = (
-            hierarchy.nodes[0][0] if hierarchy.collective == "all_reduce" else position.root
-        )
+        self._root = position.root if hierarchy.collective.has_root else hierarchy.nodes[0][0]
         self._node = self._ranks_of(hierarchy.node_of[self._rank])
         self._slices = dict(zip(self._node, hierarchy.slices, strict=False))  # by leader
 

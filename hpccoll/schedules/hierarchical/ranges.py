@@ -1,14 +1,13 @@
-"""Two-level all-gather and reduce-scatter in few messages, each of which is a range of blocks.
+"""Two-level all-gather and reduce-scatter.
 
-Only neighbouring blocks can share a message, so the ranks are cut into *laps*: ranges in which each
-node's ranks are consecutive. Ranks placed in blocks make one lap, and round-robin makes one for
-each time round the nodes. A *slice* is a lap or a part of one, and has a *leader* in every node.
+Short blocks travel in few messages, each of which is a range of blocks. Only neighbouring blocks
+can share a message, so the ranks are cut into *laps*: ranges in which each node's ranks are
+consecutive. Ranks placed in blocks make one lap, and round-robin makes one for each time round the
+nodes. A *slice* is a lap or a part of one, and has a *leader* in every node.
 
-Two-level all-gather and reduce-scatter for long blocks, which travel one by one.
-
-Each block has a *relay* in every node, which passes it between its owner and that node's ranks. In
-the owner's node the relay is the owner, and elsewhere the rank in the same place. In each *turn*,
-a node's relays deal with the blocks of one node, or with some of them.
+Long blocks travel one by one. Each has a *relay* in every node, which passes it between its owner
+and that node's ranks. In the owner's node the relay is the owner, and elsewhere the rank in the
+same place. In each *turn*, a node's relays deal with the blocks of one node, or with some of them.
 """
 
 from bisect import bisect_right
@@ -16,6 +15,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from hpccoll.schedules.collectives import ALL_GATHER, COLLECTIVES, REDUCE_SCATTER
 from hpccoll.schedules.hierarchical.levels import (
     NAME,
     Nodes,
@@ -23,7 +23,7 @@ from hpccoll.schedules.hierarchical.levels import (
     check_nodes,
     node_of_each_rank,
 )
-from hpccoll.schedules.registry import REDUCING, Algorithm, on_blocks
+from hpccoll.schedules.registry import Algorithm, on_blocks
 from hpccoll.schedules.steps import (
     Complexity,
     Cut,
@@ -41,7 +41,7 @@ from hpccoll.schedules.steps import (
     without_copies,
 )
 
-ON_BLOCKS = ("all_gather", "reduce_scatter")
+ON_BLOCKS = (ALL_GATHER.name, REDUCE_SCATTER.name)
 
 
 class Lap(NamedTuple):
@@ -60,7 +60,7 @@ def in_ranges(collective: str, nodes: Nodes, across: Algorithm, leaders: int) ->
     check_levels(collective, ON_BLOCKS, across)
     check_nodes(nodes, leaders)
     ranges = _Ranges(nodes, across, leaders)
-    rounds = ranges.all_gather if collective == "all_gather" else ranges.reduce_scatter
+    rounds = ranges.reduce_scatter if COLLECTIVES[collective].has_op else ranges.all_gather
     return on_blocks(collective, NAME, rounds, ranges.complexity, Cut.WINDOW)
 
 
@@ -176,7 +176,7 @@ def by_relays(collective: str, nodes: Nodes, relays: int) -> Algorithm:
     check_levels(collective, ON_BLOCKS)
     check_nodes(nodes, relays)
     relayed = _Relays(collective, nodes, relays)
-    rounds = relayed.all_gather if collective == "all_gather" else relayed.reduce_scatter
+    rounds = relayed.reduce_scatter if COLLECTIVES[collective].has_op else relayed.all_gather
     return on_blocks(collective, NAME, rounds, relayed.complexity, Cut.PIECES)
 
 
@@ -193,7 +193,7 @@ _NO_TURN = _Turn(served=None, own_relay=None, owners={})
 
 class _Relays:
     def __init__(self, collective: str, nodes: Nodes, relays: int) -> None:
-        self._reduces = collective in REDUCING
+        self._reduces = COLLECTIVES[collective].has_op
         self._nodes = nodes
         self._node_of = node_of_each_rank(nodes)
         starts = range(0, max(map(len, nodes)), relays)

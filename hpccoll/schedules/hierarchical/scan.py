@@ -10,6 +10,7 @@ from itertools import chain
 from math import lcm
 
 from hpccoll.schedules.algorithms.prefix import shift_up
+from hpccoll.schedules.collectives import COLLECTIVES, SCAN
 from hpccoll.schedules.hierarchical.levels import NAME, Nodes, check_levels, node_of_each_rank
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import (
@@ -23,7 +24,7 @@ from hpccoll.schedules.steps import (
     without_copies,
 )
 
-SCANS = ("scan", "exclusive_scan")
+SCANS = tuple(name for name, each in COLLECTIVES.items() if each.is_scan)
 
 
 def two_level_scan(collective: str, nodes: Nodes, local: Algorithm, across: Algorithm) -> Algorithm:
@@ -33,11 +34,11 @@ def two_level_scan(collective: str, nodes: Nodes, local: Algorithm, across: Algo
     Source: MPICH's SMP-aware scan, with the head in the place of a broadcast's root.
     """
     check_levels(collective, SCANS)
-    check_levels("scan", SCANS, local, across)
+    check_levels(SCAN.name, SCANS, local, across)
     if not is_in_rank_order(nodes):
         raise ValueError(f"a two-level scan needs nodes that list the ranks in order, not {nodes}")
     levels = _Levels(nodes, local, across)
-    rounds = levels.inclusive if collective == "scan" else levels.exclusive
+    rounds = levels.inclusive if collective == SCAN.name else levels.exclusive
     return Algorithm(collective, NAME, rounds, levels.complexity, lambda size: len(levels.message))
 
 

@@ -3,7 +3,8 @@
 from collections import Counter
 from itertools import pairwise
 
-from hpccoll.schedules.registry import REDUCING, Algorithm
+from hpccoll.schedules.collectives import COLLECTIVES
+from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import Cut, Position, Receive, Reduce, Round, Send, Step, chunk
 
 MAX_MESSAGES_PER_EDGE = 2  # in one round and one direction; the double tree needs two
@@ -36,7 +37,7 @@ def check_round(steps: Round, algorithm: Algorithm, position: Position, chunk_co
         raise ScheduleError("two steps write the same chunk")
     if _overlap(sent):
         raise ScheduleError("the ranges sent are neither equal nor disjoint")
-    sends_only_input = algorithm.collective == "all_to_all"
+    sends_only_input = COLLECTIVES[algorithm.collective].is_personalized
     if received and not sends_only_input and _overlap(sent + received):
         raise ScheduleError("a Receive writes a chunk that is being sent")
 
@@ -50,16 +51,17 @@ def _check_step(step: Step, position: Position, chunk_count: int) -> None:
 
 
 def _check_suits_algorithm(step: Step, algorithm: Algorithm, position: Position) -> None:
+    collective = COLLECTIVES[algorithm.collective]
     if algorithm.cut is Cut.PIECES and len(step.chunks) > 1:
         raise ScheduleError(f"{step} names several chunks, which Cut.PIECES does not allow")
     if isinstance(step, Reduce):
-        if algorithm.collective not in REDUCING:
+        if not collective.has_op:
             if step.ranks != (position.rank,):
                 raise ScheduleError(f"{step} is not a copy, but the collective only moves data")
         # One operand per rank is enough: the dry run shows that no contribution is in two of them.
         elif algorithm.single_hop and len(step.ranks) != position.size:
             raise ScheduleError(f"{step} leaves ranks out, so the algorithm is not single_hop")
-    if algorithm.collective == "all_to_all":
+    if collective.is_personalized:
         other_end = position.rank if isinstance(step, Reduce) else step.peer
         if step.chunks != chunk(other_end):
             raise ScheduleError(f"{step} must name chunk {other_end} in an all-to-all")

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from hpccoll.schedules.registry import REDUCING, Algorithm, input_chunks, output_chunks
+from hpccoll.schedules.collectives import COLLECTIVES
+from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import Position, Receive, Reduce, Schedule, Send, Step
 from hpccoll.schedules.verify.rules import ScheduleError
 
@@ -45,6 +46,10 @@ class Forest:
         return self._trees[operands]
 
 
+def _rank_set(ranks: range) -> int:
+    return (1 << ranks.stop) - (1 << ranks.start)
+
+
 def members(rank_set: int) -> list[int]:
     return [rank for rank in range(rank_set.bit_length()) if rank_set >> rank & 1]
 
@@ -73,7 +78,7 @@ class SymbolicRank:
     def __init__(
         self, algorithm: Algorithm, position: Position, schedule: Schedule, forest: Forest
     ) -> None:
-        collective, chunk_count = algorithm.collective, schedule.chunk_count
+        collective, chunk_count = COLLECTIVES[algorithm.collective], schedule.chunk_count
         self.rank = position.rank
         self.rounds = schedule.rounds
         self._position = position
@@ -83,26 +88,27 @@ class SymbolicRank:
         self._contribution = Value(1 << position.rank)
         self._values = [self._contribution] * chunk_count
         self._places = [Place.NOWHERE] * chunk_count
-        self._move(input_chunks(collective, position, chunk_count), Place.INPUT)
-        self._outputs = output_chunks(collective, position, chunk_count)
+        self._move(collective.input_chunks(position, chunk_count), Place.INPUT)
+        self._outputs = collective.output_chunks(position, chunk_count)
         self._last_writing_round = _last_writing_rounds(schedule)
 
     def send(self, step: Send) -> Payload:
-        if self._collective == "all_to_all":
+        if self._collective.is_personalized:
             return Payload([self._contribution], Place.INPUT)
         return self._read(step)
 
     def matches(self, step: Receive | Reduce, send: Send) -> bool:
         """Whether `step` and a peer's `send` mean the same data."""
         # In an all-to-all each end names the chunk after the other, as `rules` has checked.
-        return self._collective == "all_to_all" or step.chunks == send.chunks
+        return self._collective.is_personalized or step.chunks == send.chunks
 
     def receive(self, step: Receive, message: Payload, round_index: int) -> None:
         target = self._target(step, round_index)
-        if target is not Place.OUTPUT and self._collective in (*REDUCING, "all_to_all"):
+        may_relay = not (self._collective.has_op or self._collective.is_personalized)
+        if target is not Place.OUTPUT and not may_relay:
             raise ScheduleError(f"{step} does not write to the output")
         is_unrounded = message.place is not Place.OUTPUT and not self._single_hop
-        if is_unrounded and self._collective in REDUCING:
+        if is_unrounded and self._collective.has_op:
             raise ScheduleError(f"{step} takes an unfinished value from {message.place}")
         self._write(step, message.values, target)
 
@@ -153,32 +159,14 @@ class SymbolicRank:
         self._places[chunks.start : chunks.stop] = [place] * len(chunks)
 
     def _check_finished(self, index: int, value: Value) -> None:
-        wanted = self._wanted(index)
+        wanted = _rank_set(self._collective.contributors(self._position, index))
         if value.contributors != wanted:
             raise ScheduleError(
                 f"chunk {index} ends with the contributions of ranks "
                 f"{members(value.contributors)}, not of {members(wanted)}"
             )
-        if self._collective in ("scan", "exclusive_scan") and not value.in_rank_order:
+        if self._collective.is_scan and not value.in_rank_order:
             raise ScheduleError(f"chunk {index} ends as {value}, which is not in rank order")
-
-    def _wanted(self, index: int) -> int:
-        """The set of ranks that the result of chunk `index` comes from."""
-        match self._collective:
-            case "broadcast" | "scatter":
-                return 1 << self._position.root
-            case "all_gather" | "gather" | "all_to_all":
-                return 1 << index
-            case "scan":
-                return _ranks_below(self.rank + 1)
-            case "exclusive_scan":
-                return _ranks_below(self.rank)
-            case _:
-                return _ranks_below(self._position.size)
-
-
-def _ranks_below(limit: int) -> int:
-    return (1 << limit) - 1
 
 
 def _last_writing_rounds(schedule: Schedule) -> dict[int, int]:

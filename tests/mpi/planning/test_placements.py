@@ -8,6 +8,7 @@ from mpi4py import MPI
 from hpccoll.planning.selection import Levels, relay_count
 from hpccoll.schedules import registry
 from hpccoll.schedules.algorithms import bruck, pairwise
+from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.hierarchical.scan import is_in_rank_order
 from hpccoll.schedules.registry import find, names
 from support import limits
@@ -58,14 +59,18 @@ def two_levels(placed, monkeypatch):
 
 def on_blocks(collective, nodes):
     smallest = min(map(len, nodes))
-    yield Levels(collective, None, None, relay_count(collective, SIZE, smallest))
+    yield Levels(
+        COLLECTIVES[collective], None, None, relay_count(COLLECTIVES[collective], SIZE, smallest)
+    )
     for index, name in enumerate(names(collective)):
-        yield Levels(collective, None, find(collective, name), smallest if index % 2 else 1)
+        yield Levels(
+            COLLECTIVES[collective], None, find(collective, name), smallest if index % 2 else 1
+        )
 
 
 def scans(collective, nodes):
     for name in names("scan") if is_in_rank_order(nodes) else ():
-        yield Levels(collective, find("scan", name), find("scan", name))
+        yield Levels(COLLECTIVES[collective], find("scan", name), find("scan", name))
 
 
 def play_each(group, scenario, algorithms):

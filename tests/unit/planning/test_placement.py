@@ -3,11 +3,12 @@ import pytest
 
 from hpccoll.native.layout import Place
 from hpccoll.planning.placement import Task, place
-from hpccoll.schedules.registry import ALGORITHMS, REDUCING
+from hpccoll.schedules.collectives import COLLECTIVES
+from hpccoll.schedules.registry import ALGORITHMS
 from hpccoll.schedules.steps import Position
 
 SIZE = 6
-REDUCTIONS = [entry for entry in ALGORITHMS if entry.collective in REDUCING]
+REDUCTIONS = [entry for entry in ALGORITHMS if COLLECTIVES[entry.collective].has_op]
 pytestmark = pytest.mark.parametrize("entry", REDUCTIONS, ids=lambda e: f"{e.collective}-{e.name}")
 
 

@@ -7,10 +7,11 @@ import pytest
 
 from hpccoll.cli import main
 from hpccoll.cli.explain.ranking import Ranking, equal_nodes
+from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.cost.pricing import Link, Machine, price
 from hpccoll.schedules.cost.survey import survey
 from hpccoll.schedules.hierarchical.levels import two_level
-from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES, find
+from hpccoll.schedules.registry import ALGORITHMS, find
 
 ALPHA, BETA, GAMMA = 2e-6, 1e-9, 1e-10
 FREE = Link(0, float("inf"))

@@ -4,14 +4,8 @@ import time
 
 import pytest
 
-from hpccoll.schedules.registry import (
-    ALGORITHMS,
-    REDUCING,
-    find,
-    input_chunks,
-    output_chunks,
-    reproducible,
-)
+from hpccoll.schedules.collectives import COLLECTIVES
+from hpccoll.schedules.registry import ALGORITHMS, find, reproducible
 from hpccoll.schedules.steps import WHOLE, Cut, Position, Receive, Reduce, Schedule, Send, chunk
 from hpccoll.schedules.verify.rules import sources
 from hpccoll.schedules.verify.verifier import verify
@@ -21,7 +15,6 @@ SIZES = [
     pytest.param(range(34, 65), id="34-64", marks=pytest.mark.slow),
     pytest.param((65, 100, 127, 129, 257), id="awkward", marks=pytest.mark.slow),
 ]
-ROOTED = ("reduce", "broadcast", "gather", "scatter")
 ARITIES = (1, 2, 3, 8, 300)
 HUGE_SIZE = 100_000
 
@@ -31,7 +24,9 @@ every_algorithm = pytest.mark.parametrize(
 
 
 def roots_and_arities(algorithm, size):
-    roots = {0, 1 % size, size // 2, size - 1} if algorithm.collective in ROOTED else {0}
+    roots = (
+        {0, 1 % size, size // 2, size - 1} if COLLECTIVES[algorithm.collective].has_root else {0}
+    )
     arities = ARITIES if algorithm.name == "tree" and algorithm.cut is Cut.EVEN else (2,)
     return [(root, arity) for root in sorted(roots) for arity in arities]
 
@@ -96,7 +91,9 @@ def test_single_hop_is_claimed_wherever_it_holds(algorithm):
     schedules = verify(algorithm, size).schedules
     steps = [step for schedule in schedules for steps in schedule.rounds for step in steps]
     fan_ins = {len(step.ranks) for step in steps if isinstance(step, Reduce)}
-    assert algorithm.single_hop == (algorithm.collective not in REDUCING or fan_ins == {size})
+    assert algorithm.single_hop == (
+        not COLLECTIVES[algorithm.collective].has_op or fan_ins == {size}
+    )
 
 
 @every_algorithm
@@ -124,7 +121,7 @@ def test_one_rank_of_a_huge_group_is_cheap_to_plan(algorithm):
 @every_algorithm
 def test_only_rooted_collectives_heed_the_root(algorithm):
     differs = verify(algorithm, 6, root=4).schedules != verify(algorithm, 6, root=0).schedules
-    assert differs == (algorithm.collective in ROOTED)
+    assert differs == COLLECTIVES[algorithm.collective].has_root
 
 
 @pytest.mark.parametrize("collective", ["gather", "scatter"])
@@ -152,11 +149,11 @@ def test_the_binomial_tree_takes_every_root(collective):
 )
 def test_chunks_in_the_arrays_of_three_ranks_with_root_one(collective, inputs, outputs):
     def by_rank(chunks_of):
-        held = [chunks_of(collective, Position(rank, 3, root=1), 3) for rank in range(3)]
+        held = [chunks_of(Position(rank, 3, root=1), 3) for rank in range(3)]
         return " ".join("".join(map(str, chunks)) or "-" for chunks in held)
 
-    assert by_rank(input_chunks) == inputs
-    assert by_rank(output_chunks) == outputs
+    assert by_rank(COLLECTIVES[collective].input_chunks) == inputs
+    assert by_rank(COLLECTIVES[collective].output_chunks) == outputs
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from hpccoll.schedules.registry import ALGORITHMS, COLLECTIVES, find, names, reproducible
+from hpccoll.schedules.collectives import COLLECTIVES
+from hpccoll.schedules.registry import ALGORITHMS, find, names, reproducible
 
 MANUAL = Path(__file__).parents[3] / "docs" / "algorithms.md"
 
