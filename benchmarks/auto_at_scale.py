@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hpccoll.cli.explain.ranking import Ranking
 from hpccoll.schedules.collectives import COLLECTIVES
-from hpccoll.schedules.cost.pricing import Machine
+from hpccoll.schedules.cost import Machine
 
 NODES = (2, 3, 6, 16, 24, 100, 256, 1000, 4096)
 RANKS_PER_NODE = (1, 2, 8)

@@ -19,7 +19,7 @@ import numpy as np
 import hpccoll
 from hpccoll.cli.explain.ranking import Ranking
 from hpccoll.schedules import registry
-from hpccoll.schedules.cost.pricing import Link, Machine
+from hpccoll.schedules.cost import Link, Machine
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from support import launch, two_nodes

@@ -19,8 +19,7 @@ from hpccoll.planning.planner import meeting
 from hpccoll.planning.protocol import Protocol, choose_protocol
 from hpccoll.planning.request import Request, check_algorithm, check_request
 from hpccoll.schedules.collectives import ALL_REDUCE, COLLECTIVES, EXCLUSIVE_SCAN, Part
-from hpccoll.schedules.cost.pricing import Link, Machine, price
-from hpccoll.schedules.cost.survey import survey
+from hpccoll.schedules.cost import Link, Machine, price, survey
 
 # Round figures, like the default machine's, and not measurements of this one.
 OVER_MPI = Machine(local=Link(latency=1e-6, bandwidth=6e9))

@@ -31,9 +31,14 @@ from hpccoll.schedules.collectives import (
     SCATTER,
     Collective,
 )
-from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES, Nodes, two_level
+from hpccoll.schedules.hierarchical.levels import (
+    TWO_LEVEL_COLLECTIVES,
+    Nodes,
+    is_in_rank_order,
+    two_level,
+    two_level_scan,
+)
 from hpccoll.schedules.hierarchical.ranges import ON_BLOCKS, by_relays, in_ranges, laps_of
-from hpccoll.schedules.hierarchical.scan import is_in_rank_order, two_level_scan
 from hpccoll.schedules.registry import Algorithm
 
 AUTO = "auto"

@@ -6,11 +6,8 @@ from typing import NamedTuple
 from hpccoll.schedules.algorithms import (
     bisection,
     bruck,
-    butterfly,
     direct,
-    double_tree,
     fixed_order,
-    pairwise,
     prefix,
     ring,
     tree,
@@ -28,7 +25,7 @@ def _chunk_per_rank(size: int) -> int:
 
 
 def _chunk_per_tree(size: int) -> int:
-    return double_tree.TREE_COUNT
+    return tree.TREE_COUNT
 
 
 class Algorithm(NamedTuple):
@@ -85,21 +82,21 @@ ALGORITHMS = (
     Algorithm(
         "all_reduce",
         "recursive_doubling",
-        butterfly.recursive_doubling,
-        butterfly.recursive_doubling_complexity,
+        bisection.recursive_doubling,
+        bisection.recursive_doubling_complexity,
     ),
     Algorithm(
         "all_reduce",
         "rabenseifner",
-        butterfly.rabenseifner,
-        butterfly.rabenseifner_complexity,
-        butterfly.corner_count,
+        bisection.rabenseifner,
+        bisection.rabenseifner_complexity,
+        bisection.corner_count,
     ),
     Algorithm(
         "all_reduce",
         "double_tree",
-        double_tree.all_reduce,
-        double_tree.all_reduce_complexity,
+        tree.double_tree,
+        tree.double_tree_complexity,
         _chunk_per_tree,
     ),
     Algorithm(
@@ -173,12 +170,8 @@ ALGORITHMS = (
         "reduce_scatter", "bruck", bruck.reduce_scatter, bruck.reduce_scatter_complexity, Cut.WINDOW
     ),
     on_blocks("all_to_all", "direct", direct.all_to_all, direct.blocks_complexity, Cut.PIECES),
-    on_blocks(
-        "all_to_all", "pairwise", pairwise.all_to_all, pairwise.all_to_all_complexity, Cut.PIECES
-    ),
-    on_blocks(
-        "all_to_all", "windowed", pairwise.windowed, pairwise.windowed_complexity, Cut.PIECES
-    ),
+    on_blocks("all_to_all", "pairwise", direct.pairwise, direct.pairwise_complexity, Cut.PIECES),
+    on_blocks("all_to_all", "windowed", direct.windowed, direct.windowed_complexity, Cut.PIECES),
     Algorithm("scan", "ring", prefix.chain, ring.reduce_complexity),
     Algorithm("scan", "recursive_doubling", prefix.doubling, prefix.doubling_complexity),
     Algorithm(

@@ -91,6 +91,13 @@ def take_over(peer: int, chunks: range) -> Reduce:
     return Reduce((peer,), chunks)
 
 
+def sources(step: Receive | Reduce, rank: int) -> list[int]:
+    """The ranks whose messages `rank` takes in `step`."""
+    if isinstance(step, Receive):
+        return [step.peer]
+    return [source for source in step.ranks if source != rank]
+
+
 class Complexity(NamedTuple):
     """The cost of a whole collective. Amounts of data are multiples of the message's size.
 

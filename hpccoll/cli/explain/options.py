@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from hpccoll.config.units import parse_count, parse_seconds, parse_size
 from hpccoll.schedules.collectives import COLLECTIVES
-from hpccoll.schedules.cost.pricing import Link, Machine
+from hpccoll.schedules.cost import Link, Machine
 
 MOST_RANKS = 2**20  # one rank's part in a ring has to fit in memory
 MOST_BYTES = 2**63

@@ -16,8 +16,7 @@ from hpccoll.planning.protocol import Protocol, choose_protocol
 from hpccoll.planning.selection import LARGE_ABOVE, MOST_SLICES, Levels, Selector, relay_count
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import COLLECTIVES, SCAN, Collective
-from hpccoll.schedules.cost.pricing import Link, Machine, price
-from hpccoll.schedules.cost.survey import Survey, survey
+from hpccoll.schedules.cost import Link, Machine, Survey, price, survey
 from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES, Nodes
 from hpccoll.schedules.hierarchical.ranges import ON_BLOCKS
 from hpccoll.schedules.registry import Algorithm

@@ -1,7 +1,8 @@
 """Algorithms in which all data goes straight to the rank that reduces it or wants it.
 
 No partial result travels, and every reduction is in rank order. They take the fewest steps
-possible, but some rank talks to all the others at once, so they suit small groups.
+possible, but some rank talks to all the others at once, so they suit small groups. For large ones,
+`pairwise` and `windowed` spread the messages of an all-to-all over several rounds.
 """
 
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from hpccoll.schedules.steps import (
     copy,
     others_share,
 )
+
+WINDOW = 30  # peers at a time: enough to hide a round's latency, and fewer than any large group has
 
 
 def reduce(position: Position) -> Iterator[Round]:
@@ -167,6 +170,43 @@ def all_to_all(position: Position) -> Iterator[Round]:
 def blocks_complexity(size: int, arity: int) -> Complexity:
     """Of the four algorithms that only move blocks."""
     return Complexity(rounds=1, traffic=others_share(size))
+
+
+def pairwise(position: Position) -> Iterator[Round]:
+    """Send to the ranks 1, 2, 3, ... places ahead, and receive from those as far behind.
+
+    Steps: p - 1. Bytes: n(p - 1)/p.
+    Source: Thakur, Rabenseifner and Gropp, "Optimization of collective communication operations in
+    MPICH" (2005).
+    """
+    return _exchange(position, window=1)
+
+
+def pairwise_complexity(size: int, arity: int) -> Complexity:
+    return Complexity(rounds=size - 1, traffic=others_share(size))
+
+
+def windowed(position: Position) -> Iterator[Round]:
+    """The pairwise exchange, with w = `WINDOW` distances in each round.
+
+    Steps: ceil((p - 1)/w). Bytes: n(p - 1)/p.
+    Source: MPICH's scattered all-to-all.
+    """
+    return _exchange(position, WINDOW)
+
+
+def windowed_complexity(size: int, arity: int) -> Complexity:
+    return Complexity(rounds=-(-(size - 1) // WINDOW), traffic=others_share(size))
+
+
+def _exchange(position: Position, window: int) -> Iterator[Round]:
+    rank, size = position.rank, position.size
+    ahead = [*range(rank + 1, size), *range(rank)]
+    sends = [Send(peer, chunk(peer)) for peer in ahead]
+    receives = [Receive(peer, chunks) for peer, chunks in reversed(sends)]
+    for start in range(0, size - 1, window):
+        own_block = [_keep_own_chunk(position)] if start == 0 else []
+        yield [*sends[start : start + window], *own_block, *receives[start : start + window]]
 
 
 def _reduce_own_chunk(position: Position) -> Round:

@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpccoll.schedules.algorithms import bisection
-from hpccoll.schedules.algorithms.butterfly import corner_count
 from hpccoll.schedules.steps import (
     Complexity,
     Position,
@@ -44,7 +43,7 @@ class _Merge(NamedTuple):
 
 def lane_count(size: int) -> int:
     """How many ranks hold the total of a team of `size`."""
-    return min(corner_count(size), MAX_LANES)
+    return min(bisection.corner_count(size), MAX_LANES)
 
 
 def all_reduce(position: Position) -> Iterator[Round]:

@@ -7,9 +7,9 @@ from mpi4py import MPI
 
 from hpccoll.planning.selection import Levels, relay_count
 from hpccoll.schedules import registry
-from hpccoll.schedules.algorithms import bruck, pairwise
+from hpccoll.schedules.algorithms import bruck, direct
 from hpccoll.schedules.collectives import COLLECTIVES
-from hpccoll.schedules.hierarchical.scan import is_in_rank_order
+from hpccoll.schedules.hierarchical.levels import is_in_rank_order
 from hpccoll.schedules.registry import find, names
 from support import limits
 from support.calls import assert_equal
@@ -119,7 +119,7 @@ def test_half_types_are_rounded_once(placed, two_levels, dtype, big):
 
 
 def test_an_all_to_all_of_several_windows(placed, monkeypatch):
-    monkeypatch.setattr(pairwise, "WINDOW", 2 if SIZE < 5 else 3)
+    monkeypatch.setattr(direct, "WINDOW", 2 if SIZE < 5 else 3)
     for rows in (1, uneven(SIZE)):
         play(placed, Scenario("all_to_all", rows, algorithm="windowed"))
     one_long = tuple(LONG_ROWS if rank == 1 else 9000 * rank for rank in range(SIZE))

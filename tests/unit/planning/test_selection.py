@@ -8,7 +8,7 @@ from hpccoll.native.layout import FRAME_BYTES
 from hpccoll.planning.assembler import HostProgram
 from hpccoll.planning.selection import Selector
 from hpccoll.schedules.steps import Position
-from hpccoll.schedules.verify.verifier import verify
+from hpccoll.schedules.verifier import verify
 
 PLACEMENTS = {
     "blocks": equal_nodes(5, 4),

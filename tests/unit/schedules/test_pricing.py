@@ -8,8 +8,7 @@ import pytest
 from hpccoll.cli import main
 from hpccoll.cli.explain.ranking import Ranking, equal_nodes
 from hpccoll.schedules.collectives import COLLECTIVES
-from hpccoll.schedules.cost.pricing import Link, Machine, price
-from hpccoll.schedules.cost.survey import survey
+from hpccoll.schedules.cost import Link, Machine, price, survey
 from hpccoll.schedules.hierarchical.levels import two_level
 from hpccoll.schedules.registry import ALGORITHMS, find
 

@@ -6,9 +6,18 @@ import pytest
 
 from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.registry import ALGORITHMS, find, reproducible
-from hpccoll.schedules.steps import WHOLE, Cut, Position, Receive, Reduce, Schedule, Send, chunk
-from hpccoll.schedules.verify.rules import sources
-from hpccoll.schedules.verify.verifier import verify
+from hpccoll.schedules.steps import (
+    WHOLE,
+    Cut,
+    Position,
+    Receive,
+    Reduce,
+    Schedule,
+    Send,
+    chunk,
+    sources,
+)
+from hpccoll.schedules.verifier import verify
 
 SIZES = [
     pytest.param(range(1, 34), id="1-33"),

@@ -10,7 +10,7 @@ import pytest
 from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES, two_level
 from hpccoll.schedules.registry import find, names
 from hpccoll.schedules.steps import Position, Send
-from hpccoll.schedules.verify.verifier import verify
+from hpccoll.schedules.verifier import verify
 
 RANDOM_CASES = 150
 MOST_NODES = 6

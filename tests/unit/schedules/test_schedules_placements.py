@@ -6,11 +6,11 @@ from itertools import accumulate, pairwise
 
 import pytest
 
+from hpccoll.schedules.hierarchical.levels import SCANS, two_level_scan
 from hpccoll.schedules.hierarchical.ranges import ON_BLOCKS, by_relays, in_ranges, laps_of
-from hpccoll.schedules.hierarchical.scan import SCANS, two_level_scan
 from hpccoll.schedules.registry import find, names
 from hpccoll.schedules.steps import Send
-from hpccoll.schedules.verify.verifier import verify
+from hpccoll.schedules.verifier import verify
 
 RANDOM_CASES = 15
 MOST_NODES = 7

@@ -4,7 +4,7 @@ import pytest
 
 from hpccoll.schedules.registry import ALGORITHMS, Algorithm, find
 from hpccoll.schedules.steps import WHOLE, Cut, Receive, Reduce, Send, chunk, take_over
-from hpccoll.schedules.verify.verifier import ScheduleError, verify
+from hpccoll.schedules.verifier import ScheduleError, verify
 
 BOTH = range(2)
 FIRST, SECOND = chunk(0), chunk(1)

@@ -1,1 +1,0 @@
-"""Predicts how long schedules take."""

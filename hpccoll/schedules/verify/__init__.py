@@ -1,1 +1,0 @@
-"""Proves schedules correct."""
