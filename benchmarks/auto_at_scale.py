@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hpccoll.cli.explain.ranking import Ranking
+from hpccoll.cli.explain import Ranking
 from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.cost import Machine
 

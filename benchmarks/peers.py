@@ -21,8 +21,7 @@ from rounds import Comparison, check, checked_trial, compare, new_parser
 from speedups import SIZES, Samples
 
 import hpccoll
-from hpccoll.cli.bench import calls
-from hpccoll.cli.bench.trial import Workload
+from hpccoll.cli.bench.trial import Workload, mpi_call
 
 ALL_REDUCE = Workload("all_reduce")
 FROM_1_MIB = SIZES[SIZES.index("1 MiB") :]
@@ -67,7 +66,7 @@ def against_tuned_open_mpi(
         x, out, _ = trial.mpi
         peers = []
         for name, comm in comms.items():
-            peers.append(trial.mpi._replace(call=calls.mpi(comm, "all_reduce", x, out, "sum")))
+            peers.append(trial.mpi._replace(call=mpi_call(comm, "all_reduce", x, out, "sum")))
             check(trial, peers[-1], f"Open MPI's {name}")
         yield Comparison("open_mpi_best", size, trial, peers)
 

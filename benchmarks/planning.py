@@ -5,7 +5,7 @@ python benchmarks/planning.py
 
 import time
 
-from hpccoll.cli.explain.ranking import equal_nodes, float32_task, protocol_on
+from hpccoll.cli.explain import equal_nodes, float32_task, protocol_on
 from hpccoll.config import CollectiveConfig
 from hpccoll.planning.assembler import HostProgram
 from hpccoll.planning.selection import Selector

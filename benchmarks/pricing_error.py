@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import hpccoll
-from hpccoll.cli.explain.ranking import Ranking
+from hpccoll.cli.explain import Ranking
 from hpccoll.schedules import registry
 from hpccoll.schedules.cost import Link, Machine
 

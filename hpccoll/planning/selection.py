@@ -74,7 +74,7 @@ LARGE_GROUP_HALVING_FROM_BYTES = 12 * KIB  # of a scan, which then has more leve
 LONG_BLOCK_BYTES = 16 * KIB
 RELAYED_BYTES_PER_NODE = 16 * KIB
 LARGEST_ONE_LEVEL_GROUP = 6  # for blocks: so few ranks save less than a second level costs
-FEW_NODES = 3
+MOST_NODES_FOR_A_RING = 3  # of a reduce-scatter
 # In these ranges a flat scan by halving wins, since it keeps all of a node's ranks at work.
 ONE_LEVEL_SCAN_BYTES = {
     SCAN: range(48 * KIB, 2 * MIB),
@@ -184,7 +184,8 @@ def blocks_take_two_levels(collective: Collective, nbytes: int, size: int, node_
     if size <= LARGEST_ONE_LEVEL_GROUP:
         return collective is ALL_GATHER and relays_blocks(nbytes, node_count)
     # On so few nodes, a flat ring shares out the arithmetic better than relays do.
-    has_ring = collective is REDUCE_SCATTER and node_count <= FEW_NODES and size <= LARGE_ABOVE
+    is_small = node_count <= MOST_NODES_FOR_A_RING and size <= LARGE_ABOVE
+    has_ring = collective is REDUCE_SCATTER and is_small
     return not (has_ring and nbytes >= size * LONG_BLOCK_BYTES)
 
 

@@ -1,17 +1,55 @@
-"""Prints every rank's findings, folded so that the length does not grow with the job."""
+"""The checks' findings, printed so that the report's length does not grow with the job."""
 
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import NamedTuple, TypeAlias
 
-from hpccoll.cli.doctor.findings import Finding, Level, counted
-
-LABELS = {Level.OK: "ok", Level.WARNING: "warn", Level.FAILURE: "FAIL"}
 MARGIN = 21
 WIDTH = 100
 MOST_NAMES = 4
 MOST_FINDINGS_OF_A_TOPIC = 6
+
+
+class Level(IntEnum):
+    OK = 0
+    WARNING = 1  # jobs work, but are slower than they could be, or not set up as was meant
+    FAILURE = 2
+
+
+LABELS = {Level.OK: "ok", Level.WARNING: "warn", Level.FAILURE: "FAIL"}
+
+
+class Finding(NamedTuple):
+    """What a check says. Its text names no host or rank, so that like nodes say the same."""
+
+    level: Level
+    text: str
+    remedy: str = ""
+
+
+Findings: TypeAlias = Iterator[Finding]
+
+
+def ok(text: str) -> Finding:
+    return Finding(Level.OK, text)
+
+
+def warning(text: str, remedy: str) -> Finding:
+    return Finding(Level.WARNING, text, remedy)
+
+
+def failure(text: str, remedy: str) -> Finding:
+    return Finding(Level.FAILURE, text, remedy)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 class Host(NamedTuple):

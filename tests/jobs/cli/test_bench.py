@@ -13,8 +13,8 @@ import pytest
 import hpccoll
 from hpccoll import ProcessGroup
 from hpccoll.cli import main
-from hpccoll.cli.bench import plot
-from hpccoll.cli.bench.collectives import BENCHMARKS
+from hpccoll.cli.bench.report import draw_plot, plot_obstacle
+from hpccoll.cli.bench.trial import BENCHMARKS
 from support import launch
 from support.jobs import assert_finished, in_job, run_function
 
@@ -147,7 +147,7 @@ def test_a_plot_is_written_or_else_refused_before_any_timing(tmp_path):
 def test_trying_a_plots_path_changes_nothing(tmp_path):
     old, new = tmp_path / "old.png", tmp_path / "new.png"
     old.write_text("kept")
-    assert (plot.obstacle(old), plot.obstacle(new)) == (None, None)
+    assert (plot_obstacle(old), plot_obstacle(new)) == (None, None)
     assert (old.read_text(), new.exists()) == ("kept", False)
 
 
@@ -158,7 +158,7 @@ def test_a_plot_shows_both_times_and_the_speed_up():
         {"size": 8, "type": "int8", "time_us": 1, "mpi_time_us": 3, "speedup": 3},
         {"size": 2**20, "type": "int8", "time_us": 10, "mpi_time_us": 5, "speedup": 0.5},
     ]
-    times, speedups = plot.draw(setting, rows).axes
+    times, speedups = draw_plot(setting, rows).axes
     lines = {line.get_label(): list(line.get_ydata()) for line in times.lines}
     assert lines == {"hpccoll": [1, 10], "An MPI": [3, 5]}
     assert list(speedups.lines[0].get_ydata()) == [3, 0.5]

@@ -50,7 +50,7 @@ int MPI_Comm_get_attr(long comm, int key, int **value, int *found) {
 def mpi():
     """The path of the MPI library, and its key for MPI_TAG_UB."""
     program = (
-        "from mpi4py import MPI; from hpccoll.cli.doctor.library import _library_path; "
+        "from mpi4py import MPI; from hpccoll.cli.doctor.examination import _library_path; "
         "print(_library_path(), MPI.TAG_UB, sep='\\n')"
     )
     return launch.mpiexec(1, "-c", program).stdout.splitlines()

@@ -8,8 +8,7 @@ from mpi4py import MPI
 from hpccoll import ConfigError
 from hpccoll.bootstrap.launchers import library_name
 from hpccoll.cli.bench.trial import Trial, Workload
-from hpccoll.cli.tune.options import TUNABLE
-from hpccoll.cli.tune.search import Budget, Search
+from hpccoll.cli.tune import TUNABLE, Budget, Search
 from hpccoll.planning.tuning_file import Rule
 from hpccoll.schedules import registry
 

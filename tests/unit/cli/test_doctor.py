@@ -4,11 +4,9 @@ import os
 
 import pytest
 
-from hpccoll.cli.doctor import gpus, placement, restrictions
-from hpccoll.cli.doctor.findings import Level, failure, ok, warning
-from hpccoll.cli.doctor.gpus import Gpu, Sight
-from hpccoll.cli.doctor.report import Host, Report
-from hpccoll.cli.doctor.restrictions import Restrictions
+from hpccoll.cli.doctor.checks import Gpu, Sight, check_cores, check_gpus, check_nodes
+from hpccoll.cli.doctor.examination import Restrictions, why_no_single_copy
+from hpccoll.cli.doctor.report import Host, Level, Report, failure, ok, warning
 
 HOSTS = [Host(f"n{node}", tuple(range(4 * node, 4 * node + 4))) for node in range(1000)]
 RANKS = range(4000)
@@ -44,7 +42,7 @@ def test_unlike_ranks_are_cut_short_but_hide_no_failure(capsys):
 
 
 def test_uneven_and_dealt_nodes_are_described():
-    [finding] = placement.check_nodes([Host("a", (0, 2)), Host("b", (1,))])
+    [finding] = check_nodes([Host("a", (0, 2)), Host("b", (1,))])
     assert finding.text == "3 ranks on 2 nodes, 1 to 2 on each, numbered across the nodes: a, b"
 
 
@@ -62,7 +60,7 @@ def test_uneven_and_dealt_nodes_are_described():
 )
 def test_bindings(monkeypatch, masks, level, words):
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    [finding] = placement.check_cores([frozenset(mask) for mask in masks])
+    [finding] = check_cores([frozenset(mask) for mask in masks])
     assert finding.level == level
     assert words in finding.text
 
@@ -78,7 +76,7 @@ def test_bindings(monkeypatch, masks, level, words):
     ],
 )
 def test_the_cause_of_no_single_copy(own, words):
-    assert words in restrictions.why_no_single_copy(own, [own, Restrictions()]).cause
+    assert words in why_no_single_copy(own, [own, Restrictions()]).cause
 
 
 FIRST, SECOND = Gpu("H100", "0:1"), Gpu("H100", "0:2")
@@ -95,6 +93,6 @@ FIRST, SECOND = Gpu("H100", "0:1"), Gpu("H100", "0:2")
     ],
 )
 def test_gpus(node, level, words):
-    *_, finding = gpus.check(node[0], node)
+    *_, finding = check_gpus(node[0], node)
     assert finding.level == level
     assert words in finding.text

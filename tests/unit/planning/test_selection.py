@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpccoll.cli.explain.ranking import equal_nodes, float32_task, protocol_on
+from hpccoll.cli.explain import equal_nodes, float32_task, protocol_on
 from hpccoll.config import CollectiveConfig
 from hpccoll.native.layout import FRAME_BYTES
 from hpccoll.planning.assembler import HostProgram

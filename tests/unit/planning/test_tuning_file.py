@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hpccoll import ConfigError
-from hpccoll.cli.tune import search
+from hpccoll.cli.tune import clearly_wins
 from hpccoll.planning.protocol import Adjustments
 from hpccoll.planning.tuning_file import Rule, Setting, Tuning, load, save
 
@@ -85,8 +85,8 @@ def test_the_file_of_the_largest_machine_opens(tmp_path):
 
 def test_only_a_clear_and_steady_gain_wins():
     default = np.ones((10, 2))
-    assert search.clearly_wins(default, default * 0.8)
-    assert not search.clearly_wins(default, default * 0.95)
-    assert not search.clearly_wins(default[:3], default[:3] * 0.5)
-    assert not search.clearly_wins(default, default * [0.3, 1.2])
-    assert not search.clearly_wins(default, default * np.array([[0.5] * 6 + [2] * 4]).T)
+    assert clearly_wins(default, default * 0.8)
+    assert not clearly_wins(default, default * 0.95)
+    assert not clearly_wins(default[:3], default[:3] * 0.5)
+    assert not clearly_wins(default, default * [0.3, 1.2])
+    assert not clearly_wins(default, default * np.array([[0.5] * 6 + [2] * 4]).T)

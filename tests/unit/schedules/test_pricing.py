@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hpccoll.cli import main
-from hpccoll.cli.explain.ranking import Ranking, equal_nodes
+from hpccoll.cli.explain import Ranking, equal_nodes
 from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.cost import Link, Machine, price, survey
 from hpccoll.schedules.hierarchical.levels import two_level

@@ -1,1 +1,0 @@
-"""`hpccoll explain`: ranks the algorithms by predicted time, for a machine of any size."""

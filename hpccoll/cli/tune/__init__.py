@@ -1,1 +1,0 @@
-"""`hpccoll tune`: measures which choices are fastest here, and writes a tuning file."""
