@@ -35,8 +35,8 @@ class Algorithm(NamedTuple):
     name: str
     rounds: Rounds
 
-    complexity: Callable[[int, int], Complexity]
-    """Its cost, given a size of at least 2 and the arity."""
+    complexity: Callable[[int, int], Complexity] | None = None
+    """Its cost, given a size of at least 2 and the arity. Two-level algorithms have no formula."""
 
     chunk_count: Callable[[int], int] = _one_chunk
     """How many chunks it cuts the message into, given the size."""
@@ -61,7 +61,7 @@ def on_blocks(
     collective: str,
     name: str,
     rounds: Rounds,
-    complexity: Callable[[int, int], Complexity],
+    complexity: Callable[[int, int], Complexity] | None,
     cut: Cut,
 ) -> Algorithm:
     """An algorithm whose chunk j is rank j's block."""

@@ -10,10 +10,9 @@ from itertools import chain
 from math import lcm
 
 from hpccoll.schedules.algorithms.prefix import shift_up
-from hpccoll.schedules.collectives import ALL_REDUCE, BROADCAST, COLLECTIVES, REDUCE, SCAN
+from hpccoll.schedules.collectives import ALL_REDUCE, COLLECTIVES, REDUCE, SCAN
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import (
-    Complexity,
     Position,
     Receive,
     Reduce,
@@ -52,8 +51,7 @@ def two_level(
         collective,
         NAME,
         hierarchy.rounds,
-        hierarchy.complexity,
-        lambda size: len(hierarchy.message),
+        chunk_count=lambda size: len(hierarchy.message),
         single_hop=not hierarchy.collective.has_op,
     )
 
@@ -83,10 +81,6 @@ def node_of_each_rank(nodes: Nodes) -> list[int]:
     return node_of
 
 
-def _total(parts: Sequence[Complexity]) -> Complexity:
-    return Complexity(*(sum(column) for column in zip(*parts, strict=True)))
-
-
 class _Hierarchy:
     """What is the same for all ranks and roots."""
 
@@ -99,7 +93,6 @@ class _Hierarchy:
         self.across = across
         self.node_of = node_of_each_rank(nodes)
         self.ranks_in_place = [[node[place] for node in nodes] for place in range(slices)]
-        self._largest_node = max(map(len, nodes))
         self.message = range(self._chunk_count(slices))
         self.slices = [spread(chunk(index), slices, over=self.message) for index in range(slices)]
 
@@ -111,33 +104,10 @@ class _Hierarchy:
             return unfinished(member.reduce())  # only the root rounds
         return member.broadcast()
 
-    def complexity(self, size: int, arity: int) -> Complexity:
-        """An estimate: the sum of the levels' costs, as if all links were alike."""
-        slices, node_size = len(self.slices), self._largest_node
-        parts = []
-        if len(self.nodes) > 1:
-            whole = self.across.complexity(len(self.nodes), arity)
-            traffic, reduced = whole.traffic / slices, whole.reduced / slices
-            parts.append(whole._replace(traffic=traffic, reduced=reduced))
-        if node_size > 1:
-            with_leaders = max((node_size - 1) / slices, 1)
-            direct = Complexity(rounds=1, traffic=with_leaders, reduced=with_leaders)
-            parts += [self._local_complexity(arity) or direct, direct]
-        total = _total(parts)
-        return total if self.collective.has_op else total._replace(reduced=0)
-
-    def _local_complexity(self, arity: int) -> Complexity | None:
-        if self.local is None:
-            return None
-        once = self.local.complexity(self._largest_node, arity)
-        slices = len(self.slices)
-        runs = {ALL_REDUCE: 1, REDUCE: slices, BROADCAST: 1 + slices}
-        return once._replace(rounds=runs[self.collective] * once.rounds)
-
     def _chunk_count(self, slices: int) -> int:
         # Smaller nodes get slightly uneven chunks: a multiple of every node's count could be huge.
         across = self.across.chunk_count(len(self.nodes))
-        local = 1 if self.local is None else self.local.chunk_count(self._largest_node)
+        local = 1 if self.local is None else self.local.chunk_count(max(map(len, self.nodes)))
         if self.collective is ALL_REDUCE:  # its local level runs on all slices at once
             return lcm(slices * across, local)
         return slices * lcm(across, local)
@@ -273,7 +243,7 @@ def two_level_scan(collective: str, nodes: Nodes, local: Algorithm, across: Algo
         raise ValueError(f"a two-level scan needs nodes that list the ranks in order, not {nodes}")
     scan = _Scan(nodes, local, across)
     rounds = scan.inclusive if collective == SCAN.name else scan.exclusive
-    return Algorithm(collective, NAME, rounds, scan.complexity, lambda size: len(scan.message))
+    return Algorithm(collective, NAME, rounds, chunk_count=lambda size: len(scan.message))
 
 
 def is_in_rank_order(nodes: Nodes) -> bool:
@@ -288,9 +258,8 @@ class _Scan:
         self._across = across
         self._node_of = node_of_each_rank(nodes)
         self._heads = [node[0] for node in nodes]
-        self._largest_node = max(map(len, nodes))
         # A scan's chunk count is a power of two, so that of fewer ranks divides this too.
-        counts = local.chunk_count(self._largest_node), across.chunk_count(len(nodes))
+        counts = local.chunk_count(max(map(len, nodes))), across.chunk_count(len(nodes))
         self.message = range(lcm(*counts))
 
     def inclusive(self, position: Position) -> Iterator[Round]:
@@ -316,15 +285,6 @@ class _Scan:
             if rank == node[0]:
                 yield from self._scan(self._across, self._heads[1:], rank)
             yield self._put_head_first(position, node)
-
-    def complexity(self, size: int, arity: int) -> Complexity:
-        """An estimate: the sum of the levels' costs, as if all links were alike."""
-        parts = (
-            self._local.complexity(max(self._largest_node, 2), arity),
-            self._across.complexity(max(len(self._nodes), 2), arity),
-            Complexity(rounds=2, traffic=self._largest_node, reduced=2),
-        )
-        return _total(parts)
 
     def _scan(self, algorithm: Algorithm, ranks: Sequence[int], rank: int) -> Iterator[Round]:
         if len(ranks) > 1:

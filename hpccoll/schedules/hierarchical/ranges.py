@@ -25,7 +25,6 @@ from hpccoll.schedules.hierarchical.levels import (
 )
 from hpccoll.schedules.registry import Algorithm, on_blocks
 from hpccoll.schedules.steps import (
-    Complexity,
     Cut,
     Position,
     Receive,
@@ -34,7 +33,6 @@ from hpccoll.schedules.steps import (
     Send,
     chunk,
     copy,
-    others_share,
     regroup,
     spread,
     take_over,
@@ -61,7 +59,7 @@ def in_ranges(collective: str, nodes: Nodes, across: Algorithm, leaders: int) ->
     check_nodes(nodes, leaders)
     ranges = _Ranges(nodes, across, leaders)
     rounds = ranges.reduce_scatter if COLLECTIVES[collective].has_op else ranges.all_gather
-    return on_blocks(collective, NAME, rounds, ranges.complexity, Cut.WINDOW)
+    return on_blocks(collective, NAME, rounds, complexity=None, cut=Cut.WINDOW)
 
 
 def laps_of(nodes: Nodes) -> list[Lap]:
@@ -96,7 +94,6 @@ class _Ranges:
     def __init__(self, nodes: Nodes, across: Algorithm, leaders: int) -> None:
         self._nodes = nodes
         self._across = across
-        self._leaders = leaders
         self._node_of = node_of_each_rank(nodes)
         laps = laps_of(nodes)
         parts = max(leaders // len(laps), 1)
@@ -130,16 +127,6 @@ class _Ranges:
             scatter: Round = [Send(owner, chunk(owner)) for owner in view.owners]
             scatter += [copy(position, chunk(rank))] if rank in view.led else []
             yield scatter + [take_over(leader, chunk(rank)) for leader in view.leader_of_own_block]
-
-    def complexity(self, size: int, arity: int) -> Complexity:
-        """An estimate: the sum of the levels' costs, as if all links were alike."""
-        across = self._across.complexity(max(len(self._nodes), 2), arity)
-        inside = max(map(len, self._nodes)) / self._leaders
-        return Complexity(
-            rounds=len(self._batches) * (across.rounds + 2),
-            traffic=across.traffic + inside,
-            reduced=across.reduced and across.reduced + inside,
-        )
 
     def _view(self, rank: int, batch: list[_Slice]) -> _View:
         node = self._nodes[self._node_of[rank]]
@@ -175,9 +162,9 @@ def by_relays(collective: str, nodes: Nodes, relays: int) -> Algorithm:
     """
     check_levels(collective, ON_BLOCKS)
     check_nodes(nodes, relays)
-    relayed = _Relays(collective, nodes, relays)
+    relayed = _Relays(nodes, relays)
     rounds = relayed.reduce_scatter if COLLECTIVES[collective].has_op else relayed.all_gather
-    return on_blocks(collective, NAME, rounds, relayed.complexity, Cut.PIECES)
+    return on_blocks(collective, NAME, rounds, complexity=None, cut=Cut.PIECES)
 
 
 class _Turn(NamedTuple):
@@ -192,8 +179,7 @@ _NO_TURN = _Turn(served=None, own_relay=None, owners={})
 
 
 class _Relays:
-    def __init__(self, collective: str, nodes: Nodes, relays: int) -> None:
-        self._reduces = COLLECTIVES[collective].has_op
+    def __init__(self, nodes: Nodes, relays: int) -> None:
         self._nodes = nodes
         self._node_of = node_of_each_rank(nodes)
         starts = range(0, max(map(len, nodes)), relays)
@@ -230,11 +216,6 @@ class _Relays:
             if rank in reduced.owners and len(node) > 1:
                 steps.append(Reduce(node, chunk(reduced.owners[rank])))
             yield steps
-
-    def complexity(self, size: int, arity: int) -> Complexity:
-        """An estimate, for equal nodes."""
-        turns = len(self._nodes) * len(self._places_by_turn)
-        return Complexity(turns + 1, others_share(size), others_share(size) * self._reduces)
 
     def _turns(self, rank: int) -> Iterator[_Turn]:
         nodes, home = self._nodes, self._node_of[rank]

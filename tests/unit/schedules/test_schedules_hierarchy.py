@@ -50,6 +50,16 @@ def sent_between_nodes(proof, nodes):
     return sent
 
 
+def most_rounds(nodes, local, across, slices):
+    largest_node = max(map(len, nodes))
+    between_nodes = across.complexity(len(nodes), 2).rounds if len(nodes) > 1 else 0
+    if largest_node == 1:
+        return between_nodes
+    runs = {"all_reduce": 1, "reduce": slices, "broadcast": 1 + slices}[across.collective]
+    inside = runs * local.complexity(largest_node, 2).rounds if local else 1
+    return inside + between_nodes + 1
+
+
 def check(nodes, local, across, slices, root):
     case = f"{nodes}, {local and local.name}, {across.name}, {slices} slices, root {root}"
     size = sum(map(len, nodes))
@@ -59,8 +69,7 @@ def check(nodes, local, across, slices, root):
     root_node = next(index for index, node in enumerate(nodes) if root in node)
     one_rank_per_node = verify(across, len(nodes), root_node)
     assert sent_between_nodes(proof, nodes) == sent_between_ranks(one_rank_per_node), case
-    if size > 1:
-        assert proof.rounds <= algorithm.complexity(size, arity=2).rounds, case
+    assert proof.rounds <= most_rounds(nodes, local, across, slices), case
 
 
 @every_collective

@@ -1,5 +1,6 @@
 """Two-level all-gathers, reduce-scatters and scans are proved, and their traffic is counted."""
 
+import math
 import random
 from collections import Counter
 from itertools import accumulate, pairwise
@@ -43,11 +44,15 @@ def random_sizes(generator):
     return [generator.randint(smallest, MOST_RANKS_PER_NODE) for _ in range(count)]
 
 
-def prove(algorithm, nodes):
+def rounds_of(algorithm, size):
+    return algorithm.complexity(max(size, 2), 2).rounds
+
+
+def prove(algorithm, nodes, most_rounds):
     """Return the chunks that leave each node, and those that enter it."""
     node_of = {rank: index for index, node in enumerate(nodes) for rank in node}
     proof = verify(algorithm, len(node_of))
-    assert proof.rounds <= algorithm.complexity(len(node_of), 2).rounds, nodes
+    assert proof.rounds <= most_rounds, nodes
     outwards, inwards = Counter(), Counter()
     for rank, schedule in enumerate(proof.schedules):
         for step in (step for steps in schedule.rounds for step in steps):
@@ -66,11 +71,14 @@ def test_each_foreign_block_crosses_a_nodes_link_once(collective, place):
         nodes, helpers = place(sizes, generator), generator.randint(1, min(sizes))
         across = find(collective, generator.choice(names(collective)))
         foreign = Counter({node: sum(sizes) - size for node, size in enumerate(sizes)})
-        for algorithm in (
-            in_ranges(collective, nodes, across, helpers),
-            by_relays(collective, nodes, helpers),
+        batches = math.ceil(len(laps_of(nodes)) / helpers)
+        turns = len(nodes) * math.ceil(max(sizes) / helpers)
+        rounds_in_ranges = batches * (rounds_of(across, len(nodes)) + 2)
+        for algorithm, most_rounds in (
+            (in_ranges(collective, nodes, across, helpers), rounds_in_ranges),
+            (by_relays(collective, nodes, helpers), turns + 1),
         ):
-            outwards, inwards = prove(algorithm, nodes)
+            outwards, inwards = prove(algorithm, nodes, most_rounds)
             assert (inwards if collective == "all_gather" else outwards) == foreign, nodes
 
 
@@ -81,7 +89,8 @@ def test_a_scan_puts_one_message_more_on_a_link_than_its_upper_level(collective)
         nodes = in_blocks(random_sizes(generator))
         local, across = (find("scan", generator.choice(names("scan"))) for _ in range(2))
         algorithm = two_level_scan(collective, nodes, local, across)
-        outwards, inwards = prove(algorithm, nodes)
+        most_rounds = rounds_of(local, max(map(len, nodes))) + rounds_of(across, len(nodes)) + 2
+        outwards, inwards = prove(algorithm, nodes, most_rounds)
         most = 1 + across.complexity(max(len(nodes), 2), 2).traffic
         busiest = max([0, *outwards.values(), *inwards.values()])
         assert busiest <= most * algorithm.chunk_count(0), nodes
