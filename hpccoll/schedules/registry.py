@@ -6,55 +6,14 @@ from typing import NamedTuple
 from hpccoll.schedules.algorithms import (
     bisection,
     bruck,
-    butterfly,
     direct,
-    double_tree,
     fixed_order,
-    pairwise,
     prefix,
     ring,
     tree,
 )
-from hpccoll.schedules.steps import WHOLE, Complexity, Cut, Position, Rounds, Schedule, chunk, copy
-
-COLLECTIVES = (
-    "all_reduce",
-    "reduce",
-    "broadcast",
-    "all_gather",
-    "gather",
-    "scatter",
-    "reduce_scatter",
-    "all_to_all",
-    "scan",
-    "exclusive_scan",
-)
-REDUCING = ("all_reduce", "reduce", "reduce_scatter", "scan", "exclusive_scan")
-
-_NO_CHUNKS = range(0)
-
-
-def input_chunks(collective: str, position: Position, chunk_count: int) -> range:
-    """The chunks that the input array of the rank at `position` holds."""
-    if collective in ("broadcast", "scatter") and position.rank != position.root:
-        return _NO_CHUNKS
-    if collective in ("all_gather", "gather"):
-        return chunk(position.rank)
-    return range(chunk_count)
-
-
-def output_chunks(collective: str, position: Position, chunk_count: int) -> range:
-    """The chunks that the schedule of the rank at `position` writes to its output array."""
-    if collective in ("scatter", "reduce_scatter"):
-        return chunk(position.rank)
-    is_root = position.rank == position.root
-    has_output = {
-        "reduce": is_root,
-        "gather": is_root,
-        "broadcast": not is_root,
-        "exclusive_scan": position.rank > 0,  # the op's identity is not a schedule's to write
-    }
-    return range(chunk_count) if has_output.get(collective, True) else _NO_CHUNKS
+from hpccoll.schedules.collectives import COLLECTIVES
+from hpccoll.schedules.steps import WHOLE, Complexity, Cut, Position, Rounds, Schedule, copy
 
 
 def _one_chunk(size: int) -> int:
@@ -66,7 +25,7 @@ def _chunk_per_rank(size: int) -> int:
 
 
 def _chunk_per_tree(size: int) -> int:
-    return double_tree.TREE_COUNT
+    return tree.TREE_COUNT
 
 
 class Algorithm(NamedTuple):
@@ -76,8 +35,8 @@ class Algorithm(NamedTuple):
     name: str
     rounds: Rounds
 
-    complexity: Callable[[int, int], Complexity]
-    """Its cost, given a size of at least 2 and the arity."""
+    complexity: Callable[[int, int], Complexity] | None = None
+    """Its cost, given a size of at least 2 and the arity. Two-level algorithms have no formula."""
 
     chunk_count: Callable[[int], int] = _one_chunk
     """How many chunks it cuts the message into, given the size."""
@@ -92,7 +51,7 @@ class Algorithm(NamedTuple):
         if position.size > 1:
             rounds = [steps for steps in self.rounds(position) if steps]
             return Schedule(self.chunk_count(position.size), rounds)
-        if not output_chunks(self.collective, position, chunk_count=1):
+        if not COLLECTIVES[self.collective].output_chunks(position, chunk_count=1):
             return Schedule(chunk_count=1, rounds=[])
         # A lone rank's contribution must still become its result, which may be another array.
         return Schedule(chunk_count=1, rounds=[[copy(position, WHOLE)]])
@@ -102,11 +61,11 @@ def on_blocks(
     collective: str,
     name: str,
     rounds: Rounds,
-    complexity: Callable[[int, int], Complexity],
+    complexity: Callable[[int, int], Complexity] | None,
     cut: Cut,
 ) -> Algorithm:
     """An algorithm whose chunk j is rank j's block."""
-    single_hop = collective not in REDUCING or name == "direct"
+    single_hop = not COLLECTIVES[collective].has_op or name == "direct"
     return Algorithm(collective, name, rounds, complexity, _chunk_per_rank, single_hop, cut)
 
 
@@ -123,21 +82,21 @@ ALGORITHMS = (
     Algorithm(
         "all_reduce",
         "recursive_doubling",
-        butterfly.recursive_doubling,
-        butterfly.recursive_doubling_complexity,
+        bisection.recursive_doubling,
+        bisection.recursive_doubling_complexity,
     ),
     Algorithm(
         "all_reduce",
         "rabenseifner",
-        butterfly.rabenseifner,
-        butterfly.rabenseifner_complexity,
-        butterfly.corner_count,
+        bisection.rabenseifner,
+        bisection.rabenseifner_complexity,
+        bisection.corner_count,
     ),
     Algorithm(
         "all_reduce",
         "double_tree",
-        double_tree.all_reduce,
-        double_tree.all_reduce_complexity,
+        tree.double_tree,
+        tree.double_tree_complexity,
         _chunk_per_tree,
     ),
     Algorithm(
@@ -211,12 +170,8 @@ ALGORITHMS = (
         "reduce_scatter", "bruck", bruck.reduce_scatter, bruck.reduce_scatter_complexity, Cut.WINDOW
     ),
     on_blocks("all_to_all", "direct", direct.all_to_all, direct.blocks_complexity, Cut.PIECES),
-    on_blocks(
-        "all_to_all", "pairwise", pairwise.all_to_all, pairwise.all_to_all_complexity, Cut.PIECES
-    ),
-    on_blocks(
-        "all_to_all", "windowed", pairwise.windowed, pairwise.windowed_complexity, Cut.PIECES
-    ),
+    on_blocks("all_to_all", "pairwise", direct.pairwise, direct.pairwise_complexity, Cut.PIECES),
+    on_blocks("all_to_all", "windowed", direct.windowed, direct.windowed_complexity, Cut.PIECES),
     Algorithm("scan", "ring", prefix.chain, ring.reduce_complexity),
     Algorithm("scan", "recursive_doubling", prefix.doubling, prefix.doubling_complexity),
     Algorithm(

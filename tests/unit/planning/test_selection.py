@@ -2,13 +2,13 @@
 
 import pytest
 
-from hpccoll.cli.explain.ranking import equal_nodes, float32_task, protocol_on
+from hpccoll.cli.explain import equal_nodes, float32_task, protocol_on
 from hpccoll.config import CollectiveConfig
 from hpccoll.native.layout import FRAME_BYTES
 from hpccoll.planning.assembler import HostProgram
 from hpccoll.planning.selection import Selector
 from hpccoll.schedules.steps import Position
-from hpccoll.schedules.verify.verifier import verify
+from hpccoll.schedules.verifier import verify
 
 PLACEMENTS = {
     "blocks": equal_nodes(5, 4),
