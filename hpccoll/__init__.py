@@ -13,7 +13,7 @@ from hpccoll.errors import (
 )
 
 if TYPE_CHECKING:
-    from hpccoll.arrays.user_ops import reduction
+    from hpccoll.arrays.dtypes import reduction
     from hpccoll.config import (
         AllReduceStrategy,
         BroadcastStrategy,
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 else:
     # Under `hpccoll run`, a program must be able to set OMP_NUM_THREADS before NumPy is imported.
     _NAMES_IN = {
-        "arrays.user_ops": ["reduction"],
+        "arrays.dtypes": ["reduction"],
         "config": ["AllReduceStrategy", "BroadcastStrategy", "CollectiveConfig", "ReduceStrategy"],
         "runtime.work": ["Work"],
         "group.mesh": ["Mesh", "init_model_parallel"],

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 class HpccollError(Exception):
     """The base of every exception that hpccoll defines."""
 
-    _is_relayed = False  # another rank raised it first
+    _is_from_peer = False  # another rank raised it first
     _is_departure = False  # a rank has left the group or the call, and may have meant to
     _closed_at: int | None = None  # the number of that rank's close(), where others made a call
 

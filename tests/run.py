@@ -19,7 +19,7 @@ GPU_BENCH = "-m hpccoll bench --device cuda -b 1M -e 256M -f 4 -n 15 -w 3".split
 EXIT_UNLESS_CUDA_AWARE = """
 import hpccoll
 hpccoll.init(device="cuda")
-from hpccoll.transport.mpi.cuda_awareness import mpi_is_cuda_aware
+from hpccoll.transport.mpi.library import mpi_is_cuda_aware
 raise SystemExit(not mpi_is_cuda_aware())
 """
 

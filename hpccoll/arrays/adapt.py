@@ -1,12 +1,14 @@
-"""Finds the memory behind an array of any library, without copying it."""
+"""Finds the memory behind a scalar or an array of any library, and makes new arrays like it."""
 
+import importlib
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays import devices, tensors
-from hpccoll.arrays.buffer import Buffer, host_buffer
+from hpccoll.arrays.buffer import Buffer, Template, host_buffer
+from hpccoll.arrays.dtypes import native
 from hpccoll.arrays.libraries import is_tensor
 
 
@@ -78,3 +80,50 @@ def _foreign_view(array: Any, name: str) -> NDArray[Any]:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         kind = type(array).__name__
         raise TypeError(f"{name} must be an array, and this {kind} is not one: {error}") from None
+
+
+# In this order, because a bool is an int.
+_PYTHON_DTYPES = {
+    bool: np.dtype("bool"),
+    int: np.dtype("int64"),
+    float: np.dtype("float64"),
+    complex: np.dtype("complex128"),
+}
+SCALAR_TYPES = (np.generic, *_PYTHON_DTYPES)
+
+
+def box(x: Any, name: str = "x") -> NDArray[Any]:
+    if isinstance(x, np.generic):
+        return np.array(x)
+    dtype = _PYTHON_DTYPES.get(type(x))
+    if dtype is None:
+        dtype = next(dtype for base, dtype in _PYTHON_DTYPES.items() if isinstance(x, base))
+    try:
+        return np.array(x, dtype)
+    except OverflowError:
+        raise ValueError(f"{name} is {x}, which does not fit in int64") from None
+
+
+def as_array(x: Any, name: str = "x") -> Any:
+    return box(x, name) if isinstance(x, SCALAR_TYPES) else x
+
+
+def as_python(x: Any) -> Any:
+    return x.item() if isinstance(x, np.generic) else x
+
+
+def template_of(array: object, buffer: Buffer) -> Template:
+    return Template(buffer.shape, native(buffer.dtype), is_tensor(array), buffer.on_device)
+
+
+def new_host_array(template: Template) -> Any:
+    return (
+        new_tensor(template, "cpu")
+        if template.is_torch
+        else np.empty(template.shape, template.dtype)
+    )
+
+
+def new_tensor(template: Template, device: str) -> Any:
+    torch = importlib.import_module("torch")
+    return torch.empty(template.shape, dtype=getattr(torch, template.dtype.name), device=device)

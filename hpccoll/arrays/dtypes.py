@@ -1,8 +1,9 @@
-"""The element types, and the ops that apply to each."""
+"""The element types, the ops that apply to each, and the ops that users define."""
 
 import importlib
+import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -122,3 +123,19 @@ def _name_of(op: object) -> str:
         if op == getattr(mpi, name.upper(), None):
             return name
     raise ValueError(f"op is an MPI.Op that matches none of {', '.join(OPS)}")
+
+
+def reduction(f: Callable[[Any, Any], Any]) -> UserOp:
+    """Return an op for an associative, commutative `f(a, b)` on two elements.
+
+    The op keeps the values that `f`'s globals and closure have now. Numba compiles it when it is
+    first used on each dtype, and its result is cast to that dtype.
+    """
+    if not callable(f):
+        raise TypeError(f"f must be a function of two numbers, not {type(f).__name__}")
+    if inspect.isfunction(f):
+        try:
+            inspect.signature(f).bind("a", "b")
+        except TypeError as error:
+            raise TypeError(f"f must be a function of two numbers: {error}") from None
+    return UserOp(f)

@@ -13,8 +13,7 @@ from hpccoll.bootstrap.ending import shutdown
 from hpccoll.bootstrap.finalize import Finalization
 from hpccoll.config import CollectiveConfig
 from hpccoll.diagnostics import fingerprints
-from hpccoll.diagnostics.out_of_band import OutOfBandChannel, Purpose, is_relayed
-from hpccoll.diagnostics.peer_table import PeerTable
+from hpccoll.diagnostics.out_of_band import OutOfBandChannel, PeerTable, Purpose, is_from_peer
 from hpccoll.diagnostics.trace import start_trace
 from hpccoll.diagnostics.watchdog import Watchdog, warn
 from hpccoll.errors import GroupBrokenError
@@ -47,7 +46,7 @@ class Endpoint:
         """Set up on `comm`, which it then owns. Collective."""
         self.comm = comm
         self.is_closed = False
-        self.is_relayed_on = False  # so unfinished work may need it even while its queues are empty
+        self.is_chained_on = False  # so unfinished work may need it even while its queues are empty
         self._pid = os.getpid()
         self._in_flight: list[Any] = []  # whatever peers or MPI may still read or write
         self._broken_by: BaseException | None = None
@@ -78,8 +77,8 @@ class Endpoint:
             raise ValueError("the group is closed")
         has_other_waiter = self.queues.waiting_thread not in (None, threading.get_ident())
         is_in_use = has_other_waiter or self.queues.is_interrupted
-        # A relay's next call is made by whoever finds it ready, on behalf of the waiter.
-        if (is_in_use and not scheduler.is_relaying()) or self._is_in_compiled_entry():
+        # A chain's next call is made by whoever finds it ready, on behalf of the waiter.
+        if (is_in_use and not scheduler.is_chaining()) or self._is_in_compiled_entry():
             raise self.in_use_error()
         scheduler.check_thread()
 
@@ -263,7 +262,7 @@ class Endpoint:
 
     def _report_unraised(self, error: BaseException, has_raised: bool) -> None:
         """No call is left to raise `error`, so unless another rank has it, the exit must tell."""
-        if is_relayed(error):
+        if is_from_peer(error):
             return
         warn(f"rank {self.host.rank} has left a group, but {type(error).__name__}: {error}")
         shutdown.has_unraised_failure |= not has_raised
@@ -279,7 +278,7 @@ class Endpoint:
         if self._broken_by is not None:
             return
         self._broken_by = error
-        shutdown.keep_broken(self, is_relayed(error))
+        shutdown.keep_broken(self, is_from_peer(error))
         if self.host.fifos is not None:
             self.host.fifos.withdraw_references()
             self.point_to_point.withdraw_arrays()

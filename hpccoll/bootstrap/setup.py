@@ -5,28 +5,42 @@ Duplicating the communicator is the one step at which a rank can be absent, so t
 
 import math
 import time
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mpi4py import MPI
 
 import hpccoll
-from hpccoll.bootstrap import topology, tuning
+from hpccoll.bootstrap import topology
 from hpccoll.bootstrap.ending import shutdown
+from hpccoll.bootstrap.launchers import library_name
 from hpccoll.bootstrap.topology import Topology
 from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
 from hpccoll.diagnostics import out_of_band, trace, watchdog
-from hpccoll.diagnostics.out_of_band import CREATING, EXITING, OutOfBandChannel, Wait
-from hpccoll.diagnostics.peer_table import PeerTable, identify, locate_in_world, name_ranks
+from hpccoll.diagnostics.out_of_band import (
+    CREATING,
+    EXITING,
+    OutOfBandChannel,
+    PeerTable,
+    Wait,
+    identify,
+    locate_in_world,
+    name_ranks,
+)
 from hpccoll.diagnostics.watchdog import FIRST_QUESTION_SECONDS, LOOK_EVERY_SECONDS
 from hpccoll.diagnostics.world_ranks import world_ranks_of
 from hpccoll.errors import CollectiveTimeout, ConfigError, LaunchError
 from hpccoll.native import signals
 from hpccoll.native.layout import FIRST_USER_TAG
 from hpccoll.native.polling import poll
-from hpccoll.planning.tuning_file import Tuning
+from hpccoll.planning import tuning_file
+from hpccoll.planning.selection import AUTO
+from hpccoll.planning.tuning_file import Setting, Table, Tuning
 from hpccoll.runtime import neighbours, scheduler
+from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES
+from hpccoll.transport.links import Links
 
 # With no group yet, ranks cannot agree on who speaks. These do, and the powers of two.
 FIRST_SPEAKERS = 8
@@ -162,7 +176,7 @@ def set_up(user_comm: object, config: object, origin: Origin) -> Setup:
         arranged = topology.arrange(members, comm.rank, agreed, origin.parent)
         measured = origin.tuning
         if agreed.tuning_file is not None and origin.parent is None:
-            measured = tuning.read_together(comm, agreed.tuning_file)
+            measured = read_together(comm, agreed.tuning_file)
     except Exception:
         comm.Free()
         raise
@@ -222,3 +236,58 @@ def _agree(proposals: Sequence[CollectiveConfig | Exception], rank: int) -> Coll
             ]
             raise ConfigError(f"all ranks need the same config, but {'; '.join(differences)}")
     return own
+
+
+def read_together(comm: MPI.Intracomm, path: str) -> Tuning:
+    """Collective. One rank reads, so that nodes with different copies cannot choose differently."""
+    outcome: Tuning | ConfigError | None = None
+    if comm.rank == 0:
+        try:
+            outcome = tuning_file.load(path)
+        except ConfigError as error:
+            outcome = error
+        except Exception as error:  # the other ranks are waiting to hear
+            outcome = ConfigError(f"tuning_file {path}: cannot read the file: {error!r}")
+    shared: Tuning | ConfigError = comm.bcast(outcome)
+    if isinstance(shared, ConfigError):
+        raise shared
+    # If only some ranks followed the file, they would cut their messages unlike the others.
+    fitting = comm.allreduce(int(library_name() == shared.setting.mpi))
+    if fitting in (0, comm.size):
+        return shared
+    if comm.rank == 0 and library_name() == shared.setting.mpi:  # otherwise it warns of a misfit
+        warnings.warn(
+            f"tuning_file {path} is passed over: it was made for {shared.setting.mpi}, "
+            f"which only {fitting} of the {comm.size} ranks have loaded",
+            stacklevel=1,
+        )
+    return shared._replace(rules={})
+
+
+def setting_of(topology: Topology, links: Links) -> Setting:
+    return Setting(library_name(), tuple(sorted(map(len, topology.nodes))), links.shared_memory)
+
+
+def table_for(tuning: Tuning, config: CollectiveConfig) -> Table:
+    """Leave out the collectives whose algorithms the config decides."""
+    scopes = ["local"] if len(tuning.setting.node_sizes) == 1 else ["local", "global"]
+
+    def is_configured(collective: str) -> bool:
+        if collective not in TWO_LEVEL_COLLECTIVES:
+            return False
+        strategies = (getattr(config, f"{scope}_{collective}") for scope in scopes)
+        is_named = any(strategy not in (None, AUTO) for strategy in strategies)
+        return is_named or config.tree_threshold_bytes is not None
+
+    return Table({name: rules for name, rules in tuning.rules.items() if not is_configured(name)})
+
+
+def warn_of_misfit(config: CollectiveConfig, measured: Setting, actual: Setting) -> None:
+    # A file for the whole job is not expected to fit the groups over parts of it.
+    if sum(actual.node_sizes) < sum(measured.node_sizes) == MPI.COMM_WORLD.size:
+        return
+    warnings.warn(
+        f"tuning_file {config.tuning_file} is passed over: it was made for {measured}, "
+        f"and this group has {actual}; run `hpccoll tune` again",
+        stacklevel=1,  # one place, so that Python shows it once however many groups are made
+    )

@@ -16,8 +16,8 @@ from hpccoll.cli import argument_type
 from hpccoll.config import CollectiveConfig
 from hpccoll.config.auto import is_small_group
 from hpccoll.config.values import parse_count, parse_seconds, parse_size
+from hpccoll.planning.assembler import Protocol, choose_protocol
 from hpccoll.planning.placement import Task
-from hpccoll.planning.protocol import Protocol, choose_protocol
 from hpccoll.planning.selection import LARGE_ABOVE, MOST_SLICES, Levels, Selector, relay_count
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import COLLECTIVES, SCAN, Collective
@@ -176,7 +176,7 @@ class Ranking:
         task = float32_task(surveyed.algorithm, self._position)
         protocol = protocol_on(self._nodes, task)
         segment_bytes = protocol.segment_elements * task.dtype.itemsize
-        return price(surveyed, nbytes, machine, segment_bytes, protocol.lanes)
+        return price(surveyed, nbytes, machine, segment_bytes, protocol.channels)
 
     def _candidates(self) -> Iterator[tuple[str, Algorithm]]:
         for algorithm in _flat(self._collective):

@@ -28,7 +28,7 @@ from hpccoll.config.values import parse_seconds, parse_size
 from hpccoll.errors import ConfigError, HpccollError
 from hpccoll.native.layout import AS_FIRST
 from hpccoll.planning import tuning_file
-from hpccoll.planning.protocol import KIB, choose_protocol
+from hpccoll.planning.assembler import KIB, choose_protocol
 from hpccoll.planning.request import Request
 from hpccoll.planning.tuning_file import Rule, Table, Tuning
 from hpccoll.schedules import registry
@@ -334,7 +334,7 @@ class Search:
         segment_bytes = min(protocol.segment_elements * task.dtype.itemsize, nbytes)
         thresholds = protocol.single_copy_from, protocol.stream_from, protocol.stream_output_from
         is_reached = tuple(nbytes >= threshold for threshold in thresholds)
-        has_later_segments = nbytes > protocol.lanes * segment_bytes
+        has_later_segments = nbytes > protocol.channels * segment_bytes
         later_elements = protocol.later_elements if has_later_segments else AS_FIRST
         return task.algorithm, segment_bytes, later_elements, is_reached
 

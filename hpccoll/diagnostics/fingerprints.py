@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType, named
 from hpccoll.errors import MismatchError
-from hpccoll.native.number_layout import NUMBER
-from hpccoll.native.post_layout import few_bits
+from hpccoll.native.post_layout import NUMBER, few_bits
 from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.registry import ALGORITHMS
 from hpccoll_kernels.user_op import UserOp

@@ -7,8 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpccoll.arrays.libraries import cast, from_numpy, is_tensor, library_of, matmul, moved_like
-from hpccoll.arrays.snapshots import Snapshots
+from hpccoll.arrays.libraries import (
+    Snapshots,
+    cast,
+    from_numpy,
+    is_tensor,
+    library_of,
+    matmul,
+    moved_like,
+)
 from hpccoll.experts.activations import ACTIVATIONS
 from hpccoll.experts.arguments import check_rows, check_shape, check_whole
 from hpccoll.experts.config import ExpertParameters, check_params, first_weights

@@ -24,7 +24,7 @@ from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 
 if TYPE_CHECKING:
-    from hpccoll.runtime.relay import Legs, Relay
+    from hpccoll.runtime.chain import Chain, Legs
     from hpccoll.runtime.work import Work
 
 
@@ -82,7 +82,7 @@ class DistributedExpertManager:
         self._dispatcher = Dispatcher(process_group, holders, config.capacity_factor)
         self._experts: dict[int, Expert] = {}
         if params is not None:
-            async_group, self._relay = _async_context_of(process_group)
+            async_group, self._chain = _async_context_of(process_group)
             self._async_dispatcher = Dispatcher(async_group, holders, config.capacity_factor)
             self._experts = {
                 expert_id: Expert(expert_id, params, config.seed, device=device)
@@ -209,7 +209,7 @@ class DistributedExpertManager:
                 outputs[id_], _ = expert._forward(batches[id_], detached(expert.parameters))
             return (yield from dispatcher.combine_steps(outputs, handle))
 
-        return self._relay.start(legs())
+        return self._chain.start(legs())
 
 
 def _check_routing(routing: object) -> None:
@@ -263,7 +263,7 @@ class _AsyncContext(NamedTuple):
     """
 
     group: ProcessGroup
-    relay: Relay
+    chain: Chain
 
 
 _async_contexts: weakref.WeakKeyDictionary[ProcessGroup, _AsyncContext] = (
@@ -273,21 +273,21 @@ _async_contexts: weakref.WeakKeyDictionary[ProcessGroup, _AsyncContext] = (
 
 def _async_context_of(group: ProcessGroup) -> _AsyncContext:
     """Collective. All the layers of a model share one, which lives as long as `group`."""
-    from hpccoll.runtime.relay import Relay  # which starts MPI
+    from hpccoll.runtime.chain import Chain  # which starts MPI
 
     if group not in _async_contexts:
         duplicate = group.split(0)
         assert duplicate is not None
-        duplicate._state.endpoint.is_relayed_on = True
-        _async_contexts[group] = _AsyncContext(duplicate, Relay(group.config.progress_thread))
+        duplicate._state.endpoint.is_chained_on = True
+        _async_contexts[group] = _AsyncContext(duplicate, Chain(group.config.progress_thread))
     return _async_contexts[group]
 
 
 def with_result(work: Work, result: Any) -> Work:
-    from hpccoll.runtime.relay import Relay  # which starts MPI
+    from hpccoll.runtime.chain import Chain  # which starts MPI
 
     def legs() -> Legs:
         yield work
         return result
 
-    return Relay().start(legs())
+    return Chain().start(legs())

@@ -10,12 +10,12 @@ from hpccoll.arrays import libraries
 from hpccoll.arrays.libraries import (
     cast,
     detached,
+    have_same_values,
     library_of,
     matmul,
     spread_columns,
     take_columns,
 )
-from hpccoll.arrays.snapshots import have_same_values
 from hpccoll.experts.arguments import check_gradient, check_rows, check_shape, check_whole
 from hpccoll.experts.config import ExpertParallelismConfig, capacity_of, check_config, first_weights
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from hpccoll.arrays import scalars
+from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, host_buffer
 from hpccoll.bootstrap.endpoint import Endpoint
@@ -42,8 +42,8 @@ def _fill_on_gpu(
     queued_work = gpu.after_queued_work(operands)
 
     def steps() -> Steps:
-        lanes = gpu.pool.borrow_lanes()
-        stream, nbytes = lanes[0].stream, words.nbytes
+        channels = gpu.pool.borrow_channels()
+        stream, nbytes = channels[0].stream, words.nbytes
         on_device, pinned = gpu.borrow(nbytes), gpu.borrow(nbytes, pinned=True)
         for corner in route.corners(x.address, y.address):
             ctypes.memmove(pinned.address, words.ctypes.data, nbytes)
@@ -55,7 +55,7 @@ def _fill_on_gpu(
             tally.carry(words)
         gpu.pool.return_memory(on_device, pinned=False)
         gpu.pool.return_memory(pinned, pinned=True)
-        gpu.pool.return_lanes(lanes)
+        gpu.pool.return_channels(channels)
 
     def job() -> Job:
         yield from queued_work
@@ -120,7 +120,7 @@ class ExactTotal:
 
     def _check(self, *arrays: Any) -> list[Buffer]:
         named = zip(arrays, self._names, strict=False)
-        operands = [describe(scalars.as_array(array, name), name) for array, name in named]
+        operands = [describe(adapt.as_array(array, name), name) for array, name in named]
         x, y = operands[0], operands[-1]
         if x.shape != y.shape:
             raise ValueError(f"x has shape {x.shape} and y has {y.shape}, but they must be equal")

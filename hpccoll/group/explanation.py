@@ -7,17 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from hpccoll.arrays import scalars
+from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe
-from hpccoll.arrays.counts import check_counts
-from hpccoll.group.calls.fusion import check_bucket, fill_buckets
+from hpccoll.group.calls.elementwise import check_bucket, fill_buckets
 from hpccoll.group.calls.recipes import NAMES
 from hpccoll.group.state import GroupState
 from hpccoll.planning import device_program
-from hpccoll.planning.order import fix_order
+from hpccoll.planning.assembler import Protocol, choose_protocol
 from hpccoll.planning.planner import meeting
-from hpccoll.planning.protocol import Protocol, choose_protocol
-from hpccoll.planning.request import Request, check_algorithm, check_request
+from hpccoll.planning.request import (
+    Request,
+    check_algorithm,
+    check_counts,
+    check_request,
+    fix_order,
+)
 from hpccoll.schedules.collectives import ALL_REDUCE, COLLECTIVES, EXCLUSIVE_SCAN, Part
 from hpccoll.schedules.cost import Link, Machine, price, survey
 
@@ -55,7 +59,7 @@ def _request(
 
     if name == "scatter" and x is None:
         raise TypeError("to explain a scatter, x must be an array like the root's, on any rank")
-    arrays = list(x) if name == "all_reduce_many" else [scalars.as_array(x)]
+    arrays = list(x) if name == "all_reduce_many" else [adapt.as_array(x)]
     buffers = [describe(array, "x") for array in arrays or [np.empty(0)]]
     nbytes = sum(buffer.nbytes for buffer in buffers)
     size = len(group.topology.node_of)
@@ -95,13 +99,13 @@ def explain(group: GroupState, name: str, x: Any, /, **kwargs: Any) -> Explanati
     links = group.endpoint.links
     later = ""
     if on_device:
-        elements, lanes = (
+        elements, channels = (
             device_program.segment_elements(task, links.cuda_aware),
-            device_program.DEVICE_LANES,
+            device_program.DEVICE_CHANNELS,
         )
     else:
         protocol = choose_protocol(task, links, choice.adjustments)
-        elements, lanes = protocol.segment_elements, protocol.lanes
+        elements, channels = protocol.segment_elements, protocol.channels
         later = _later_segments(protocol, task.dtype.itemsize)
     segment_bytes = elements * task.dtype.itemsize
     machine = Machine() if links.shared_memory else OVER_MPI
@@ -109,13 +113,13 @@ def explain(group: GroupState, name: str, x: Any, /, **kwargs: Any) -> Explanati
         link = GPU_DIRECT if links.cuda_aware else GPU_STAGED
         machine = Machine(link, link, GPU_REDUCE_BANDWIDTH)
     steps = survey(task.algorithm, group.topology.nodes, task.position.root, task.position.arity)
-    seconds = price(steps, nbytes, machine, segment_bytes, lanes) if size > 1 else 0.0
+    seconds = price(steps, nbytes, machine, segment_bytes, channels) if size > 1 else 0.0
     tuned = [f"  tuned:     {choice.rule}, from {group.config.tuning_file}"] if choice.rule else []
     lines = (
         f"{name} of {nbytes} bytes: {task.algorithm.name}",
         f"  levels:    {levels}, over {size} rank(s) on {group.topology.num_nodes} node(s)",
         f"  links:     {links.describe(on_device)}",
-        f"  segments:  up to {segment_bytes} bytes, on {lanes} lane(s){later}",
+        f"  segments:  up to {segment_bytes} bytes, on {channels} channel(s){later}",
         *tuned,
         f"  predicted: {seconds * 1e6:.1f} us, on typical hardware",
     )

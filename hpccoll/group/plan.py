@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from hpccoll.arrays import scalars
+from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import note_write, placement_of
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.native import signals
-from hpccoll.native.entry_layout import header_of
-from hpccoll.native.post_layout import DECLINED
+from hpccoll.native.post_layout import DECLINED, header_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -73,8 +72,8 @@ class Plan:
         self._jit_binding = entry_points.PlanBinding(self._group._state, self)
         self._jit_entry_point = self._jit_binding.address
         result = self._call.result()
-        if isinstance(result, scalars.SCALAR_TYPES):
-            result = self._box = scalars.box(result)
+        if isinstance(result, adapt.SCALAR_TYPES):
+            result = self._box = adapt.box(result)
         self._jit_result = result if methods.can_return(result) else None
         is_scalar = self._box is not None and self._jit_result is not None
         return methods.type_of_plan(self._jit_result, is_scalar)

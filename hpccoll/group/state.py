@@ -12,7 +12,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import DType
-from hpccoll.bootstrap import tuning
+from hpccoll.bootstrap import setup
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.bootstrap.setup import Origin, set_up
 from hpccoll.config import CollectiveConfig
@@ -27,7 +27,7 @@ from hpccoll.planning.planner import Planner
 from hpccoll.planning.request import check_integer
 from hpccoll.planning.tuning_file import Table
 from hpccoll.runtime.post import AUTO
-from hpccoll.transport.shm import windows
+from hpccoll.transport.shm import node
 
 COLORS = range(2**31)
 KEYS = range(-(2**31), 2**31)
@@ -42,11 +42,11 @@ class GroupState:
         links, fifos = self.endpoint.links, self.endpoint.host.fifos
         edges = dict(fifos.edge_of) if fifos else {}
         self.planner = Planner(comm.rank, self.topology.nodes, self.config, links, edges)
-        self.setting = tuning.setting_of(self.topology, self.endpoint.links)
+        self.setting = setup.setting_of(self.topology, self.endpoint.links)
         if self._tuning is not None and self._tuning.setting == self.setting:
-            self.planner.follow(tuning.table_for(self._tuning, self.config))
+            self.planner.follow(setup.table_for(self._tuning, self.config))
         elif self._tuning is not None and origin.parent is None and comm.rank == 0:
-            tuning.warn_of_misfit(self.config, self._tuning.setting, self.setting)
+            setup.warn_of_misfit(self.config, self._tuning.setting, self.setting)
         self.recipes = Recipes(self.endpoint, self.planner)
         self._free_user_comm = None
         if origin.parent is not None:
@@ -133,7 +133,7 @@ class GroupState:
         self.meet("empty")
         memory = None
         if self.endpoint.links.shared_memory:
-            memory = windows.allocate(self.endpoint.comm, self.topology.local, nbytes)
+            memory = node.allocate(self.endpoint.comm, self.topology.local, nbytes)
         return np.ndarray(shape, dtype, buffer=memory)
 
     def split(self, color: Any, key: Any) -> tuple[MPI.Intracomm, CollectiveConfig, Origin] | None:
@@ -154,7 +154,7 @@ class GroupState:
     @signals.deferred
     def close(self, user_comm: MPI.Intracomm) -> None:
         self.endpoint.close()
-        windows.release_dropped()
+        node.release_dropped()
         if self._free_user_comm is not None and self._free_user_comm.detach():
             user_comm.free()
 

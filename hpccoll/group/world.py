@@ -52,14 +52,14 @@ def _start(config: CollectiveConfig | None) -> ProcessGroup:
 
 def _init_with_gpu(config: CollectiveConfig | None) -> ProcessGroup:
     global uses_gpu
-    from hpccoll.bootstrap import devices
+    from hpccoll.bootstrap import launch
 
     # Open MPI picks its GPU transport only if a context exists before it starts.
-    local_rank = devices.launcher_local_rank()
-    devices.select(local_rank or 0)
+    local_rank = launch.launcher_local_rank()
+    launch.select(local_rank or 0)
     world = init(config)
     if local_rank is None:
-        devices.select(world.local_rank)
+        launch.select(world.local_rank)
 
     from hpccoll.runtime.cuda import gpu  # imports MPI
 

@@ -3,10 +3,10 @@
 Terms:
 
 - A *segment* is the part of a message that one pass through a schedule handles.
-- A *lane* takes every n-th segment through the program. Lanes share nothing, so while one waits
-  for a peer another can reduce.
-- A *FIFO* is a ring of *cells*, from one rank to another, on one lane, in shared memory.
-- A *frame* is a rank's shared buffer for the payloads of one round that do not fit in cells.
+- A *channel* takes every n-th segment through the program. Channels share nothing, so while one
+  waits for a peer another can reduce.
+- A *FIFO* is a ring of *cells*, from one rank to another, on one channel, in shared memory.
+- A *staging buffer* is a rank's shared memory for a round's payloads that do not fit in cells.
 - A *window* is the node-wide mapping behind one `empty()` call.
 
 Every field is a 64-bit integer: a count, an enum or an address.
@@ -16,10 +16,10 @@ import ctypes
 from enum import IntEnum, IntFlag
 from typing import TypeVar
 
-LANES = 4
+CHANNELS = 4
 CELLS_PER_FIFO = 8
-FRAMES_PER_LANE = 2
-FRAME_BYTES = 512 * 1024
+STAGING_BUFFERS_PER_CHANNEL = 2
+STAGING_BYTES = 512 * 1024
 # all_reduce_many's buffer: it stays in the cache between packing, reducing and unpacking.
 BUCKET_BYTES = 1024 * 1024
 WORD_BYTES = 8
@@ -39,7 +39,7 @@ NEVER = 2**62  # a threshold that no message reaches
 # On the MPI link, the first message of a call on each edge is an eager header: the call's
 # fingerprint, and a payload of up to this length. It stays below every MPI's eager limit.
 EAGER_HEADER_PAYLOAD_BYTES = 2048
-TAGS_PER_LANE = 2  # one for eager headers, one for payloads
+TAGS_PER_CHANNEL = 2  # one for eager headers, one for payloads
 WATCH_TAG = 100
 UNUSED_TAG = 101  # probing for it makes MPI progress and never finds a message
 FIRST_USER_TAG = 128  # point-to-point tags are moved up by this much
@@ -65,8 +65,8 @@ class State(IntEnum):
 class Place(IntEnum):
     INPUT = 0
     OUTPUT = 1
-    PARTIAL = 2  # unfinished reductions, at the start of the lane's scratch
-    LANDING = 3  # one incoming operand, elsewhere in the lane's scratch
+    PARTIAL = 2  # unfinished reductions, at the start of the channel's scratch
+    LANDING = 3  # one incoming operand, elsewhere in the channel's scratch
 
 
 class Cutting(IntEnum):
@@ -86,7 +86,7 @@ class Opcode(IntEnum):
     SHARED_RECEIVE = 1
     SHARED_OPERAND = 2  # wait for a message and add it to the operands, where it lies
     SHARED_RELEASE = 3  # hand that message back
-    SHARED_COLLECT = 4  # take the result of a loan
+    SHARED_COLLECT = 4  # take the result of a remote reduction
     MPI_SEND = 5
     MPI_RECEIVE = 6
     MPI_AWAIT_SENDS = 7
@@ -98,9 +98,9 @@ class Opcode(IntEnum):
 
 class Flag(IntFlag):
     NONE = 0
-    LOAN = 1  # the receiver reduces this message and writes the result straight back
+    REMOTE_REDUCTION = 1  # the receiver reduces this message and writes the result straight back
     OVERWRITTEN = 2  # the round changes what it sends, so the receiver must get a copy
-    REPEAT = 4  # an earlier send of the round has put the same payload in the frame
+    REPEAT = 4  # an earlier send of the round has put the same payload in the staging buffer
     HAS_HEADER = 8  # the program's first message on this edge of the MPI link
 
 
@@ -108,7 +108,7 @@ class Form(IntEnum):
     """Where a cell's payload is. The sender chooses, message by message."""
 
     INLINE = 0
-    FRAME = 1
+    STAGING = 1
     WINDOW = 2  # in the sender's `empty()` array
     PRIVATE = 3  # in the sender's own memory, for the kernel to copy; never an operand
     WITHDRAWN = 4  # nowhere: it was lent by a call that has since failed
@@ -146,7 +146,7 @@ class Cell(ctypes.Structure):
     form: int
     fingerprint: Fingerprint
     payload: int  # where the payload is; an inline one starts in this field
-    reply: int  # where the result of a loan goes
+    reply: int  # where the result of a remote reduction goes
 
 
 INLINE_OFFSET: int = Cell.payload.offset  # type: ignore[attr-defined]
@@ -159,7 +159,7 @@ EAGER_HEADER_BYTES = FINGERPRINT_BYTES + EAGER_HEADER_PAYLOAD_BYTES
 
 @struct
 class Edge(ctypes.Structure):
-    """This rank's private view of one peer on its node, on one lane."""
+    """This rank's private view of one peer on its node, on one channel."""
 
     rank: int
     pid: int
@@ -173,7 +173,9 @@ class Edge(ctypes.Structure):
     call: int  # the number of the latest call that has sent here
     sent_before_call: int
     received: int
-    loan: int  # where the result of a copied loan will be, or 0 if it goes to the output
+    remote_reduction: (
+        int  # where the result of a copied remote reduction will be, or 0 if it goes to the output
+    )
 
 
 @struct
@@ -197,7 +199,7 @@ class Stack(ctypes.Structure):
 
 
 @struct
-class Frame(ctypes.Structure):
+class Staging(ctypes.Structure):
     address: int
     readers: Stack  # of Claim
 
@@ -206,14 +208,14 @@ class Frame(ctypes.Structure):
 class Span(ctypes.Structure):
     address: int
     nbytes: int
-    frame_offset: int  # where it goes in a frame
+    staging_offset: int  # where it goes in a staging buffer
     fingerprint: Fingerprint  # that its message carries
 
 
 @struct
-class Lane(ctypes.Structure):
+class Channel(ctypes.Structure):
     index: int
-    instruction: int  # the next one to run, or 0 when the lane has no segment left
+    instruction: int  # the next one to run, or 0 when the channel has no segment left
     segment: int
     full_elements: int  # of a segment that is not the last
     has_copied: int  # whether a message of this call was anywhere but in a window
@@ -221,16 +223,16 @@ class Lane(ctypes.Structure):
     elements: int
     chunk_elements: int
     span: Span  # of the instruction at hand
-    awaited: int  # the rank that the lane last had to wait for
+    awaited: int  # the rank that the channel last had to wait for
     scratch: int
     next_scratch: int  # from the next call on, so that it can grow while one is running
     operands: Stack  # of addresses
     targets: Stack  # of addresses
 
     edges: int
-    frames: int
-    frame_index: int
-    holds_frame: int
+    staging_buffers: int
+    staging_index: int
+    holds_staging: int
     borrowers: Stack  # of Claim: who is reading this rank's arrays
 
     sends: Stack  # of Request
@@ -251,7 +253,7 @@ class Instruction(ctypes.Structure):
     end_chunk: int
     itemsize: int
     scratch_offset: int  # of a landing, or of an outgoing eager header
-    piece: int  # how many other payloads come before this one in the round's frame
+    piece: int  # how many other payloads come before this one in the round's staging buffer
     kernel: int
 
 
@@ -261,15 +263,15 @@ class Program(ctypes.Structure):
     end: int
     signature: int
     itemsize: int
-    widest_itemsize: int  # half types may share a frame with their float32 partial results
+    widest_itemsize: int  # half types may share a staging buffer with their float32 partial results
     chunk_count: int
     segment_elements: int
-    lanes: int
-    later_elements: int  # of the segments after each lane's first, or AS_FIRST
+    channels: int
+    later_elements: int  # of the segments after each channel's first, or AS_FIRST
     later_elements_in_windows: int  # the same, if all messages of the first were in windows
     window_from: int  # bytes from which a message is read in its window
     single_copy_from: int  # bytes of a call's longest block from which the kernel copies
-    stream_from: int  # bytes from which a frame is filled past the cache
+    stream_from: int  # bytes from which a staging buffer is filled past the cache
     stream_output_from: int  # bytes of a whole call from which its result would not stay cached
     writes_output: int
     runs_elsewhere: int  # the engine only numbers the call, and its carrier traces it
@@ -310,9 +312,9 @@ class Engine(ctypes.Structure):
     size: int
     spins: int  # fruitless polls before a wait starts to give the core away
     progress: int  # instructions completed, ever
-    lanes: int
+    channels: int
     history: int  # a ring of Fingerprint, indexed by call number
-    shared: int  # the node's mapping of FIFOs and frames
+    shared: int  # the node's mapping of FIFOs and staging buffers
     windows: int  # a Stack of Window, indexed by slot
     mpi: Mpi
     trace: int  # a trace_layout.Pen, or 0
@@ -325,7 +327,7 @@ class Engine(ctypes.Structure):
     input_reference: int
     output_reference: int
     streams_output: int
-    busy_lanes: int
+    busy_channels: int
 
     culprit: int  # the peer in a failure
     culprit_fingerprint: Fingerprint

@@ -4,8 +4,8 @@
   then a payload that is short enough.
 - A *message FIFO* is a ring of slots for the envelopes of tag 0, between two ranks of a node.
   All other envelopes go through MPI, which matches tags, and so do those that find the ring full.
-- A *pipe* is a rank's shared ring buffer for one payload at a time. With none free, a payload
-  goes through MPI, so messages never wait for each other.
+- A *staging ring* is a rank's shared ring buffer for one payload at a time. With none free, a
+  payload goes through MPI, so messages never wait for each other.
 """
 
 import ctypes
@@ -30,13 +30,13 @@ DETOUR_OFFSET = LINE_BYTES
 FIRST_SLOT_OFFSET = 2 * LINE_BYTES
 MESSAGE_FIFO_BYTES = FIRST_SLOT_OFFSET + MESSAGE_FIFO_SLOTS * SLOT_BYTES
 
-PIPES = 4
-PIPE_CAPACITY = 256 * 1024
-PIPE_CHUNK_BYTES = 32 * 1024
-# A pipe's first line is the sender's, and its second counts the bytes that have been taken.
+RINGS = 4
+RING_CAPACITY = 256 * 1024
+RING_CHUNK_BYTES = 32 * 1024
+# A staging ring's first line is the sender's, and its second counts the bytes that have been taken.
 DRAINED_OFFSET = LINE_BYTES
-PIPE_DATA_OFFSET = 2 * LINE_BYTES
-PIPE_BYTES = PIPE_DATA_OFFSET + PIPE_CAPACITY
+RING_DATA_OFFSET = 2 * LINE_BYTES
+RING_BYTES = RING_DATA_OFFSET + RING_CAPACITY
 PULL_BYTES = 4 * 1024 * 1024  # in one system call
 WITHDRAWN = 0  # in place of the address to pull from
 
@@ -47,8 +47,8 @@ MOST_DTYPES = 16
 
 class Route(IntEnum):
     ENCLOSED = 0
-    PIPE = 1
-    PULL = 2  # the receiver has the kernel copy it, and a pipe carries only the receipt
+    RING = 1
+    PULL = 2  # the receiver has the kernel copy it, and a staging ring carries only the receipt
     MPI = 3
 
 
@@ -72,7 +72,7 @@ class Phase(IntEnum):
 @struct
 class Envelope(ctypes.Structure):
     route: int
-    pipe: int  # where it is in the node's mapping
+    ring: int  # where it is in the node's mapping
     nbytes: int
     dtype: int
     traits: int
@@ -84,7 +84,7 @@ LONGEST_ENVELOPE_BYTES = ENVELOPE_BYTES + MOST_DIMENSIONS * WORD_BYTES + EAGER_H
 
 
 @struct
-class Pipe(ctypes.Structure):
+class Ring(ctypes.Structure):
     filled: int
     nbytes: int  # it is free once this many have been drained
     is_held: int  # its sender has yet to finish with it
@@ -99,7 +99,7 @@ class MessageContext(ctypes.Structure):
     advance: int  # the function of `transport/compiled_messages.py`, once it has been loaded
     dtypes: int  # KnownDtype, by code
     edges: int  # by rank, the address of an Edge on its message FIFOs, or 0
-    pipes: int
+    rings: int
     single_copy: int
     stream_from: int
     stream_output_from: int
@@ -120,11 +120,11 @@ class Transfer(ctypes.Structure):
     address: int  # of byte 0 of the payload
     nbytes: int
     dtype: int
-    stays: int  # its caller waits until it is done, so it can go on working a pipe
+    stays: int  # its caller waits until it is done, so it can go on working a staging ring
     stop: int  # the byte at which to pause, for a payload that is staged piece by piece
 
     done: int
-    available: int  # how far the other end of the pipe is known to let this one go
+    available: int  # how far the other end of the staging ring is known to let this one go
     streams: int
     has_request: int
     request: Request

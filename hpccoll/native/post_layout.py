@@ -5,10 +5,123 @@ import sys
 from collections.abc import Iterable
 from enum import IntEnum
 
+import numpy as np
+
 from hpccoll.native.layout import Program, struct
 from hpccoll.native.message_layout import Transfer
-from hpccoll.native.number_layout import Number
 from hpccoll.native.packer_layout import Line
+
+# Bits of `kinds`. The first three give the value's type: the highest that is set, or else bool.
+INTEGER, REAL, COMPLEX = 1, 2, 4
+TYPE_BITS = INTEGER | REAL | COMPLEX
+UNSETTLED = (
+    8  # the record cannot hold the result, so the ranks must exchange the numbers themselves
+)
+PYTHON = 16  # some rank has passed a number that has no dtype
+FIRST_DTYPE = 32  # and one more for each further dtype of NumPy's scalars
+
+# `real` shadows `integer`. Its rounding errors are far too small to hide an overflow from this.
+INTEGER_LIMIT = 2**62
+EXACT_IN_FLOAT = 2**53
+
+
+@struct
+class Number(ctypes.Structure):
+    integer: int
+    real: ctypes.c_double
+    imaginary: ctypes.c_double
+    kinds: int
+
+
+NUMBER = np.dtype(Number)
+
+
+SIZE_CLASSES = 64  # a count's size class is its bit length
+NO_ROOT = -1
+
+
+@struct
+class CachedProgram(ctypes.Structure):
+    """A program, filed under the identities of the Python arguments that led to it."""
+
+    next: int
+    collective: int
+    op: int
+    root: int  # by value
+    algorithm: int
+    dtype: int
+    fewest_elements: int
+    most_elements: int
+    units_per_element: int  # a program that only moves data counts in bytes
+    program: int
+    owner: int  # the Python object that keeps all this alive
+
+    has_input: int
+    has_output: int
+    first_input: int  # chunks that this rank's arrays hold
+    first_output: int
+    end_output: int
+    identity: int  # the element that fills the output, where no program writes that, or 0
+
+
+@struct
+class Process(ctypes.Structure):
+    """What all groups of a process share. It is only touched under the GIL."""
+
+    time_slice: int  # nanoseconds that one call may keep the others waiting
+    threads_inside: int
+    is_exclusive: int  # MPI lets only one thread in at a time
+    has_progress_thread: int
+    posting_groups: int  # a set of the queues of those whose `post` has unfinished requests
+
+
+@struct
+class Entry(ctypes.Structure):
+    engine: int
+    run: int
+    process: int
+    is_broken: int
+    is_queueing: int  # the scheduler has collectives of this group
+    is_waited_for: int  # a thread waits there
+    schedulers_inside: int  # threads in which the scheduler works on the group just now
+    is_handing_over: int  # it is taking over what `post` has left unfinished
+    is_posting: int  # `post` is reading a call's arguments
+    polling_thread: int  # the one in which it works on requests just now, or 0
+    posted_count: int  # of its unfinished requests
+    is_listed: int  # in `Process.posting_groups`
+    ndarray: int
+    long: int  # the type `int`
+    none: int
+    in_flight: int  # a list, to which the arrays of an unfinished call are added
+    program_cache: int  # for each size class of element counts, the first Cached program of a list
+
+
+@struct
+class ArrayHeader(ctypes.Structure):
+    """NumPy's PyArrayObject. `ndim` and `flags` are C ints, followed by padding."""
+
+    references: int
+    type: int
+    data: int
+    ndim: int
+    shape: int
+    strides: int
+    base: int
+    dtype: int
+    flags: int
+
+
+C_INT_MASK = 0xFFFFFFFF
+ARRAY_C_CONTIGUOUS = 0x1
+ARRAY_ALIGNED = 0x100
+ARRAY_WRITEABLE = 0x400
+
+
+def header_of(array: object) -> ctypes.Array[ctypes.c_char]:
+    """Return a live view of NumPy's own fields, which follow those that every object has."""
+    nbytes: int = ctypes.sizeof(ArrayHeader) - ArrayHeader.data.offset  # type: ignore[attr-defined]
+    return (ctypes.c_char * nbytes).from_address(id(array) + object.__basicsize__)
+
 
 DECLINED = object()  # what `post` returns, if it has no fallback, for a call that it has not begun
 SWAPPED = ord(">" if sys.byteorder == "little" else "<")
@@ -98,7 +211,7 @@ class DtypeHeader(ctypes.Structure):
 
 
 @struct
-class Collective(ctypes.Structure):
+class PostedKind(ctypes.Structure):
     name: int  # an interned string
     form: int
     exchange: int  # what the programs of its exchange are filed under
@@ -210,7 +323,7 @@ class PostedRequest(ctypes.Structure):
     given: PostArguments
     arguments: int  # the same as a tuple, once the request has outlasted its post
     work: int  # from then on too, and before that 0
-    collective: int  # its Collective
+    collective: int  # its PostedKind
     queue: int
     has_begun: int  # its step
     status: int  # of its step

@@ -13,7 +13,14 @@ from hpccoll.native.intrinsics import (
     store,
     stream_line,
 )
-from hpccoll.native.layout import FINGERPRINT_BYTES, Engine, Fingerprint, Instruction, Lane, Stack
+from hpccoll.native.layout import (
+    FINGERPRINT_BYTES,
+    Channel,
+    Engine,
+    Fingerprint,
+    Instruction,
+    Stack,
+)
 
 # Numba types plain integers much faster than enum members.
 DONE = layout.Status.DONE.value
@@ -35,27 +42,27 @@ span_limits = compiled(layout.span_limits)
 
 
 @compiled
-def resolve_span(engine: Engine, lane: Lane, instruction: Instruction) -> None:
-    """Fill in `lane.span`."""
+def resolve_span(engine: Engine, channel: Channel, instruction: Instruction) -> None:
+    """Fill in `channel.span`."""
     program = program_at(engine.program)
     is_input = instruction.place == INPUT
     if program.cutting == EVEN:
-        low = instruction.first_chunk * lane.chunk_elements
-        high = instruction.end_chunk * lane.chunk_elements
+        low = instruction.first_chunk * channel.chunk_elements
+        high = instruction.end_chunk * channel.chunk_elements
     else:
         bounds = program.input_bounds if is_input else program.output_bounds
         low = load(bounds, instruction.first_chunk)
         high = load(bounds, instruction.end_chunk)
-    start, stop = span_limits(program.cutting, lane.first_element, lane.elements, low, high)
+    start, stop = span_limits(program.cutting, channel.first_element, channel.elements, low, high)
 
-    span = lane.span
+    span = channel.span
     itemsize = instruction.itemsize
     span.nbytes = (stop - start) * itemsize
-    partial_index = frame_index = start - lane.first_element
+    partial_index = staging_index = start - channel.first_element
     if program.cutting >= PIECES:
-        frame_index = instruction.piece * program.segment_elements
+        staging_index = instruction.piece * program.segment_elements
         partial_index = instruction.first_chunk * program.segment_elements
-    span.frame_offset = frame_index * program.widest_itemsize
+    span.staging_offset = staging_index * program.widest_itemsize
     if program.cutting == RAGGED:
         span.fingerprint.nbytes = (high - low) * itemsize
 
@@ -64,9 +71,9 @@ def resolve_span(engine: Engine, lane: Lane, instruction: Instruction) -> None:
     elif instruction.place == OUTPUT:
         span.address = engine.output + (start - program.output_origin) * itemsize
     elif instruction.place == PARTIAL:
-        span.address = lane.scratch + partial_index * itemsize
+        span.address = channel.scratch + partial_index * itemsize
     else:
-        span.address = lane.scratch + instruction.scratch_offset
+        span.address = channel.scratch + instruction.scratch_offset
 
 
 @compiled
@@ -95,8 +102,8 @@ def push(stack: Stack, address: int) -> None:
 
 
 @compiled
-def check_fingerprint(engine: Engine, lane: Lane, theirs: Fingerprint, peer: int) -> int:
-    ours = lane.span.fingerprint
+def check_fingerprint(engine: Engine, channel: Channel, theirs: Fingerprint, peer: int) -> int:
+    ours = channel.span.fingerprint
     # The length is compared by itself too, so that memory safety never rests on a hash.
     if theirs.digest == ours.digest and theirs.nbytes == ours.nbytes:
         return DONE

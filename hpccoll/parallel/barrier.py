@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays import scalars
-from hpccoll.arrays.adapt import describe, from_list
-from hpccoll.arrays.kinds import template_of
+from hpccoll.arrays import adapt
+from hpccoll.arrays.adapt import describe, from_list, template_of
 from hpccoll.config import CollectiveConfig
 from hpccoll.errors import CollectiveTimeout, GroupBrokenError, MismatchError
 from hpccoll.group.mesh import all_ranks_agree
@@ -251,7 +250,7 @@ def _contribution_or_refusal(local: Any) -> _Contribution | Exception:
 @in_default_mode
 def _contribution_of(local: Any) -> _Contribution:
     is_listed = isinstance(local, list | tuple)
-    array: Any = from_list(local, "local") if is_listed else scalars.as_array(local)
+    array: Any = from_list(local, "local") if is_listed else adapt.as_array(local)
     buffer = describe(array, "local")
     if not np.can_cast(buffer.dtype, np.longdouble):
         raise TypeError(f"local must hold real numbers, but its dtype is {buffer.dtype}")

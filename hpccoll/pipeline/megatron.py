@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays import scalars
-from hpccoll.arrays.adapt import describe, from_list
+from hpccoll.arrays import adapt
+from hpccoll.arrays.adapt import describe, from_list, template_of
 from hpccoll.arrays.buffer import Buffer, Template, dense_strides
 from hpccoll.arrays.dtypes import DType, named, native
-from hpccoll.arrays.kinds import template_of
 from hpccoll.arrays.libraries import dtype_name, is_torch_dtype
 from hpccoll.errors import MismatchError
 from hpccoll.group import lockstep, mesh, world
@@ -175,7 +174,7 @@ def _broadcast(
         if values is None:
             name = "list" if is_list else "tensor"
             raise TypeError(f"rank {source} is the source, so its {name} must not be None")
-        array = _from_list(values, wanted.dtype) if is_list else scalars.as_array(values)
+        array = _from_list(values, wanted.dtype) if is_list else adapt.as_array(values)
         tensor, template = _conform(group, array, wanted)
     except Exception as error:
         group.broadcast_object(_Refusal(f"{type(error).__name__}: {error}"), root=source)
@@ -261,7 +260,7 @@ def _report_if_unsendable(group: ProcessGroup, tensor: Any, dest: int) -> None:
     try:
         if tensor is None:
             raise TypeError("tensor must be an array to send, not None")
-        describe(scalars.as_array(tensor), "tensor")
+        describe(adapt.as_array(tensor), "tensor")
     except (TypeError, ValueError) as error:
         if dest != group.rank:
             # No buffer has this dtype, and the receiver's MismatchError quotes it.

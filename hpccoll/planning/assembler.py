@@ -1,16 +1,22 @@
 """Translates a placed schedule into the instructions that the compiled engine runs."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import gc
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from hpccoll.native import machine_code
 from hpccoll.native.layout import (
+    AS_FIRST,
+    CHANNELS,
     EAGER_HEADER_BYTES,
-    FRAME_BYTES,
+    NEVER,
+    STAGING_BYTES,
     Cutting,
     Flag,
     Instruction,
@@ -18,21 +24,137 @@ from hpccoll.native.layout import (
     Place,
     Program,
 )
-from hpccoll.native.number_layout import NUMBER
-from hpccoll.planning.extent import Extent
+from hpccoll.native.linux import has_split_last_level_cache
+from hpccoll.native.post_layout import NUMBER
 from hpccoll.planning.placement import (
-    Fold,
+    Extent,
     PlacedRound,
     Placement,
+    Reduction,
     ScratchLayout,
     Span,
     Task,
     Transfer,
     place,
+    whole_granules,
 )
-from hpccoll.planning.protocol import Protocol
+from hpccoll.schedules.collectives import ALL_GATHER, ALL_TO_ALL, BROADCAST, Part
 from hpccoll_kernels.cpu import reduction_kernel
 from hpccoll_kernels.user_op import UserOp
+
+if TYPE_CHECKING:
+    from hpccoll.transport.links import Links
+
+KIB = 1024
+# A shared-memory message of this size is still in the cache when it is read, and hides the flags.
+SHARED_MESSAGE_BYTES = 32 * KIB
+# Below this, copying a message costs less than waiting for its receiver to finish with it.
+WINDOW_FROM_BYTES = 4 * KIB
+STREAM_FROM_BYTES = 4 * KIB
+STREAM_OUTPUT_FROM_BYTES = 4096 * KIB
+# A pair has few messages under way, so longer ones stay in the cache.
+PAIR = 2
+PAIR_BROADCAST_BYTES = 128 * KIB  # once short segments have filled the pipeline
+PAIR_PIECE_BYTES = {ALL_GATHER: 64 * KIB, ALL_TO_ALL: 128 * KIB}
+SINGLE_COPY_PIECE_BYTES = (
+    256 * KIB
+)  # repays a system call, yet as a staging buffer still fits the cache
+CHANNELS_ON_ONE_LINK = 2
+MPI_SEGMENT_BYTES = 1024 * KIB
+# A rank that hears from all others at once keeps this much of their data on each channel.
+FAN_IN_BYTES = 2048 * KIB
+SMALLEST_SEGMENT_BYTES = 4 * KIB
+
+
+class Protocol(NamedTuple):
+    """`layout.Program` explains the fields."""
+
+    segment_elements: int
+    channels: int
+    later_elements: int = AS_FIRST
+    later_elements_in_windows: int = AS_FIRST
+    window_from: int = NEVER
+    single_copy_from: int = NEVER
+    stream_from: int = NEVER
+    stream_output_from: int = STREAM_OUTPUT_FROM_BYTES
+
+
+class Adjustments(NamedTuple):
+    """What tuning asks for, within what the links can do. None leaves it to the built-in rule."""
+
+    segment_bytes: int | None = None
+    single_copy: bool | None = None
+    streaming_stores: bool | None = None
+
+
+UNADJUSTED = Adjustments()
+
+
+def choose_protocol(task: Task, links: Links, wanted: Adjustments = UNADJUSTED) -> Protocol:
+    if not links.shared_memory:
+        segment_bytes = wanted.segment_bytes or MPI_SEGMENT_BYTES
+        return Protocol(_elements(task, segment_bytes), CHANNELS_ON_ONE_LINK)
+    # Refilling a buffer that a distant core has just read means taking back every line of it.
+    # Streaming stores do not wait for that. A staging buffer that is lent comes back by itself.
+    is_one_way = task.chunk_count == 1 or task.cutting is not Cutting.EVEN
+    may_stream = is_one_way and has_split_last_level_cache()
+    stream_output_from = STREAM_OUTPUT_FROM_BYTES
+    if wanted.streaming_stores is not None:
+        may_stream = may_stream and wanted.streaming_stores
+        stream_output_from = STREAM_FROM_BYTES if wanted.streaming_stores else NEVER
+    # Where all ranks send and receive at once, two copies cannot be shared between two cores.
+    is_exchange = task.collective.writes is Part.ALL_BLOCKS and not task.collective.has_root
+    copies_once = is_exchange and links.single_copy and wanted.single_copy
+
+    segment_bytes = STAGING_BYTES // _payloads_per_staging(task, links)
+    later = later_in_windows = AS_FIRST
+    if wanted.segment_bytes:
+        segment_bytes = min(segment_bytes, wanted.segment_bytes)
+    elif copies_once:
+        segment_bytes = min(segment_bytes, SINGLE_COPY_PIECE_BYTES)
+    elif not links.mpi:
+        segment_bytes = min(segment_bytes, _first_bytes_in_node(task))
+        later, later_in_windows = _later_elements_in_node(task)
+    return Protocol(
+        _elements(task, segment_bytes),
+        CHANNELS if links.mpi else CHANNELS_ON_ONE_LINK,
+        later_elements=later,
+        later_elements_in_windows=later_in_windows,
+        window_from=WINDOW_FROM_BYTES,
+        single_copy_from=SMALLEST_SEGMENT_BYTES if copies_once else NEVER,
+        stream_from=STREAM_FROM_BYTES if may_stream else NEVER,
+        stream_output_from=stream_output_from,
+    )
+
+
+def _elements(task: Task, segment_bytes: int) -> int:
+    fair_share = max(FAN_IN_BYTES // task.fan_in, SMALLEST_SEGMENT_BYTES)
+    return whole_granules(min(segment_bytes, fair_share) // task.partial_dtype.itemsize)
+
+
+def _first_bytes_in_node(task: Task) -> int:
+    if task.position.size == PAIR and task.collective in PAIR_PIECE_BYTES:
+        return PAIR_PIECE_BYTES[task.collective]
+    messages = task.chunk_count if task.cutting <= Cutting.WINDOW else 1
+    return SHARED_MESSAGE_BYTES * messages
+
+
+def _later_elements_in_node(task: Task) -> tuple[int, int]:
+    """Scratch memory is laid out for the first segments, so these algorithms must need none."""
+    collective, name = task.collective, task.algorithm.name
+    if name == "two_shot":  # in which every rank sees whether any rank has copied
+        return AS_FIRST, _elements(task, STAGING_BYTES)
+    if (collective, name, task.position.size) == (BROADCAST, "direct", PAIR):
+        elements = _elements(task, PAIR_BROADCAST_BYTES)
+        return elements, elements
+    return AS_FIRST, AS_FIRST
+
+
+def _payloads_per_staging(task: Task, links: Links) -> int:
+    """A direct algorithm that deals blocks out has a piece for each neighbour in one round."""
+    deals = task.collective.reads is Part.ALL_BLOCKS
+    return max(links.largest_node - 1, 1) if deals and task.algorithm.name == "direct" else 1
+
 
 _INSTRUCTION = struct.Struct(f"{len(Instruction._fields_)}q")
 
@@ -62,7 +184,7 @@ class HostProgram:
         count = len(assembler.table) // _INSTRUCTION.size
         self.instructions = (Instruction * count).from_buffer_copy(assembler.table)
         self.task = task
-        self.lanes = protocol.lanes
+        self.channels = protocol.channels
         self.scratch_bytes = assembler.scratch.nbytes
         self._header = Program(
             instructions=ctypes.addressof(self.instructions),
@@ -101,20 +223,20 @@ class _Assembler:
         self._is_ragged = task.cutting is Cutting.RAGGED
         piece_bytes = protocol.segment_elements * task.partial_dtype.itemsize
         self._has_pieces = task.cutting >= Cutting.PIECES
-        self._pieces_per_frame = FRAME_BYTES // piece_bytes
+        self._pieces_per_staging = STAGING_BYTES // piece_bytes
         self._with_header: dict[Opcode, set[int]] = defaultdict(set)
-        self._lent, self._borrowed = _find_loans(task, placement, edges)
+        self._lent, self._borrowed = _find_remote_reductions(task, placement, edges)
 
     def add_round(self, placed: PlacedRound) -> None:
-        if self._is_ragged and self._overflows_frame(placed):
+        if self._is_ragged and self._overflows_staging(placed):
             for turn in self._in_turns(placed):
                 self._add_round(turn)
         else:
             self._add_round(placed)
 
-    def _overflows_frame(self, placed: PlacedRound) -> bool:
+    def _overflows_staging(self, placed: PlacedRound) -> bool:
         pieces = {send.span.chunks for send in placed.sends if send.peer in self._edges}
-        return len(pieces) > self._pieces_per_frame
+        return len(pieces) > self._pieces_per_staging
 
     def _in_turns(self, placed: PlacedRound) -> Iterator[PlacedRound]:
         """Cut an all-to-all's round in one over MPI, and one for each distance inside the node.
@@ -125,7 +247,7 @@ class _Assembler:
         receives = list(placed.incoming())
         far_sends = [send for send in placed.sends if send.peer not in self._edges]
         far_receives = [receive for receive in receives if receive.peer not in self._edges]
-        yield placed._replace(sends=far_sends, arrivals=[*placed.folds, *far_receives])
+        yield placed._replace(sends=far_sends, arrivals=[*placed.reductions, *far_receives])
         for send, receive in zip(placed.sends, receives, strict=True):
             yield placed._replace(
                 sends=[send] if send.peer in self._edges else [],
@@ -138,15 +260,15 @@ class _Assembler:
         self._add_mpi(Opcode.MPI_SEND, mpi_sends)
         sends_shared = self._add_shared_sends(placed)
         landings = self._add_mpi_receives(placed)
-        if placed.folds and any(placed.overwrites(send.span) for send in mpi_sends):
+        if placed.reductions and any(placed.overwrites(send.span) for send in mpi_sends):
             self._add(Opcode.MPI_AWAIT_SENDS)
             mpi_sends = []
         for arrival in placed.arrivals:
-            if isinstance(arrival, Fold):
-                self._add_fold(arrival, landings)
+            if isinstance(arrival, Reduction):
+                self._add_reduction(arrival, landings)
             elif arrival.peer in self._edges:
-                is_loan = _key(arrival) in self._lent
-                opcode = Opcode.SHARED_COLLECT if is_loan else Opcode.SHARED_RECEIVE
+                is_remote_reduction = _key(arrival) in self._lent
+                opcode = Opcode.SHARED_COLLECT if is_remote_reduction else Opcode.SHARED_RECEIVE
                 self._add(opcode, arrival.span, arrival.peer)
         if mpi_sends:
             self._add(Opcode.MPI_AWAIT_SENDS)
@@ -158,14 +280,14 @@ class _Assembler:
         for send in placed.sends:
             if send.peer not in self._edges or _key(send) in self._borrowed:
                 continue
-            flags = Flag.LOAN if _key(send) in self._lent else Flag.NONE
+            flags = Flag.REMOTE_REDUCTION if _key(send) in self._lent else Flag.NONE
             if placed.overwrites(send.span):
                 flags |= Flag.OVERWRITTEN
             if send.span.chunks in pieces:
                 flags |= Flag.REPEAT
             piece = pieces.setdefault(send.span.chunks, len(pieces))
             self._add(Opcode.SHARED_SEND, send.span, send.peer, flags=flags, piece=piece)
-        assert not self._has_pieces or len(pieces) <= self._pieces_per_frame
+        assert not self._has_pieces or len(pieces) <= self._pieces_per_staging
         return bool(pieces)
 
     def _add_mpi_receives(self, placed: PlacedRound) -> dict[Transfer, int]:
@@ -194,17 +316,17 @@ class _Assembler:
             self._add(opcode, span, peer, flags, offset)
         return landings
 
-    def _add_fold(self, fold: Fold, landings: Mapping[Transfer, int]) -> None:
-        for operand in fold.operands:
+    def _add_reduction(self, reduction: Reduction, landings: Mapping[Transfer, int]) -> None:
+        for operand in reduction.operands:
             if isinstance(operand, Span):
                 self._add(Opcode.OPERAND, operand)
             elif operand in landings:
                 self._add(Opcode.OPERAND, operand.span, scratch_offset=landings[operand])
             else:
-                flags = Flag.LOAN if _key(operand) in self._borrowed else Flag.NONE
+                flags = Flag.REMOTE_REDUCTION if _key(operand) in self._borrowed else Flag.NONE
                 self._add(Opcode.SHARED_OPERAND, operand.span, operand.peer, flags=flags)
-        self._add(Opcode.REDUCE, fold.target, kernel=_kernel_of(fold))
-        for message in fold.messages:
+        self._add(Opcode.REDUCE, reduction.target, kernel=_kernel_of(reduction))
+        for message in reduction.messages:
             if message.peer in self._edges:
                 self._add(Opcode.SHARED_RELEASE, peer=message.peer)
 
@@ -246,7 +368,7 @@ def _key(message: Transfer) -> Route:
     return message.peer, message.span.chunks
 
 
-def _find_loans(
+def _find_remote_reductions(
     task: Task, placement: Placement, edges: Mapping[int, int]
 ) -> tuple[set[Route], set[Route]]:
     """Return the round trips that this rank starts, and those that it serves.
@@ -265,10 +387,10 @@ def _find_loans(
     return contributed & results, operands & returned
 
 
-def _kernel_of(fold: Fold) -> int:
-    if not fold.op:
+def _kernel_of(reduction: Reduction) -> int:
+    if not reduction.op:
         return 0  # a plain copy
-    if fold.source_dtype == NUMBER:
-        op = "user" if isinstance(fold.op, UserOp) else fold.op
+    if reduction.source_dtype == NUMBER:
+        op = "user" if isinstance(reduction.op, UserOp) else reduction.op
         return machine_code.address_of("runtime.compiled.numbers", f"reduce_{op}")
-    return reduction_kernel(fold.op, fold.source_dtype, fold.target.dtype)
+    return reduction_kernel(reduction.op, reduction.source_dtype, reduction.target.dtype)

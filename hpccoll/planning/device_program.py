@@ -5,8 +5,8 @@ from typing import NamedTuple
 from hpccoll.native.cuda_runtime import Kernel
 from hpccoll.native.layout import Cutting, Place
 from hpccoll.planning.placement import (
-    Fold,
     PlacedRound,
+    Reduction,
     ScratchLayout,
     Span,
     Task,
@@ -21,11 +21,11 @@ MIB = 1024 * 1024
 DIRECT_SEGMENT_BYTES = 32 * MIB
 STAGED_SEGMENT_BYTES = 4 * MIB
 SMALLEST_SEGMENT_BYTES = 64 * 1024
-DEVICE_LANES = 2
+DEVICE_CHANNELS = 2
 
 
 class Slot(NamedTuple):
-    """A span, and for a landing its offset in the lane's device scratch."""
+    """A span, and for a landing its offset in the channel's device scratch."""
 
     span: Span
     offset: int = 0
@@ -81,7 +81,7 @@ class DeviceProgram:
             sends=[downloads[send.span]._replace(peer=send.peer) for send in placed.sends],
             downloads=list(downloads.values()),
             receives=list(receives.values()),
-            launches=[self._launch(fold, receives) for fold in placed.folds],
+            launches=[self._launch(reduction, receives) for reduction in placed.reductions],
             overwrites_sends=any(placed.overwrites(span) for span in downloads),
         )
 
@@ -90,15 +90,20 @@ class DeviceProgram:
         offset = self._device.reserve_span(span) if span.place is Place.LANDING else 0
         return Message(transfer.peer, Slot(span, offset), self._pinned.reserve_span(span))
 
-    def _launch(self, fold: Fold, receives: dict[Transfer, Message]) -> Launch:
+    def _launch(self, reduction: Reduction, receives: dict[Transfer, Message]) -> Launch:
         kernel = None
-        if fold.op is not None:
-            kernel = Kernel(fold.op, fold.source_dtype, fold.target.dtype, self.task.position.size)
+        if reduction.op is not None:
+            kernel = Kernel(
+                reduction.op,
+                reduction.source_dtype,
+                reduction.target.dtype,
+                self.task.position.size,
+            )
         operands = [
             receives[operand].slot if isinstance(operand, Transfer) else Slot(operand)
-            for operand in fold.operands
+            for operand in reduction.operands
         ]
-        return Launch(kernel, operands, Slot(fold.target))
+        return Launch(kernel, operands, Slot(reduction.target))
 
 
 def segment_elements(task: Task, is_direct: bool) -> int:

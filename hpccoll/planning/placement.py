@@ -1,11 +1,15 @@
-"""Decides in which buffer and type each value of a schedule lives, for both executors."""
+"""Decides where each value of a schedule lives: in which buffer and type, and at what length."""
 
-from collections.abc import Iterator
+import ctypes
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hpccoll.arrays.dtypes import FLOAT32, HALVES, DType
+from hpccoll.diagnostics import fingerprints
 from hpccoll.native.layout import (
     CHUNK_GRANULE,
     LINE_BYTES,
@@ -80,7 +84,7 @@ class Transfer(NamedTuple):
     span: Span
 
 
-class Fold(NamedTuple):
+class Reduction(NamedTuple):
     """One run of a kernel. An operand is a local span, or a message into a landing."""
 
     op: str | None  # None copies the one operand, or in a barrier has no elements
@@ -99,16 +103,16 @@ class Fold(NamedTuple):
 
 class PlacedRound(NamedTuple):
     sends: list[Transfer]
-    arrivals: list[Transfer | Fold]  # in the order in which their messages match
+    arrivals: list[Transfer | Reduction]  # in the order in which their messages match
     may_be_in_place: bool
 
     @property
-    def folds(self) -> list[Fold]:
-        return [arrival for arrival in self.arrivals if isinstance(arrival, Fold)]
+    def reductions(self) -> list[Reduction]:
+        return [arrival for arrival in self.arrivals if isinstance(arrival, Reduction)]
 
     def incoming(self) -> Iterator[Transfer]:
         for arrival in self.arrivals:
-            if isinstance(arrival, Fold):
+            if isinstance(arrival, Reduction):
                 yield from arrival.messages
             else:
                 yield arrival
@@ -117,7 +121,7 @@ class PlacedRound(NamedTuple):
         """Whether the round may change `sent`. In place, the output is the input."""
         if sent.place is Place.INPUT and not self.may_be_in_place:
             return False
-        return any(_may_alias(fold.target, sent) for fold in self.folds)
+        return any(_may_alias(reduction.target, sent) for reduction in self.reductions)
 
 
 class Placement(NamedTuple):
@@ -157,25 +161,25 @@ class _Placer:
         for index, steps in enumerate(self._schedule.rounds):
             yield self._round(index, steps)
 
-    def _widenings(self) -> Iterator[Fold]:
+    def _widenings(self) -> Iterator[Reduction]:
         inputs = self._task.input_chunks
         for chunks in map(chunk, inputs) if self._task.cutting is Cutting.PIECES else [inputs]:
             contribution = self._current(chunks)
-            yield Fold("sum", [contribution], self._move(chunks, Place.PARTIAL))
+            yield Reduction("sum", [contribution], self._move(chunks, Place.PARTIAL))
 
     def _round(self, index: int, steps: Round) -> PlacedRound:
         if self._is_ragged:
             return self._ragged_round(index, steps)
         sends = [Transfer(s.peer, self._current(s.chunks)) for s in steps if isinstance(s, Send)]
-        arrivals: list[Transfer | Fold] = []
+        arrivals: list[Transfer | Reduction] = []
         for step in steps:
             if isinstance(step, Receive):
                 arrivals.append(Transfer(step.peer, self._written(index, step.chunks)))
             elif isinstance(step, Reduce):
-                arrivals.append(self._fold(index, step))
+                arrivals.append(self._reduction(index, step))
         return PlacedRound(sends, arrivals, self._may_be_in_place)
 
-    def _fold(self, index: int, step: Reduce) -> Fold:
+    def _reduction(self, index: int, step: Reduce) -> Reduction:
         task = self._task
         landing = Span(Place.LANDING, step.chunks, task.partial_dtype)
         own = self._current(step.chunks)
@@ -184,7 +188,7 @@ class _Placer:
         ]
         target = self._written(index, step.chunks)
         finishes = target.place is Place.OUTPUT or task.algorithm.single_hop
-        return Fold("sum" if task.op == "mean" and not finishes else task.op, operands, target)
+        return Reduction("sum" if task.op == "mean" and not finishes else task.op, operands, target)
 
     def _ragged_round(self, index: int, steps: Round) -> PlacedRound:
         """An all-to-all's blocks go straight from the input to the output."""
@@ -196,7 +200,7 @@ class _Placer:
             elif isinstance(step, Receive):
                 placed.arrivals.append(Transfer(step.peer, Span(target, step.chunks, dtype)))
             else:
-                placed.arrivals.append(self._fold(index, step))
+                placed.arrivals.append(self._reduction(index, step))
         return placed
 
     def _written(self, index: int, chunks: range) -> Span:
@@ -221,7 +225,7 @@ def whole_granules(elements: int) -> int:
 
 def _partial_spans(placement: Placement) -> list[Span]:
     arrivals = (arrival for placed in placement.rounds for arrival in placed.arrivals)
-    targets = (each.target if isinstance(each, Fold) else each.span for each in arrivals)
+    targets = (each.target if isinstance(each, Reduction) else each.span for each in arrivals)
     return [span for span in targets if span.place is Place.PARTIAL]
 
 
@@ -253,3 +257,57 @@ class ScratchLayout:
     def reserve_span(self, span: Span) -> int:
         elements = min(len(span.chunks) * self._chunk_elements, self._segment_elements)
         return self.reserve(elements * span.dtype.itemsize)
+
+
+DETAIL_BYTES = 7  # so that it fits a signed word
+
+
+def detail_of(*facts: object) -> int:
+    """Hash numbers and names, the same way on every rank."""
+    content = b"".join(fact if isinstance(fact, bytes) else repr(fact).encode() for fact in facts)
+    return int.from_bytes(hashlib.blake2b(content, digest_size=DETAIL_BYTES).digest()) | 1
+
+
+class Blocks:
+    """Where each rank's block starts, in the program's units. Only all-to-all has two sets."""
+
+    def __init__(self, input_lengths: Sequence[int], output_lengths: Sequence[int]) -> None:
+        self.input_bounds = _bounds(input_lengths)
+        self.output_bounds = _bounds(output_lengths)
+        self.longest = max(*input_lengths, *output_lengths)
+        self.total: int = self.output_bounds[-1]
+
+    def origins(self, task: Task) -> tuple[int, int]:
+        """Return the bounds at which this rank's input and output start."""
+        return (
+            self.input_bounds[task.input_chunks.start],
+            self.output_bounds[task.output_chunks.start],
+        )
+
+    def limits(self, span: Span) -> tuple[int, int]:
+        bounds = self.input_bounds if span.place is Place.INPUT else self.output_bounds
+        return bounds[span.chunks.start], bounds[span.chunks.stop]
+
+
+def _bounds(lengths: Sequence[int]) -> Any:
+    return (ctypes.c_int64 * (len(lengths) + 1))(*itertools.accumulate(lengths, initial=0))
+
+
+class Extent(NamedTuple):
+    units: int  # that the segments must cover
+    blocks: Blocks | None = None
+    detail: int = 0  # a hash of what the ranks must agree on, beyond the signature and the bytes
+
+    def agreed_bytes(self, task: Task) -> int:
+        if task.cutting is Cutting.RAGGED:
+            return 0
+        return (self.units if self.blocks is None else self.blocks.total) * task.dtype.itemsize
+
+    def sign(self, call_signature: int) -> int:
+        return fingerprints.with_counts(call_signature, self.detail)
+
+
+def extent_of_blocks(task: Task, blocks: Blocks, detail: int) -> Extent:
+    return Extent(
+        blocks.total if task.cutting is Cutting.WINDOW else blocks.longest, blocks, detail
+    )

@@ -7,10 +7,9 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from hpccoll.arrays.dtypes import BYTE
 from hpccoll.config import CollectiveConfig
 from hpccoll.diagnostics import fingerprints
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.assembler import UNADJUSTED, Adjustments, HostProgram, choose_protocol
 from hpccoll.planning.device_program import DeviceProgram
 from hpccoll.planning.placement import Task
-from hpccoll.planning.protocol import UNADJUSTED, Adjustments, choose_protocol
 from hpccoll.planning.request import Request
 from hpccoll.planning.selection import Selector
 from hpccoll.planning.tuning_file import Rule, Table

@@ -14,8 +14,8 @@ from hpccoll.config.auto import (
     is_small_group,
     tree_or_ring,
 )
-from hpccoll.native.layout import FRAME_BYTES
-from hpccoll.planning.protocol import FAN_IN_BYTES, SMALLEST_SEGMENT_BYTES
+from hpccoll.native.layout import STAGING_BYTES
+from hpccoll.planning.assembler import FAN_IN_BYTES, SMALLEST_SEGMENT_BYTES
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import (
     ALL_GATHER,
@@ -245,9 +245,9 @@ class Levels(NamedTuple):
 def relay_count(collective: Collective, size: int, smallest_node: int) -> int:
     if collective is ALL_GATHER:
         return smallest_node
-    # In a reduce-scatter, a rank's pieces for all the relays must fit in one frame.
+    # In a reduce-scatter, a rank's pieces for all the relays must fit in one staging buffer.
     piece_bytes = max(FAN_IN_BYTES // size, SMALLEST_SEGMENT_BYTES)
-    return min(max(FRAME_BYTES // piece_bytes, 1), smallest_node)
+    return min(max(STAGING_BYTES // piece_bytes, 1), smallest_node)
 
 
 def _sliced_from_bytes(collective: Collective, on_device: bool) -> int:

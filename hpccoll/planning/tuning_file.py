@@ -16,7 +16,7 @@ from hpccoll.config.files import (
 )
 from hpccoll.config.names import find_name
 from hpccoll.errors import ConfigError
-from hpccoll.planning.protocol import SMALLEST_SEGMENT_BYTES, UNADJUSTED, Adjustments
+from hpccoll.planning.assembler import SMALLEST_SEGMENT_BYTES, UNADJUSTED, Adjustments
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import COLLECTIVES
 

@@ -14,28 +14,27 @@ from hpccoll.diagnostics.trace_format import Kind
 from hpccoll.errors import GroupBrokenError, HpccollError
 from hpccoll.native import layout, machine_code
 from hpccoll.native.layout import (
+    CHANNELS,
     HISTORY_LENGTH,
-    LANES,
     LINE_BYTES,
     RESUME,
+    Channel,
     Edge,
     Engine,
     Fingerprint,
-    Frame,
     Instruction,
-    Lane,
     Opcode,
     Program,
     Stack,
+    Staging,
     Status,
     round_up,
 )
 from hpccoll.planning.assembler import HostProgram
 from hpccoll.runtime.operation import CompiledOperation
-from hpccoll.transport.mpi.symbols import mpi_bindings
+from hpccoll.transport.mpi.library import mpi_bindings
 from hpccoll.transport.shm.fifos import Fifos, has_message
-from hpccoll.transport.shm.node import Node
-from hpccoll.transport.shm.windows import WindowTable
+from hpccoll.transport.shm.node import Node, WindowTable
 
 # Some microseconds: long enough to outlast a message's flight, short against a time slice.
 SPINS = 400
@@ -61,18 +60,20 @@ class HostEngine:
         self._comm = comm
         self._run = _RunFunction(machine_code.run_address())
         self._allocations: list[Any] = []
-        self._scratch = [np.empty(0, np.uint8)] * LANES
+        self._scratch = [np.empty(0, np.uint8)] * CHANNELS
         self._outgrown_scratch: list[Any] = []  # which a running call may still be using
         self._scratch_lock = threading.RLock()
         shared = layout.Window(fifos.address, fifos.nbytes) if fifos else layout.Window()
         self._windows = WindowTable(node, shared)
         self._history = (Fingerprint * HISTORY_LENGTH)()
-        self._lanes = (Lane * LANES)(*(self._new_lane(index) for index in range(LANES)))
+        self._channels = (Channel * CHANNELS)(
+            *(self._new_channel(index) for index in range(CHANNELS))
+        )
         self.trace = trace
         self.state = Engine(
             size=comm.size,
             spins=0 if node.oversubscribed else SPINS,
-            lanes=ctypes.addressof(self._lanes),
+            channels=ctypes.addressof(self._channels),
             history=ctypes.addressof(self._history),
             shared=shared.address,
             windows=ctypes.addressof(self._windows.stack),
@@ -82,19 +83,19 @@ class HostEngine:
         self.address = ctypes.addressof(self.state)
 
     def reserve(self, program: HostProgram) -> None:
-        """Grow the lanes' scratch memory to what `program` needs."""
+        """Grow the channels' scratch memory to what `program` needs."""
         nbytes = program.scratch_bytes + LINE_BYTES
         with self._scratch_lock:
             if self.state.state == layout.State.IDLE:
                 self._outgrown_scratch.clear()
-            for index in range(program.lanes):
+            for index in range(program.channels):
                 if len(self._scratch[index]) < nbytes:
                     self._outgrown_scratch.append(self._scratch[index])
                     scratch = self._scratch[index] = np.empty(nbytes, np.uint8)
-                    self._lanes[index].next_scratch = round_up(scratch.ctypes.data, LINE_BYTES)
+                    self._channels[index].next_scratch = round_up(scratch.ctypes.data, LINE_BYTES)
 
     def release_scratch(self) -> None:
-        self._scratch, self._outgrown_scratch = [np.empty(0, np.uint8)] * LANES, []
+        self._scratch, self._outgrown_scratch = [np.empty(0, np.uint8)] * CHANNELS, []
 
     def run(self, program: int, source: int, target: int, units: int, time_slice: int) -> int:
         self.state.state = layout.State.RUNNING  # while the GIL still keeps other threads out
@@ -128,26 +129,26 @@ class HostEngine:
     def awaited(self) -> set[int]:
         """Return the peers that the call under way cannot go on without."""
         peers = set()
-        for lane in self._lanes:
-            if lane.instruction != 0:
-                peers.add(lane.awaited)
-                peers.update(self._silent_senders(lane))
+        for channel in self._channels:
+            if channel.instruction != 0:
+                peers.add(channel.awaited)
+                peers.update(self._silent_senders(channel))
         return peers
 
-    def _silent_senders(self, lane: Lane) -> Iterator[int]:
-        """Yield the peers of the lane's next reduction whose messages have not come."""
-        address = lane.instruction
+    def _silent_senders(self, channel: Channel) -> Iterator[int]:
+        """Yield the peers of the channel's next reduction whose messages have not come."""
+        address = channel.instruction
         end = layout.Program.from_address(self.state.program).end
         while address < end:
             instruction = Instruction.from_address(address)
             if instruction.opcode == Opcode.SHARED_OPERAND:
-                edge = Edge.from_address(lane.edges + instruction.edge * ctypes.sizeof(Edge))
+                edge = Edge.from_address(channel.edges + instruction.edge * ctypes.sizeof(Edge))
                 if not has_message(edge):
                     yield instruction.peer
             elif instruction.opcode == Opcode.MPI_RECEIVE:
-                tag = lane.index * layout.TAGS_PER_LANE
+                tag = channel.index * layout.TAGS_PER_CHANNEL
                 has_header = (
-                    instruction.flags & layout.Flag.HAS_HEADER and lane.segment == lane.index
+                    instruction.flags & layout.Flag.HAS_HEADER and channel.segment == channel.index
                 )
                 if has_header and not self._comm.Iprobe(instruction.peer, tag):
                     yield instruction.peer
@@ -155,8 +156,8 @@ class HostEngine:
                 return
             address += ctypes.sizeof(Instruction)
 
-    def _new_lane(self, index: int) -> Lane:
-        lane = Lane(
+    def _new_channel(self, index: int) -> Channel:
+        channel = Channel(
             index=index,
             operands=self._new_stack(ctypes.c_int64),
             targets=self._new_stack(ctypes.c_int64),
@@ -166,13 +167,13 @@ class HostEngine:
             eager_header=self._allocate(layout.EAGER_HEADER_BYTES),
         )
         if self.fifos is not None:
-            frames = [
-                Frame(self.fifos.frame(index, frame), self._new_stack(layout.Claim))
-                for frame in range(layout.FRAMES_PER_LANE)
+            staging_buffers = [
+                Staging(self.fifos.staging(index, staging), self._new_stack(layout.Claim))
+                for staging in range(layout.STAGING_BUFFERS_PER_CHANNEL)
             ]
-            lane.frames = self._keep(frames)
-            lane.edges = self._keep(self.fifos.edges(index))
-        return lane
+            channel.staging_buffers = self._keep(staging_buffers)
+            channel.edges = self._keep(self.fifos.edges(index))
+        return channel
 
     def _new_stack(self, item: Any) -> Stack:
         capacity = MESSAGES_PER_PEER * self._comm.size

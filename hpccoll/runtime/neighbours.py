@@ -9,25 +9,68 @@ which was filled after this one had been read. Other neighbours get point-to-poi
 
 import ctypes
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 from hpccoll.arrays.buffer import Buffer, host_buffer
 from hpccoll.diagnostics import fingerprints
 from hpccoll.errors import MismatchError
 from hpccoll.native import machine_code
-from hpccoll.native.entry_layout import Entry
 from hpccoll.native.layout import LINE_BYTES, NEVER, Program, Status, round_up
 from hpccoll.native.message_layout import LAST_TAG, Phase, Trait, Transfer
-from hpccoll.native.packer_layout import TURNS, Label, Neighbourhood, Partner, Turn
-from hpccoll.planning.extent import detail_of
+from hpccoll.native.packer_layout import TURNS, Label, Line, Neighbourhood, Partner, Turn
+from hpccoll.native.post_layout import Entry
+from hpccoll.planning.placement import detail_of
 from hpccoll.runtime.host import HostEngine, failure
 from hpccoll.runtime.operation import CompiledOperation
-from hpccoll.runtime.packer import Pairs, lines_for
 from hpccoll.runtime.point_to_point import PointToPoint
 from hpccoll.transport.shm.node import Node, SharedMemory, share
+
+FEWEST_RUNS = 16  # in a line, if the array allows, so that the table is small beside the data
+
+Side = Literal["target", "source"]
+Pairs = list[tuple[Buffer, Buffer]]  # each is a target and its source
+
+
+def lines_for(pairs: Pairs, in_order_of: Side) -> NDArray[Any]:
+    """Each pair has one shape and dtype, and is not empty.
+
+    The lines of all pairs are taken in one pass over the side `in_order_of`. Opposite faces of an
+    array's innermost axis share their cache lines, which are then fetched only once.
+    """
+    tables = [_lines_of(target, source, in_order_of) for target, source in pairs]
+    lines = np.concatenate([np.empty(0, Line), *tables])
+    return lines[np.argsort(lines[in_order_of], kind="stable")]
+
+
+def _lines_of(target: Buffer, source: Buffer, in_order_of: Side) -> NDArray[Any]:
+    shape = source.shape
+    axes = [axis for axis, length in enumerate(shape) if length > 1]
+    run_bytes = source.dtype.itemsize
+    for axis in sorted(axes, key=lambda axis: source.strides[axis]):
+        if target.strides[axis] == source.strides[axis] == run_bytes:
+            run_bytes *= shape[axis]
+            axes.remove(axis)
+
+    lines = np.zeros(1, Line)
+    lines["target"], lines["source"] = target.address, source.address
+    lines["runs"], lines["run_bytes"] = 1, run_bytes
+    if axes:
+        strides = target.strides if in_order_of == "target" else source.strides
+        inner = min(axes, key=lambda axis: (-min(shape[axis], FEWEST_RUNS), abs(strides[axis])))
+        axes.remove(inner)
+        lines["runs"] = shape[inner]
+        lines["target_step"], lines["source_step"] = target.strides[inner], source.strides[inner]
+    for axis in axes:
+        indices = np.tile(np.arange(shape[axis]), len(lines))
+        lines = np.repeat(lines, shape[axis])
+        lines["target"] += indices * target.strides[axis]
+        lines["source"] += indices * source.strides[axis]
+    return lines
+
 
 TAG = LAST_TAG + 1  # which no user can give
 LABELS_BYTES = LINE_BYTES

@@ -11,15 +11,15 @@ from hpccoll.native.layout import NEVER, Edge
 from hpccoll.native.linux import has_split_last_level_cache
 from hpccoll.native.message_layout import (
     MOST_DTYPES,
-    PIPE_BYTES,
-    PIPES,
+    RING_BYTES,
+    RINGS,
     WITHDRAWN,
     KnownDtype,
     MessageContext,
-    Pipe,
+    Ring,
     Transfer,
 )
-from hpccoll.planning import protocol
+from hpccoll.planning import assembler
 from hpccoll.runtime.host import HostEngine
 from hpccoll.transport.links import Links
 
@@ -44,10 +44,10 @@ class PointToPoint:
             dtypes=ctypes.addressof(self._dtypes),
             engine=host.address,
             edges=self._edge_addresses.ctypes.data,
-            pipes=host.fifos.pipes() if host.fifos and self._edges else 0,
+            rings=host.fifos.rings() if host.fifos and self._edges else 0,
             single_copy=links.single_copy,
-            stream_from=protocol.STREAM_FROM_BYTES if has_split_last_level_cache() else NEVER,
-            stream_output_from=protocol.STREAM_OUTPUT_FROM_BYTES,
+            stream_from=assembler.STREAM_FROM_BYTES if has_split_last_level_cache() else NEVER,
+            stream_output_from=assembler.STREAM_OUTPUT_FROM_BYTES,
             piece_bytes=PIECE_BYTES,
             pen=0 if self._pen is None else ctypes.addressof(self._pen),
             sent=self.sent.ctypes.data,
@@ -84,5 +84,5 @@ class PointToPoint:
 
     def withdraw_arrays(self) -> None:
         """Keep late peers away from this rank's arrays, which its program may now reuse."""
-        for index in range(PIPES if self.context.pipes else 0):
-            Pipe.from_address(self.context.pipes + index * PIPE_BYTES).source = WITHDRAWN
+        for index in range(RINGS if self.context.rings else 0):
+            Ring.from_address(self.context.rings + index * RING_BYTES).source = WITHDRAWN

@@ -12,18 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays import tensors
-from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.adapt import SCALAR_TYPES, describe
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType
 from hpccoll.arrays.libraries import is_tensor
-from hpccoll.arrays.scalars import SCALAR_TYPES
 from hpccoll.native import post_layout, signals
 from hpccoll.native.layout import BUCKET_BYTES
-from hpccoll.native.number_layout import NUMBER
 from hpccoll.native.post_layout import (
     DECLINED,
     DESCRIPTION_WORDS,
     MOST_AXES,
     MOST_POSTED,
+    NUMBER,
     STAGING_BYTES,
     Action,
     Binding,
@@ -39,6 +38,16 @@ from hpccoll.runtime.point_to_point import PointToPoint
 from hpccoll.runtime.program_cache import ProgramCache
 from hpccoll.runtime.queues import Queues
 from hpccoll.runtime.work import PostedWork
+from hpccoll.schedules.collectives import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    COLLECTIVES,
+    GATHER,
+    Collective,
+    Part,
+)
 
 AUTO = "auto"
 # A scatter's description gives a dtype by its place here.
@@ -60,45 +69,46 @@ class Exchange(NamedTuple):
     schedule: str
 
 
-class Collective(NamedTuple):
-    schedule: str  # the collective of `schedules.registry` that carries it, if any
+class CallKind(NamedTuple):
+    """How `post` makes the calls of one name."""
+
+    schedule: str  # the collective that carries them, if any
     form: Form
     exchange: Exchange | None = None
 
 
-# By the names in their signatures, the commonest first.
-COLLECTIVES = {
-    "all_reduce": Collective("all_reduce", Form.ELEMENTS),
-    "sendrecv": Collective("", Form.MESSAGES),
-    "send": Collective("", Form.MESSAGES),
-    "recv": Collective("", Form.MESSAGES),
-    "halo": Collective("", Form.NEIGHBOURS),
-    "barrier": Collective("all_reduce", Form.ELEMENTS),
-    "broadcast": Collective("broadcast", Form.ELEMENTS),
-    "reduce": Collective("reduce", Form.ELEMENTS),
-    "all_gather": Collective(
-        "all_gather", Form.JOIN, Exchange("all_gather (counts)", "all_gather")
-    ),
-    "gather": Collective("gather", Form.JOIN, Exchange("gather (counts)", "all_gather")),
-    "reduce_scatter": Collective("reduce_scatter", Form.SPLIT),
-    "scatter": Collective("scatter", Form.SCATTER, Exchange("scatter (counts)", "broadcast")),
-    "all_to_all": Collective(
-        "all_to_all", Form.TRANSPOSE, Exchange("all_to_all (counts)", "all_to_all")
-    ),
-    "scan": Collective("scan", Form.ELEMENTS),
-    "exclusive_scan": Collective("exclusive_scan", Form.ELEMENTS),
-    "all_reduce_many": Collective("all_reduce", Form.BUCKETS),
-    "exact_sum": Collective("all_reduce", Form.ELEMENTS),
-    "exact_dot": Collective("all_reduce", Form.ELEMENTS),
-    "broadcast_object": Collective("broadcast", Form.ELEMENTS),
-    "all_gather_object": Collective(
-        "all_gather", Form.JOIN, Exchange("all_gather_object", "all_gather")
-    ),
-    "gather_object": Collective("gather", Form.JOIN, Exchange("gather_object", "all_gather")),
+def _kind_of(collective: Collective, name: str) -> CallKind:
+    """Its record says which blocks it moves, and so what its ranks must first learn."""
+    opening = f"{name} (counts)" if name == collective.name else name
+    if not collective.has_counts:
+        return CallKind(collective.name, Form.ELEMENTS)
+    if collective.is_personalized:
+        return CallKind(collective.name, Form.TRANSPOSE, Exchange(opening, ALL_TO_ALL.name))
+    if collective.reads is Part.OWN_BLOCK:
+        return CallKind(collective.name, Form.JOIN, Exchange(opening, ALL_GATHER.name))
+    if collective.has_root:
+        return CallKind(collective.name, Form.SCATTER, Exchange(opening, BROADCAST.name))
+    return CallKind(collective.name, Form.SPLIT)
+
+
+_CARRIED_BY = {
+    **COLLECTIVES,
+    "barrier": ALL_REDUCE,
+    "exact_sum": ALL_REDUCE,
+    "exact_dot": ALL_REDUCE,
+    "broadcast_object": BROADCAST,
+    "all_gather_object": ALL_GATHER,
+    "gather_object": GATHER,
 }
-_TABLE = (post_layout.Collective * len(COLLECTIVES))(
+CALLS = {
+    **dict.fromkeys(("send", "recv", "sendrecv"), CallKind("", Form.MESSAGES)),
+    **{name: _kind_of(collective, name) for name, collective in _CARRIED_BY.items()},
+    "all_reduce_many": CallKind(ALL_REDUCE.name, Form.BUCKETS),
+    "halo": CallKind("", Form.NEIGHBOURS),
+}
+_TABLE = (post_layout.PostedKind * len(CALLS))(
     *(
-        post_layout.Collective(
+        post_layout.PostedKind(
             name=id(name),
             form=each.form,
             exchange=id(each.exchange),
@@ -106,7 +116,7 @@ _TABLE = (post_layout.Collective * len(COLLECTIVES))(
             returns_nothing=name == "barrier",
             takes_numbers=name in ("all_reduce", "broadcast"),
         )
-        for name, each in COLLECTIVES.items()
+        for name, each in CALLS.items()
     )
 )
 
@@ -128,7 +138,7 @@ class Arguments(NamedTuple):
     concat_axis: Any = 0
 
     def for_post(self) -> tuple[Any, ...]:
-        has_counts = COLLECTIVES[self.collective].form in WITH_COUNTS
+        has_counts = CALLS[self.collective].form in WITH_COUNTS
         return tuple(self) if has_counts else self[: self._fields.index("counts")]
 
 
@@ -211,7 +221,7 @@ class Post:
         self._helper = helper
         self._requests: dict[int, RequestMemory] = {}  # by address
         self._array_types: Memo[type, object] = Memo()
-        self._tensor_layouts: Memo[Hashable, tuple[Any, ...]] = Memo()
+        self._tensor_dtypes: Memo[Hashable, DType] = Memo()
         self._objects = {
             **_CONSTANTS,
             "array_types": self._array_types,
@@ -335,23 +345,30 @@ class Post:
         return view
 
     def _view_of_tensor(self, tensor: Any, name: str | None) -> NDArray[Any] | None:
-        """Checking a tensor takes ten times as long as a call, so it is done once for all like it.
+        """Checking a tensor takes ten times as long as a call, so it is done once for its kind.
 
         The dispatch keys tell its device and layout, and every way in which it can be lazy.
         """
-        try:
-            keys = sys.modules["torch"]._C._dispatch_keys(tensor).raw_repr()
-            storage = tensor.storage_offset(), tensor.untyped_storage().nbytes()
-            facts: Any = (type(tensor), keys, storage, tensor.shape, tensor.stride(), tensor.dtype)
-            address = tensor.data_ptr()
-        except RuntimeError:  # it has no memory
-            return self._adapt(tensor, name)
-        if (layout := self._tensor_layouts.get(facts)) is not None:
-            shape, dtype, strides = layout
-            return np.ndarray(shape, dtype, ALL_MEMORY, max(address - LOWEST_ADDRESS, 0), strides)
-        if (view := self._adapt(tensor, name)) is not None:
-            self._tensor_layouts[facts] = view.shape, view.dtype, view.strides
-        return view
+        keys = sys.modules["torch"]._C._dispatch_keys(tensor).raw_repr()
+        kind: Any = (type(tensor), keys, tensor.dtype)
+        dtype = self._tensor_dtypes.get(kind)
+        if dtype is None:
+            if (view := self._adapt(tensor, name)) is not None:
+                self._tensor_dtypes[kind] = view.dtype
+            return view
+        if not tensor.numel():
+            return np.empty(tensor.shape, dtype)
+        storage, itemsize = tensor.untyped_storage(), dtype.itemsize
+        start = storage.data_ptr() - LOWEST_ADDRESS
+        memory = ALL_MEMORY[start : start + storage.nbytes()]
+        strides = None if tensor.is_contiguous() else tuple(map(itemsize.__mul__, tensor.stride()))
+        offset = tensor.storage_offset() * itemsize
+        if memory:  # NumPy checks that the view lies inside it, unless it is empty
+            try:
+                return np.ndarray(tensor.shape, dtype, memory, offset, strides)
+            except (TypeError, ValueError):
+                return self._adapt(tensor, name)
+        return self._adapt(tensor, name)
 
 
 def _plain_dtypes() -> list[DType | None]:

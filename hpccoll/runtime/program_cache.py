@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.native import entry_layout, machine_code
-from hpccoll.native.entry_layout import SIZE_CLASSES, ArrayHeader, CachedProgram, Entry
+from hpccoll.native import machine_code, post_layout
 from hpccoll.native.layout import Status
 from hpccoll.native.machine_code import METH_FASTCALL, MethodDefinition, new_builtin
-from hpccoll.native.post_layout import DtypeHeader
+from hpccoll.native.post_layout import SIZE_CLASSES, ArrayHeader, CachedProgram, DtypeHeader, Entry
 from hpccoll.planning.assembler import HostProgram
-from hpccoll.planning.extent import Extent
+from hpccoll.planning.placement import Extent
 from hpccoll.runtime import scheduler
 
 MOST_CACHED_PROGRAMS = 256
@@ -73,7 +72,7 @@ class ProgramCache:
         owner: list[object] = [key, program, extent, header, identity]
         cached_program = CachedProgram(
             owner=id(owner),
-            root=entry_layout.NO_ROOT if root is None else root,
+            root=post_layout.NO_ROOT if root is None else root,
             fewest_elements=counts.start,
             most_elements=counts[-1],
             units_per_element=units,
@@ -124,16 +123,16 @@ def array_header_is_as_expected() -> bool:
 
 def _header_matches(array: np.ndarray[Any, Any]) -> bool:
     header = ArrayHeader.from_address(id(array))
-    seen = (header.type, header.data, header.dtype, header.ndim & entry_layout.C_INT_MASK)
+    seen = (header.type, header.data, header.dtype, header.ndim & post_layout.C_INT_MASK)
     if seen != (id(np.ndarray), array.ctypes.data, id(array.dtype), array.ndim):
         return False
     dtype = DtypeHeader.from_address(header.dtype)
     if (dtype.number, chr(dtype.byte_order)) != (array.dtype.num, array.dtype.byteorder):
         return False
     flags = {
-        entry_layout.ARRAY_C_CONTIGUOUS: array.flags.c_contiguous,
-        entry_layout.ARRAY_ALIGNED: array.flags.aligned,
-        entry_layout.ARRAY_WRITEABLE: array.flags.writeable,
+        post_layout.ARRAY_C_CONTIGUOUS: array.flags.c_contiguous,
+        post_layout.ARRAY_ALIGNED: array.flags.aligned,
+        post_layout.ARRAY_WRITEABLE: array.flags.writeable,
     }
     shape = tuple((ctypes.c_int64 * array.ndim).from_address(header.shape))
     return shape == array.shape and all(bool(header.flags & f) == on for f, on in flags.items())

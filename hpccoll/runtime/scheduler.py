@@ -14,8 +14,8 @@ from typing import Protocol
 from mpi4py import MPI
 
 from hpccoll.native import signals
-from hpccoll.native.entry_layout import Process
 from hpccoll.native.layout import BRIEF_NANOSECONDS, TIME_SLICE_NANOSECONDS
+from hpccoll.native.post_layout import Process
 from hpccoll.runtime.operation import NANOSECONDS
 from hpccoll_kernels import notices
 
@@ -55,11 +55,11 @@ class Busy(Protocol):
 _busy: dict[Busy, None] = {}
 # A GPU is current per thread, so the progress thread has to be told of the program's.
 prepare_thread: Callable[[], None] | None = None
-relaying_threads: list[int] = []  # see `relay.py`
+chaining_threads: list[int] = []  # see `chain.py`
 
 
-def is_relaying() -> bool:
-    return threading.get_ident() in relaying_threads
+def is_chaining() -> bool:
+    return threading.get_ident() in chaining_threads
 
 
 def allows_threads() -> bool:

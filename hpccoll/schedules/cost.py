@@ -223,11 +223,13 @@ class Machine(NamedTuple):
     """The bytes per second that a rank can add to its own."""
 
 
-def price(survey: Survey, nbytes: int, machine: Machine, segment_bytes: int, lanes: int) -> float:
-    """Seconds until the last rank has finished, with up to `lanes` segments under way at once.
+def price(
+    survey: Survey, nbytes: int, machine: Machine, segment_bytes: int, channels: int
+) -> float:
+    """Seconds until the last rank has finished, with up to `channels` segments under way at once.
 
     The first segment takes the critical path. The others follow at the pace of the busiest link or
-    the busiest rank, or as fast as lanes come free.
+    the busiest rank, or as fast as channels come free.
     """
     if survey.algorithm.cut is Cut.PIECES:  # a segment has a piece of every block
         segment_bytes *= survey.chunk_count
@@ -238,9 +240,9 @@ def price(survey: Survey, nbytes: int, machine: Machine, segment_bytes: int, lan
     on_core = _dearest(survey.ranks, rates.busy_seconds)
     in_schedule = _dearest(survey.ranks, rates.elapsed_seconds)
     first = max(_dearest(survey.paths, rates.elapsed_seconds), in_schedule, on_link)
-    # Where every result needs every rank, no lane starts a segment until its last is through.
-    on_lane = first if COLLECTIVES[survey.algorithm.collective].synchronises else in_schedule
-    return first + (segments - 1) * max(on_link, on_core, on_lane / lanes)
+    # Where every result needs every rank, no channel starts a segment until its last is through.
+    on_channel = first if COLLECTIVES[survey.algorithm.collective].synchronises else in_schedule
+    return first + (segments - 1) * max(on_link, on_core, on_channel / channels)
 
 
 def _dearest(choices: list[Counter[Work]], seconds: Callable[[Work], float]) -> float:

@@ -13,33 +13,145 @@ from hpccoll.native.intrinsics import (
     copy,
     load,
     load_acquire,
+    read_across,
     store,
     store_release,
 )
 from hpccoll.native.layout import EAGER_HEADER_PAYLOAD_BYTES, FIRST_USER_TAG, WORD_BYTES, Edge
 from hpccoll.native.message_layout import (
     DETOUR_OFFSET,
+    DRAINED_OFFSET,
     FIRST_SLOT_OFFSET,
     LONGEST_ENVELOPE_BYTES,
     MESSAGE_FIFO_SLOTS,
     MESSAGE_FIFO_TAG,
-    PIPE_CAPACITY,
-    PIPE_CHUNK_BYTES,
+    PULL_BYTES,
+    RING_BYTES,
+    RING_CAPACITY,
+    RING_CHUNK_BYTES,
+    RING_DATA_OFFSET,
+    RINGS,
     SLOT_BYTES,
     SLOT_ROOM,
+    WITHDRAWN,
     Envelope,
     MessageContext,
     Phase,
+    Ring,
     Transfer,
 )
-from hpccoll.native.spans import DONE, WAITING, engine_at
+from hpccoll.native.spans import DONE, WAITING, copy_payload, engine_at
 from hpccoll.transport.mpi import compiled_link as mpi_link
 from hpccoll.transport.mpi.compiled_link import deadline_after, should_go_on
-from hpccoll.transport.shm import compiled_pipes as pipes
-from hpccoll.transport.shm.compiled_link import edge_at, read_released
+from hpccoll.transport.shm.compiled_link import (
+    SINGLE_COPY_FAILED,
+    edge_at,
+    is_distant,
+    read_released,
+)
+
+ring_at = accessor(Ring)
+
+
+@compiled
+def ring_of(context: MessageContext, transfer: Transfer) -> int:
+    return engine_at(context.engine).shared + transfer.envelope.ring
+
+
+@compiled
+def claim(context: MessageContext, transfer: Transfer) -> bool:
+    """Give the transfer a staging ring, if one is free."""
+    for index in range(RINGS):
+        address = context.rings + index * RING_BYTES
+        ring = ring_at(address)
+        if ring.is_held == 0 and load_acquire(address + DRAINED_OFFSET) == ring.nbytes:
+            store_release(address + DRAINED_OFFSET, 0)  # its last reader has left
+            ring.filled = 0
+            ring.nbytes = transfer.nbytes
+            ring.source = transfer.address
+            ring.is_held = True
+            transfer.envelope.ring = address - engine_at(context.engine).shared
+            transfer.available = RING_CAPACITY
+            is_long = transfer.nbytes >= context.stream_from
+            transfer.streams = is_long and is_distant(edge_at(load(context.edges, transfer.peer)))
+            return True
+    return False
+
+
+@compiled
+def let_go(context: MessageContext, transfer: Transfer) -> None:
+    ring_at(ring_of(context, transfer)).is_held = False
+
+
+@compiled
+def fill(context: MessageContext, transfer: Transfer) -> int:
+    ring = ring_of(context, transfer)
+    if transfer.done == transfer.available:
+        drained = load_acquire(ring + DRAINED_OFFSET)
+        if drained == transfer.nbytes:  # the receiver has pulled it instead
+            transfer.done = drained
+            return DONE
+        transfer.available = drained - drained % RING_CHUNK_BYTES + RING_CAPACITY
+        if transfer.done == transfer.available:
+            return WAITING
+    nbytes = min(RING_CHUNK_BYTES, transfer.nbytes - transfer.done)
+    target = ring + RING_DATA_OFFSET + transfer.done % RING_CAPACITY
+    copy_payload(target, transfer.address + transfer.done, nbytes, transfer.streams != 0)
+    transfer.done += nbytes
+    store_release(ring, transfer.done)
+    return DONE
+
+
+@compiled
+def drain(context: MessageContext, transfer: Transfer) -> int:
+    ring = ring_of(context, transfer)
+    if transfer.done == 0:
+        transfer.available = RING_CHUNK_BYTES  # which went in before the envelope was sent
+    elif transfer.done >= transfer.available:
+        transfer.available = load_acquire(ring)
+        if transfer.done == transfer.available:
+            return WAITING
+    rest_of_chunk = RING_CHUNK_BYTES - transfer.done % RING_CHUNK_BYTES
+    nbytes = min(rest_of_chunk, transfer.stop - transfer.done)
+    source = ring + RING_DATA_OFFSET + transfer.done % RING_CAPACITY
+    past_cache = transfer.nbytes >= context.stream_output_from
+    copy_payload(transfer.address + transfer.done, source, nbytes, past_cache)
+    transfer.done += nbytes
+    store_release(ring + DRAINED_OFFSET, transfer.done)
+    return DONE
+
+
+@compiled
+def await_pull(context: MessageContext, transfer: Transfer) -> int:
+    drained = load_acquire(ring_of(context, transfer) + DRAINED_OFFSET)
+    if drained == transfer.done:
+        return WAITING
+    transfer.done = drained
+    return DONE
+
+
+@compiled
+def pull(context: MessageContext, transfer: Transfer) -> int:
+    """If the array was withdrawn meanwhile, wait for its sender to say why."""
+    address = ring_of(context, transfer)
+    source = ring_at(address).source
+    if source == WITHDRAWN:
+        return WAITING
+    pid = edge_at(load(context.edges, transfer.peer)).pid
+    nbytes = min(PULL_BYTES, transfer.stop - transfer.done)
+    if not read_across(pid, transfer.address + transfer.done, source + transfer.done, nbytes):
+        engine_at(context.engine).culprit = transfer.peer
+        return SINGLE_COPY_FAILED
+    if ring_at(address).source == WITHDRAWN:
+        return WAITING
+    transfer.done += nbytes
+    if transfer.done == transfer.nbytes:
+        store_release(address + DRAINED_OFFSET, transfer.done)
+    return DONE
+
 
 ENCLOSED = message_layout.Route.ENCLOSED.value
-PIPE = message_layout.Route.PIPE.value
+RING = message_layout.Route.RING.value
 PULL = message_layout.Route.PULL.value
 MPI = message_layout.Route.MPI.value
 ON_DEVICE = message_layout.Trait.ON_DEVICE.value
@@ -59,8 +171,8 @@ SEND_BEGIN = trace_format.Kind.SEND_BEGIN.value
 SEND_END = trace_format.Kind.SEND_END.value
 RECEIVE_BEGIN = trace_format.Kind.RECEIVE_BEGIN.value
 RECEIVE_END = trace_format.Kind.RECEIVE_END.value
-# Enough to fill a pipe, however short the time slice: its receiver must not have to wait for more.
-FEWEST_TURNS = 2 * PIPE_CAPACITY // PIPE_CHUNK_BYTES
+# Enough to fill a ring, however short the time slice: its receiver must not have to wait for more.
+FEWEST_TURNS = 2 * RING_CAPACITY // RING_CHUNK_BYTES
 
 context_at = accessor(message_layout.MessageContext)
 transfer_at = accessor(Transfer)
@@ -103,11 +215,11 @@ def choose_route(context: MessageContext, transfer: Transfer, has_slot: bool) ->
     fits_slot = enclosure_offset(envelope.ndim) + transfer.nbytes <= SLOT_ROOM
     if (fits_slot and has_slot) or (is_short and not has_slot):
         return ENCLOSED
-    # A sender that has gone back to its program cannot feed a pipe.
-    is_fed = transfer.stays or transfer.nbytes <= PIPE_CAPACITY
+    # A sender that has gone back to its program cannot feed a staging ring.
+    is_fed = transfer.stays or transfer.nbytes <= RING_CAPACITY
     is_local = load(context.edges, transfer.peer) != 0
-    if is_local and (is_fed or context.single_copy) and pipes.claim(context, transfer):
-        return PIPE if is_fed else PULL
+    if is_local and (is_fed or context.single_copy) and claim(context, transfer):
+        return RING if is_fed else PULL
     return ENCLOSED if is_short else MPI
 
 
@@ -122,8 +234,8 @@ def send(context: MessageContext, transfer: Transfer) -> int:
     if envelope.route == ENCLOSED:
         copy(enclosure(envelope), transfer.address, transfer.nbytes)
         transfer.done = transfer.nbytes
-    elif envelope.route == PIPE:
-        pipes.fill(context, transfer)
+    elif envelope.route == RING:
+        fill(context, transfer)
     length = length_of(envelope)
     if numbered:
         edge.sent += 1
@@ -199,15 +311,15 @@ def start_piece(context: MessageContext, transfer: Transfer, function: int) -> i
 def send_some(context: MessageContext, transfer: Transfer) -> int:
     route = transfer.envelope.route
     if transfer.done == transfer.nbytes:
-        if route in (PIPE, PULL):
-            pipes.let_go(context, transfer)
+        if route in (RING, PULL):
+            let_go(context, transfer)
         trace(context, transfer, SEND_END)
         transfer.phase = IDLE
         return DONE
-    if route == PIPE:
-        return pipes.fill(context, transfer)
+    if route == RING:
+        return fill(context, transfer)
     if route == PULL:
-        return pipes.await_pull(context, transfer)
+        return await_pull(context, transfer)
     # A synchronous send cannot be left behind, unreceived, in a communicator that is freed.
     return start_piece(context, transfer, engine_at(context.engine).mpi.issend)
 
@@ -224,11 +336,11 @@ def receive_some(context: MessageContext, transfer: Transfer) -> int:
         copy(transfer.address + transfer.done, source, transfer.stop - transfer.done)
         transfer.done = transfer.stop
         return DONE
-    is_long = transfer.nbytes > PIPE_CAPACITY  # so its sender is waiting, with the array at hand
-    if route == PIPE and (transfer.stays or not (is_long and context.single_copy)):
-        return pipes.drain(context, transfer)
-    if route in (PIPE, PULL):
-        return pipes.pull(context, transfer)
+    is_long = transfer.nbytes > RING_CAPACITY  # so its sender is waiting, with the array at hand
+    if route == RING and (transfer.stays or not (is_long and context.single_copy)):
+        return drain(context, transfer)
+    if route in (RING, PULL):
+        return pull(context, transfer)
     return start_piece(context, transfer, engine_at(context.engine).mpi.irecv)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from mpi4py import MPI
 
 from hpccoll.config import CollectiveConfig
-from hpccoll.transport.mpi.cuda_awareness import mpi_is_cuda_aware
+from hpccoll.transport.mpi.library import mpi_is_cuda_aware
 from hpccoll.transport.shm.fifos import Fifos, bytes_per_rank
 from hpccoll.transport.shm.node import Node, share
 

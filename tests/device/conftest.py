@@ -6,7 +6,7 @@ import hpccoll
 from device_support.backends import IS_SIMULATED, RealGpu, SimulatedGpu
 from hpccoll.planning import device_program
 
-# So small that short arrays take several segments on every lane.
+# So small that short arrays take several segments on every channel.
 SHORT_SEGMENT_BYTES = 512
 
 
@@ -19,7 +19,7 @@ def gpu():
 
 @pytest.fixture(params=["direct", "staged"])
 def route(request, gpu):
-    from hpccoll.transport.mpi.cuda_awareness import mpi_is_cuda_aware
+    from hpccoll.transport.mpi.library import mpi_is_cuda_aware
 
     # The stand-in's memory is the host's, so any MPI can take it.
     if request.param == "direct" and not (IS_SIMULATED or mpi_is_cuda_aware()):

@@ -9,7 +9,7 @@ import pytest
 
 import hpccoll
 from device_support.backends import IS_SIMULATED
-from hpccoll.bootstrap import devices
+from hpccoll.bootstrap import launch
 from hpccoll.runtime.cuda import executor
 from hpccoll.runtime.cuda import gpu as gpu_module
 from hpccoll.transport import links
@@ -61,11 +61,11 @@ def posted(gpu, monkeypatch):
     addresses = []
     post = executor._post
 
-    def record(function, payloads, lane):
+    def record(function, payloads, channel):
         payloads = list(payloads)
         addresses.extend(address for _, address, _ in payloads)
         gpu.runtime.log.append("post")
-        return post(function, payloads, lane)
+        return post(function, payloads, channel)
 
     monkeypatch.setattr(executor, "_post", record)
     return addresses
@@ -109,5 +109,5 @@ def test_each_rank_takes_its_own_gpu(gpu, monkeypatch, visible):
     monkeypatch.setattr(gpu.runtime, "_device_count", visible)
     monkeypatch.setattr(gpu.runtime, "selected", None)
     world = hpccoll.init(device="cuda")
-    assert devices.launcher_local_rank() == world.local_rank
+    assert launch.launcher_local_rank() == world.local_rank
     assert gpu.runtime.selected == world.local_rank % visible

@@ -1,18 +1,18 @@
 """The sizes at which the engine changes how it carries a message."""
 
 from hpccoll.native import layout
-from hpccoll.planning import protocol
+from hpccoll.planning import assembler
 
 THRESHOLD_BYTES = (
     layout.INLINE_BYTES,
     layout.EAGER_HEADER_PAYLOAD_BYTES,
-    protocol.WINDOW_FROM_BYTES,
-    protocol.SHARED_MESSAGE_BYTES,
+    assembler.WINDOW_FROM_BYTES,
+    assembler.SHARED_MESSAGE_BYTES,
 )
-STREAMED_OUTPUT_BYTES = protocol.STREAM_OUTPUT_FROM_BYTES
-SEGMENT_BYTES = (layout.FRAME_BYTES, protocol.MPI_SEGMENT_BYTES)
-# Enough segments for every lane to come round again, the last of them short.
-MANY_SEGMENTS_BYTES = (layout.LANES + 1) * max(SEGMENT_BYTES) + 24
+STREAMED_OUTPUT_BYTES = assembler.STREAM_OUTPUT_FROM_BYTES
+SEGMENT_BYTES = (layout.STAGING_BYTES, assembler.MPI_SEGMENT_BYTES)
+# Enough segments for every channel to come round again, the last of them short.
+MANY_SEGMENTS_BYTES = (layout.CHANNELS + 1) * max(SEGMENT_BYTES) + 24
 
 
 def counts_around(limits, itemsize):

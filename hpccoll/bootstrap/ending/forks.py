@@ -14,7 +14,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from hpccoll.bootstrap.ending import exit_status, open_files
+from hpccoll.bootstrap.ending import exit_status, finalizers
 
 ALL_STREAMS = 0  # the null pointer, to fflush
 POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
@@ -32,7 +32,7 @@ class _AfterExitHandlers:
         if self.is_exiting:
             _hide_mpi_from_mpi4py()
             # Python's shutdown may close a file before the compressed stream that writes to it.
-            open_files.close_compressed()
+            finalizers.close_compressed()
 
 
 def detach_from_mpi() -> None:

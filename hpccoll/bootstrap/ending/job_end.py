@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from hpccoll.bootstrap.ending import exit_status, finalizers, open_files, threads
+from hpccoll.bootstrap.ending import exit_status, finalizers, stalls
 from hpccoll.bootstrap.ending.stalls import ExitTimer, exit_after, print_stacks
 from hpccoll.config import CollectiveConfig
 from hpccoll.diagnostics import exit_state
@@ -190,7 +190,7 @@ def _check_for_failure() -> None:
         if barrier is not None:
             barrier.tell_all(Tag.CRASHED)
     if not isinstance(failure, SystemExit):
-        open_files.flush()
+        finalizers.flush()
         _limit_wait_for_threads(_exit_timer)
 
 
@@ -200,17 +200,17 @@ def _cleanup_limit() -> float:
 
 def _limit_wait_for_threads(timer: ExitTimer) -> None:
     first_slice = THREAD_SECONDS if is_aborting else STALL_SECONDS
-    writers = threads.Writers(first_slice, STALL_SECONDS, _cleanup_limit())
+    writers = stalls.Writers(first_slice, STALL_SECONDS, _cleanup_limit())
 
     def keep_waiting() -> bool:
         timer.restart()  # the exit handlers' time has yet to begin
         if writers.are_at_work():
             return True
-        for thread in threads.awaited():
+        for thread in stalls.awaited():
             say(f"stops waiting for its thread {thread.name!r}, which has not finished")
         return False
 
-    threads.limit_join(keep_waiting)
+    stalls.limit_join(keep_waiting)
 
 
 def _comes_of_a_departure(error: BaseException | None) -> bool:
@@ -247,7 +247,7 @@ def finish_crash() -> None:
 
 def abort(status: int) -> NoReturn:
     try:
-        open_files.complete(finalizers_will_run=False)
+        finalizers.complete(finalizers_will_run=False)
         time.sleep(OUTPUT_SECONDS)
     finally:
         MPI.COMM_WORLD.Abort(status)
@@ -262,5 +262,5 @@ def abort_after_shutdown(status: int) -> None:
         # Threads keep the program's globals alive. Python clears those only if their module lives.
         _main_module = sys.modules.get("__main__")
     exit_after(STALL_SECONDS)
-    open_files.complete(finalizers_will_run=True)
+    finalizers.complete(finalizers_will_run=True)
     time.sleep(OUTPUT_SECONDS)

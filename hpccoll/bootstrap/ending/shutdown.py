@@ -17,7 +17,7 @@ from typing import Protocol
 
 from mpi4py import MPI
 
-from hpccoll.bootstrap.ending import exit_status, forks, job_end, late_signals, open_files
+from hpccoll.bootstrap.ending import exit_status, finalizers, forks, job_end, late_signals
 from hpccoll.bootstrap.ending.job_end import ExitBarrier
 from hpccoll.diagnostics import exit_state
 from hpccoll.native import signals
@@ -38,7 +38,7 @@ LONG_POLL_SECONDS = 0.02
 
 class Tracked(Protocol):
     is_closed: bool
-    is_relayed_on: bool
+    is_chained_on: bool
 
     def abandon(self, exception: str | None = None, speaks_for_exit: bool = False) -> None: ...
 
@@ -65,10 +65,10 @@ def track(endpoint: Tracked) -> None:
     _endpoints[next(_serial_numbers)] = endpoint
 
 
-def keep_broken(remains: object, is_relayed: bool = False) -> None:
+def keep_broken(remains: object, is_from_peer: bool = False) -> None:
     global _broke_first
     watch_for_the_end()
-    _broke_first |= not is_relayed
+    _broke_first |= not is_from_peer
     _broken.append(remains)
 
 
@@ -230,7 +230,7 @@ class _Exit:
                 endpoint.abandon(exception, speaks_for_exit=endpoint is still_open[0])
 
         if self._is_in_charge or not has_raised:
-            abandon([endpoint for endpoint in still_open if not endpoint.is_relayed_on])
+            abandon([endpoint for endpoint in still_open if not endpoint.is_chained_on])
             scheduler.finish_all(self._take_turn)
         abandon(still_open)
 
@@ -289,7 +289,7 @@ class _Exit:
         global _in_finalizers
         self._has_saved_files = True
         if not self._is_exiting:
-            open_files.flush()
+            finalizers.flush()
             return
         _in_finalizers = self
         try:

@@ -127,7 +127,7 @@ def _alias(aliases: dict[str, str]) -> Callable[[str], str]:
 
 
 def _benchmark(world: hpccoll.ProcessGroup, options: argparse.Namespace) -> int:
-    from hpccoll.transport.mpi.cuda_awareness import mpi_is_cuda_aware  # imports MPI
+    from hpccoll.transport.mpi.library import mpi_is_cuda_aware  # imports MPI
 
     on_device = options.device == "cuda"
     if on_device and options.compare and not (world.config.cuda_aware or mpi_is_cuda_aware()):

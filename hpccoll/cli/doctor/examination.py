@@ -33,8 +33,8 @@ from hpccoll.errors import ConfigError, HpccollError
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import linux
 from hpccoll.runtime import scheduler
-from hpccoll.transport.mpi import symbols
-from hpccoll.transport.mpi.cuda_awareness import mpi_is_cuda_aware
+from hpccoll.transport.mpi import library
+from hpccoll.transport.mpi.library import mpi_is_cuda_aware
 from hpccoll.transport.shm import node
 from hpccoll.transport.shm.fifos import bytes_per_rank
 from hpccoll.transport.shm.node import (
@@ -208,8 +208,8 @@ def check_cuda_awareness(config: CollectiveConfig) -> Findings:
 
 def _library_path() -> Path:
     # Profilers wrap the MPI_ names, but leave the PMPI_ ones to the library.
-    function = symbols.address_of("PMPI_Get_version")
-    return Path(symbols.file_holding(function)).resolve()
+    function = library.address_of("PMPI_Get_version")
+    return Path(library.file_holding(function)).resolve()
 
 
 def _wheel_holding(path: Path) -> str | None:

@@ -7,7 +7,7 @@ from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.planning.assembler import HostProgram
-from hpccoll.planning.extent import Extent, detail_of
+from hpccoll.planning.placement import Extent, detail_of
 from hpccoll.planning.planner import AnyProgram
 from hpccoll.runtime.cuda.executor import DeviceCall, Messenger
 from hpccoll.runtime.host import HostCall

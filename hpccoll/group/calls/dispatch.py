@@ -13,11 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays import dtypes
-from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.adapt import SCALAR_TYPES, box, describe
 from hpccoll.arrays.buffer import Template, host_buffer
 from hpccoll.arrays.dtypes import BYTE, DType
 from hpccoll.arrays.libraries import is_tensor
-from hpccoll.arrays.scalars import SCALAR_TYPES, box
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.group.calls.call import Resolution, job_of
 from hpccoll.group.calls.messages import Advance, Messaging
@@ -25,14 +24,13 @@ from hpccoll.group.calls.numbers import KINDS, RECORD_DTYPES, NumberCall, is_num
 from hpccoll.group.calls.recipes import Recipes
 from hpccoll.native import signals
 from hpccoll.native.layout import Status
-from hpccoll.native.number_layout import NUMBER
-from hpccoll.native.post_layout import Form, Step
+from hpccoll.native.post_layout import NUMBER, Form, Step
 from hpccoll.planning.assembler import HostProgram
 from hpccoll.planning.planner import meeting
 from hpccoll.planning.request import Request, check_algorithm, check_request
 from hpccoll.runtime.host import HostCall
 from hpccoll.runtime.operation import CompiledOperation, Failed, Job
-from hpccoll.runtime.post import COLLECTIVES, NUMBER_TYPES, Arguments, Exchange, Post, RequestMemory
+from hpccoll.runtime.post import CALLS, NUMBER_TYPES, Arguments, Exchange, Post, RequestMemory
 from hpccoll.runtime.program_cache import Key
 from hpccoll.runtime.queues import COLLECTIVES as COLLECTIVE_QUEUE
 from hpccoll.runtime.staging import on_unmoved_tensors
@@ -77,7 +75,7 @@ class Dispatcher:
             or dtype == NUMBER
         ):
             return
-        schedule, size = COLLECTIVES[key].schedule, self._endpoint.host.size
+        schedule, size = CALLS[key].schedule, self._endpoint.host.size
         if key == "barrier":
             request = meeting(key)._replace(algorithm=check_algorithm(schedule, algorithm))
         else:
@@ -111,7 +109,7 @@ class Dispatcher:
         return on_unmoved_tensors(job, tensors, bool(request.fields.has_begun))
 
     def _resume(self, request: RequestMemory, work: PostedWork, given: Arguments) -> Job:
-        fields, form = request.fields, COLLECTIVES[given.collective].form
+        fields, form = request.fields, CALLS[given.collective].form
         operation: CompiledOperation = HostCall(self._endpoint.host)
         if form == Form.MESSAGES:
             operation = Advance(self._endpoint, fields.transfer)
@@ -138,13 +136,13 @@ class Dispatcher:
         # Any other exception is a signal handler's, and no call was made.
         is_refusal = isinstance(error, TypeError | ValueError) or error is self._planning_error
         self._planning_error = None
-        if is_refusal and COLLECTIVES[name].form != Form.MESSAGES:
+        if is_refusal and CALLS[name].form != Form.MESSAGES:
             self._endpoint.refuse()
 
     def fall_back(
         self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any, *rest: Any
     ) -> Any:
-        is_async, form = rest[0], COLLECTIVES[collective].form
+        is_async, form = rest[0], CALLS[collective].form
         is_scalar = isinstance(x, np.generic) or type(x) in (bool, float, complex) or _is_short(x)
         if form == Form.MESSAGES and not is_scalar:
             name = "x" if collective == "recv" else "out"
@@ -178,7 +176,7 @@ class Dispatcher:
         name, x, out, op, root, algorithm, _, counts, recv_counts, return_counts, split, concat = (
             given
         )
-        schedule, form, _ = COLLECTIVES[name]
+        schedule, form, _ = CALLS[name]
         if name == "barrier":
             return recipes.barrier(algorithm=algorithm)
         if form == Form.BUCKETS:

@@ -6,11 +6,10 @@ import pickle
 from collections.abc import Generator, Hashable
 from typing import Any
 
-from hpccoll.arrays import scalars
-from hpccoll.arrays.adapt import describe
+from hpccoll.arrays import adapt
+from hpccoll.arrays.adapt import describe, template_of
 from hpccoll.arrays.buffer import Buffer, Template, check_writable
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType, named, native
-from hpccoll.arrays.kinds import template_of
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.errors import MismatchError
 from hpccoll.native import signals
@@ -68,7 +67,7 @@ class Advance(CompiledOperation):
         return {self._transfer.peer}
 
 
-class Channel:
+class Connection:
     """One direction between this rank and `peer`, on one tag."""
 
     def __init__(self, endpoint: Endpoint, peer: int, tag: int) -> None:
@@ -212,8 +211,8 @@ class Messaging:
     def go_on_receiving(self, transfer: Transfer, out: Any) -> Job:
         """Take a message whose envelope `post` has not expected."""
         target = None if out is None else describe(out, "out")
-        channel = Channel(self._endpoint, transfer.peer, transfer.tag)
-        return channel.go_on_receiving(transfer, out, target, Stage(self._endpoint.comm, []))
+        connection = Connection(self._endpoint, transfer.peer, transfer.tag)
+        return connection.go_on_receiving(transfer, out, target, Stage(self._endpoint.comm, []))
 
     def _queue(self, is_receive: bool, peer: int, tag: int) -> int:
         return queue_of(is_receive, peer, tag, len(self._ranks))
@@ -230,7 +229,7 @@ class Messaging:
         if dest is not None:
             jobs.append(self._sending(x, dest, tag, stays))
         if dest is not None and source is not None and out is not None:
-            sent, target = describe(scalars.as_array(x), "x"), describe(out, "out")
+            sent, target = describe(adapt.as_array(x), "x"), describe(out, "out")
             if sent.on_device == target.on_device and sent.shares_memory(target):
                 raise ValueError(
                     "out overlaps x, so what arrives could overwrite what is being sent"
@@ -239,10 +238,10 @@ class Messaging:
 
     def _sending(self, x: Any, dest: Any, tag: int, stays: bool) -> Queued:
         dest = check_integer("dest", dest, self._ranks)
-        array = scalars.as_array(x)
+        array = adapt.as_array(x)
         buffer = describe(array, "x")
-        channel = Channel(self._endpoint, dest, tag)
-        job = channel.send(buffer, template_of(array, buffer), stays)
+        connection = Connection(self._endpoint, dest, tag)
+        job = connection.send(buffer, template_of(array, buffer), stays)
         return on_unmoved_tensors(job, [buffer]), self._queue(False, dest, tag)
 
     def _receiving(self, x: Any, name: str, source: Any, tag: int, stays: bool) -> Queued:
@@ -250,7 +249,7 @@ class Messaging:
         target = None if x is None else describe(x, name)
         if target is not None:
             check_writable(target, name)
-        job = Channel(self._endpoint, source, tag).receive(x, target, stays)
+        job = Connection(self._endpoint, source, tag).receive(x, target, stays)
         return on_unmoved_tensors(job, [target]), self._queue(True, source, tag)
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays import dtypes, scalars
+from hpccoll.arrays import adapt, dtypes
 from hpccoll.arrays.adapt import describe, note_write
 from hpccoll.arrays.buffer import check_output, host_buffer
 from hpccoll.bootstrap.endpoint import Endpoint
@@ -25,8 +25,9 @@ from hpccoll.group.calls.call import Call, job_of
 from hpccoll.group.calls.elementwise import Elementwise
 from hpccoll.group.calls.rows import Rows
 from hpccoll.native import signals
-from hpccoll.native.number_layout import (
+from hpccoll.native.post_layout import (
     COMPLEX,
+    DECLINED,
     FIRST_DTYPE,
     INTEGER,
     INTEGER_LIMIT,
@@ -35,7 +36,6 @@ from hpccoll.native.number_layout import (
     REAL,
     UNSETTLED,
 )
-from hpccoll.native.post_layout import DECLINED
 from hpccoll.planning.request import Request, check_request
 from hpccoll.runtime.operation import Failed, Job, ResultError
 from hpccoll_kernels.float_mode import in_default_mode
@@ -301,7 +301,7 @@ class NumberCall(Call):
         self._value = self._delivered(_counted(value, request.op), may_wrap=not seen & PYTHON)
 
     def _reduce_as_array(self, dtype: dtypes.DType) -> Job:
-        box = np.asarray(converted(scalars.as_python(self.x), dtype))
+        box = np.asarray(converted(adapt.as_python(self.x), dtype))
         buffer = host_buffer(box)
         request = self._request._replace(dtype=dtype)
         yield from self._numbers.elementwise.call(request, buffer, buffer).job()
@@ -309,7 +309,7 @@ class NumberCall(Call):
 
     def _exchange(self) -> Job:
         collective, op = self._request.collective, self._request.op
-        content = objects.dump(scalars.as_python(self.x))
+        content = objects.dump(adapt.as_python(self.x))
         joined, counts = yield from objects.gather(self._numbers.rows, "all_gather", content, None)
         values = objects.load_all(joined, counts)
         if op is None:

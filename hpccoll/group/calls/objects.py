@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hpccoll.arrays.adapt import template_of
 from hpccoll.arrays.buffer import NOTHING, host_buffer
 from hpccoll.arrays.dtypes import BYTE
-from hpccoll.arrays.kinds import template_of
 from hpccoll.group.calls.call import job_of
 from hpccoll.group.calls.elementwise import Elementwise
 from hpccoll.group.calls.rows import Operands, Rows

@@ -7,15 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays.buffer import NOTHING, Template
-from hpccoll.arrays.counts import check_counts, divide_rows, rows_of, split_evenly
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import Call, EngineCall, Resolution
-from hpccoll.group.calls.elementwise import Elementwise
-from hpccoll.group.calls.fusion import FusedCall
+from hpccoll.group.calls.elementwise import Elementwise, FusedCall
 from hpccoll.group.calls.numbers import NumberCall, Numbers, is_number
-from hpccoll.group.calls.rows import Operands, Rows
-from hpccoll.group.calls.transpose import Transposes
+from hpccoll.group.calls.rows import Operands, Rows, Transposes
 from hpccoll.native.post_layout import (
     DESCRIPTION_WORDS,
     DTYPE_WORD,
@@ -26,10 +23,18 @@ from hpccoll.native.post_layout import (
     PICKLED,
     SHAPE_WORD,
 )
-from hpccoll.planning.extent import Extent
-from hpccoll.planning.order import fix_order
+from hpccoll.planning.placement import Extent
 from hpccoll.planning.planner import Planner, meeting
-from hpccoll.planning.request import check_algorithm, check_integer, check_request
+from hpccoll.planning.request import (
+    check_algorithm,
+    check_counts,
+    check_integer,
+    check_request,
+    divide_rows,
+    fix_order,
+    rows_of,
+    split_evenly,
+)
 from hpccoll.runtime.operation import Operation
 from hpccoll.runtime.post import DESCRIBED_DTYPES, Arguments
 

@@ -12,9 +12,15 @@ from hpccoll.arrays.dtypes import BYTE
 from hpccoll.errors import GroupBrokenError
 from hpccoll.group.state import GroupState
 from hpccoll.interop.mpi4py import layout
-from hpccoll.interop.mpi4py.calls import BufferCall, Element, Op, is_refused_alias, list_elements
+from hpccoll.interop.mpi4py.calls import (
+    BufferCall,
+    Element,
+    Message,
+    Op,
+    is_refused_alias,
+    list_elements,
+)
 from hpccoll.interop.mpi4py.layout import SCRATCH_BYTES, Interposition, Method, Region
-from hpccoll.interop.mpi4py.messages import Message
 from hpccoll.native import signals
 from hpccoll.native.layout import Status
 from hpccoll.planning.assembler import HostProgram

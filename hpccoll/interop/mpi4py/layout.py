@@ -7,9 +7,9 @@ from hpccoll.native.layout import WORD_BYTES, struct
 
 ARRAY_F_CONTIGUOUS = 0x2
 OBJECT_HEADER_BYTES = 2 * WORD_BYTES  # a float's or a NumPy scalar's value follows it
-NUMBER_BYTES = 3 * WORD_BYTES  # a `Parcel` up to the end of the widest number
-PARCEL_HEADER_BYTES = 2 * WORD_BYTES  # a short pickle follows it
-PARCEL_BYTES = 80  # as much as travels inside a shared-memory cell
+NUMBER_BYTES = 3 * WORD_BYTES  # a `Payload` up to the end of the widest number
+PAYLOAD_HEADER_BYTES = 2 * WORD_BYTES  # a short pickle follows it
+PAYLOAD_BYTES = 80  # as much as travels inside a shared-memory cell
 SCRATCH_BYTES = 256 * 1024
 NOT_A_NUMBER = -1  # in place of a kind
 UNANNOUNCED = -1  # in place of a pickle's length
@@ -100,7 +100,7 @@ class Kind(ctypes.Structure):
 
 
 @struct
-class Parcel(ctypes.Structure):
+class Payload(ctypes.Structure):
     """A number, or the length of a pickle, and then its content if that fits."""
 
     kind: int
@@ -108,7 +108,7 @@ class Parcel(ctypes.Structure):
 
 
 class Real(ctypes.Structure):
-    """A `Parcel` that holds a float."""
+    """A `Payload` that holds a float."""
 
     _fields_ = (("kind", ctypes.c_int64), ("value", ctypes.c_double))
     value: float
@@ -134,10 +134,10 @@ class Numbers(ctypes.Structure):
     op_count: int
     pickle: int
     standard_pickle: int
-    own: int  # this rank's Parcel in an all-gather
-    parcels: int  # every rank's, or the one that is broadcast
-    parcel_bytes: int  # of each in an all-gather
-    values: int  # a list that has, for each kind, the parcels' values as a sequence of that kind
+    own: int  # this rank's Payload in an all-gather
+    payloads: int  # every rank's, or the one that is broadcast
+    payload_bytes: int  # of each in an all-gather
+    values: int  # a list that has, for each kind, the payloads' values as a sequence of that kind
 
 
 @struct

@@ -17,7 +17,7 @@ from hpccoll.interop.mpi4py.buffers import Buffers, thread_function
 from hpccoll.interop.mpi4py.layout import (
     NUMBER_BYTES,
     OBJECT_HEADER_BYTES,
-    PARCEL_BYTES,
+    PAYLOAD_BYTES,
     SEMAPHORE_WORDS,
     UNANNOUNCED,
     Kind,
@@ -28,8 +28,8 @@ from hpccoll.interop.mpi4py.layout import (
     is_leaf,
 )
 from hpccoll.interop.mpi4py.pickling import NO_RESULT, PICKLE, REDUCES_BY_TREE
-from hpccoll.native.entry_layout import NO_ROOT
 from hpccoll.native.layout import WORD_BYTES
+from hpccoll.native.post_layout import NO_ROOT
 from hpccoll_kernels.float_mode import in_default_mode
 
 # In the orders of `PythonKind` and `Fold`.
@@ -37,7 +37,7 @@ PYTHON_TYPES = (float, int, bool, type(None))
 OP_NAMES = ("SUM", "MIN", "MAX", "PROD", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR")
 NUMPY_TYPES = tuple(np.dtype(code).type for code in "dlfi?DFehbLIHB")
 # Among more ranks, gathering room for pickles would slow the reduction of numbers.
-MOST_RANKS_WITH_WIDE_PARCELS = 16
+MOST_RANKS_WITH_WIDE_PAYLOADS = 16
 TAG = 0
 
 _STANDARD_PICKLE = MPI.Pickle()
@@ -65,7 +65,7 @@ class Objects:
     """Owns all that `exchange` points at. See `compiled/objects.py` for its arguments."""
 
     def __init__(self, buffers: Buffers, group: GroupState) -> None:
-        self._parcels = _Parcels(buffers.rank, buffers.size)
+        self._payloads = _Payloads(buffers.rank, buffers.size)
         self._semaphore = (ctypes.c_int64 * SEMAPHORE_WORDS)()
         ctypes.CDLL(None).sem_init(self._semaphore, False, 0)
         branches = _Branches(group, buffers.rank, buffers.size)
@@ -84,7 +84,7 @@ class Objects:
         program_cache = buffers.endpoint.program_cache
         self._objects = layout.Objects(
             entry=ctypes.addressof(program_cache.entry),
-            numbers=self._parcels.numbers,
+            numbers=self._payloads.numbers,
             turns=Turns(semaphore=ctypes.addressof(self._semaphore)),
             reduces_by_tree=REDUCES_BY_TREE,
             thread_function=thread_function(),
@@ -95,16 +95,16 @@ class Objects:
         )
 
 
-class _Parcels:
+class _Payloads:
     """A number travels as a kind and a value."""
 
     def __init__(self, rank: int, size: int) -> None:
-        parcel_bytes = PARCEL_BYTES if size <= MOST_RANKS_WITH_WIDE_PARCELS else NUMBER_BYTES
-        self._own = np.zeros(parcel_bytes, BYTE)
-        self._all = np.zeros(max(size * parcel_bytes, PARCEL_BYTES), BYTE)
+        payload_bytes = PAYLOAD_BYTES if size <= MOST_RANKS_WITH_WIDE_PAYLOADS else NUMBER_BYTES
+        self._own = np.zeros(payload_bytes, BYTE)
+        self._all = np.zeros(max(size * payload_bytes, PAYLOAD_BYTES), BYTE)
 
         def column(dtype: Any) -> Any:
-            return np.ndarray(size, dtype, self._all, WORD_BYTES, parcel_bytes)
+            return np.ndarray(size, dtype, self._all, WORD_BYTES, payload_bytes)
 
         self._values: list[Sequence[Any]] = [column(kind).data for kind in (float, int, bool)]
         self._values += [[None] * size, *map(column, NUMPY_TYPES)]
@@ -118,8 +118,8 @@ class _Parcels:
             pickle=id(PICKLE),
             standard_pickle=id(_STANDARD_PICKLE),
             own=self._own.ctypes.data,
-            parcels=self._all.ctypes.data,
-            parcel_bytes=parcel_bytes,
+            payloads=self._all.ctypes.data,
+            payload_bytes=payload_bytes,
             values=id(self._values),
         )
 
@@ -136,7 +136,7 @@ def _fold(op: Any, values: list[Any]) -> Any:
 
 
 class _Branches:
-    """Carries up the tree the pickles that no parcel holds."""
+    """Carries up the tree the pickles that no payload holds."""
 
     def __init__(self, group: GroupState, rank: int, size: int) -> None:
         self._group = group

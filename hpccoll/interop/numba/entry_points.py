@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hpccoll.arrays.adapt import as_python
 from hpccoll.arrays.buffer import NOTHING
 from hpccoll.arrays.dtypes import OPS, REDUCIBLE
-from hpccoll.arrays.scalars import as_python
 from hpccoll.group.calls import numbers
 from hpccoll.interop.numba.layout import PREPARED, EntryPoint, JitCall
 from hpccoll.native import machine_code, signals
 from hpccoll.native.layout import Status
 from hpccoll.native.post_layout import DECLINED
-from hpccoll.planning.order import Order
+from hpccoll.planning.request import Order
 from hpccoll.runtime.post import Arguments
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import ctypes
 
 from hpccoll.native.layout import struct
-from hpccoll.native.number_layout import Number
+from hpccoll.native.post_layout import Number
 
 PREPARED = -1  # in place of a collective: the entry point's own barrier or plan
 RAISED = -1  # in place of a status: a Python exception is set

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from hpccoll.native import layout, post_layout
-from hpccoll.native.entry_layout import C_INT_MASK, NO_ROOT
 from hpccoll.native.intrinsics import (
     accessor,
     address_of,
@@ -20,20 +19,26 @@ from hpccoll.native.intrinsics import (
     store,
 )
 from hpccoll.native.layout import BUCKET_BYTES, WORD_BYTES, Program
-from hpccoll.native.number_layout import INTEGER, INTEGER_LIMIT, PYTHON, REAL, Number
 from hpccoll.native.packer_layout import Neighbourhood
 from hpccoll.native.post_layout import (
+    C_INT_MASK,
     DESCRIPTION_WORDS,
     DTYPE_WORD,
     FLAGS_WORD,
     HAS_COUNTS,
+    INTEGER,
+    INTEGER_LIMIT,
     IS_TENSOR,
     NDIM_WORD,
+    NO_ROOT,
     PICKLED,
+    PYTHON,
+    REAL,
     SHAPE_WORD,
-    Collective,
     Form,
+    Number,
     NumberType,
+    PostedKind,
     PostedRequest,
     Step,
 )
@@ -100,7 +105,7 @@ REAL_OFFSET = Number.real.offset  # type: ignore[attr-defined]
 OBJECT_HEADER_BYTES = object.__basicsize__  # a float's value follows it
 MOST_BYTES = 2.0**60
 
-collective_at = accessor(Collective)
+collective_at = accessor(PostedKind)
 neighbourhood_at = accessor(Neighbourhood)
 number_at: Callable[[int], Any] = accessor(Number)
 number_type_at = accessor(NumberType)

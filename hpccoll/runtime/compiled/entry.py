@@ -1,15 +1,6 @@
 """What the CPython builtins share: reading arrays, finding cached programs, and running them."""
 
-from hpccoll.native import entry_layout, layout
-from hpccoll.native.entry_layout import (
-    ARRAY_ALIGNED,
-    ARRAY_C_CONTIGUOUS,
-    C_INT_MASK,
-    NO_ROOT,
-    ArrayHeader,
-    Entry,
-    Process,
-)
+from hpccoll.native import layout, post_layout
 from hpccoll.native.intrinsics import (
     accessor,
     bit_length,
@@ -20,6 +11,15 @@ from hpccoll.native.intrinsics import (
     two_stack_words,
 )
 from hpccoll.native.layout import BRIEF_NANOSECONDS, ONLY_SPIN, RESUME
+from hpccoll.native.post_layout import (
+    ARRAY_ALIGNED,
+    ARRAY_C_CONTIGUOUS,
+    C_INT_MASK,
+    NO_ROOT,
+    ArrayHeader,
+    Entry,
+    Process,
+)
 from hpccoll.native.spans import DONE, WAITING, engine_at, program_at
 
 DECLINED = layout.Status.DECLINED.value
@@ -34,7 +34,7 @@ LONG_CALL_BYTES = 64 * 1024
 array_at = accessor(ArrayHeader)
 entry_at = accessor(Entry)
 process_at = accessor(Process)
-cached_program_at = accessor(entry_layout.CachedProgram)
+cached_program_at = accessor(post_layout.CachedProgram)
 long_as_address = c_function("PyLong_AsVoidPtr")
 list_append = c_function("PyList_Append")
 list_item = c_function("PyList_GetItem")

@@ -13,9 +13,9 @@ from hpccoll.native.layout import (
     HISTORY_LENGTH,
     NO_REFERENCE,
     RESUME,
+    Channel,
     Engine,
     Instruction,
-    Lane,
     Program,
 )
 from hpccoll.native.spans import (
@@ -47,7 +47,7 @@ MPI_AWAIT_RECEIVES = layout.Opcode.MPI_AWAIT_RECEIVES.value
 OPERAND = layout.Opcode.OPERAND.value
 REDUCE = layout.Opcode.REDUCE.value
 OP_RAISED = layout.Status.OP_RAISED.value
-LOAN = layout.Flag.LOAN.value
+REMOTE_REDUCTION = layout.Flag.REMOTE_REDUCTION.value
 IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
 INSTRUCTION_BYTES = ctypes.sizeof(Instruction)
@@ -57,7 +57,7 @@ MIX_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 MIX_FOLD = np.uint64(32)
 
 instruction_at = accessor(Instruction)
-lane_at = accessor(Lane)
+channel_at = accessor(Channel)
 chunk_elements = compiled(layout.chunk_elements)
 
 
@@ -80,28 +80,28 @@ def record_call(engine: Engine, program: Program, nbytes: int) -> None:
 
 
 @compiled
-def start_segment(engine: Engine, program: Program, lane: Lane) -> bool:
-    """Start `lane.segment`, if there is one. An empty message has one, for the fingerprints."""
-    first_segments = min(lane.segment, program.lanes)
-    lane.first_element = first_segments * program.segment_elements
-    lane.first_element += (lane.segment - first_segments) * lane.full_elements
-    if lane.segment > 0 and lane.first_element >= engine.elements:
-        lane.instruction = 0
+def start_segment(engine: Engine, program: Program, channel: Channel) -> bool:
+    """Start `channel.segment`, if there is one. An empty message has one, for the fingerprints."""
+    first_segments = min(channel.segment, program.channels)
+    channel.first_element = first_segments * program.segment_elements
+    channel.first_element += (channel.segment - first_segments) * channel.full_elements
+    if channel.segment > 0 and channel.first_element >= engine.elements:
+        channel.instruction = 0
         return False
-    lane.elements = min(lane.full_elements, engine.elements - lane.first_element)
-    lane.chunk_elements = chunk_elements(lane.elements, program.chunk_count)
-    lane.instruction = program.instructions
+    channel.elements = min(channel.full_elements, engine.elements - channel.first_element)
+    channel.chunk_elements = chunk_elements(channel.elements, program.chunk_count)
+    channel.instruction = program.instructions
     return True
 
 
 @compiled
-def start_next_segment(engine: Engine, program: Program, lane: Lane) -> bool:
-    # Short segments keep frames in the cache. Where none is used, they only add waits.
-    later = program.later_elements if lane.has_copied else program.later_elements_in_windows
-    if lane.segment == lane.index and later != AS_FIRST:
-        lane.full_elements = later
-    lane.segment += program.lanes
-    return start_segment(engine, program, lane)
+def start_next_segment(engine: Engine, program: Program, channel: Channel) -> bool:
+    # Short segments keep staging buffers in the cache. Where none is used, they only add waits.
+    later = program.later_elements if channel.has_copied else program.later_elements_in_windows
+    if channel.segment == channel.index and later != AS_FIRST:
+        channel.full_elements = later
+    channel.segment += program.channels
+    return start_segment(engine, program, channel)
 
 
 @compiled
@@ -121,16 +121,18 @@ def begin(engine: Engine) -> None:
         engine.output_reference = shared_link.reference_to(engine, engine.output)
     if program.instructions == program.end:
         return
-    for index in range(program.lanes):
-        lane = lane_at(engine.lanes, index)
-        lane.scratch = lane.next_scratch
-        lane.segment = index
-        lane.full_elements = program.segment_elements
-        lane.has_copied = False
-        copy(address_of(lane.span.fingerprint), address_of(engine.fingerprint), FINGERPRINT_BYTES)
-        if not start_segment(engine, program, lane):
+    for index in range(program.channels):
+        channel = channel_at(engine.channels, index)
+        channel.scratch = channel.next_scratch
+        channel.segment = index
+        channel.full_elements = program.segment_elements
+        channel.has_copied = False
+        copy(
+            address_of(channel.span.fingerprint), address_of(engine.fingerprint), FINGERPRINT_BYTES
+        )
+        if not start_segment(engine, program, channel):
             break
-        engine.busy_lanes += 1
+        engine.busy_channels += 1
 
 
 @compiled
@@ -139,10 +141,10 @@ def streams(engine: Engine, instruction: Instruction) -> bool:
 
 
 @compiled
-def reduce(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    operands = lane.operands
-    targets = lane.targets
-    span = lane.span
+def reduce(engine: Engine, channel: Channel, instruction: Instruction) -> int:
+    operands = channel.operands
+    targets = channel.targets
+    span = channel.span
     kernel = instruction.kernel
     if kernel != 0:
         push(targets, span.address)
@@ -152,7 +154,9 @@ def reduce(engine: Engine, lane: Lane, instruction: Instruction) -> int:
             kernel, operands.items, operands.count, targets.items, targets.count, count, divisor
         )
         if not has_finished:
-            return OP_RAISED  # with no loan handed back, so that no peer takes the targets
+            return (
+                OP_RAISED  # with no remote reduction handed back, so that no peer takes the targets
+            )
     else:
         copy_payload(
             span.address, load(operands.items, 0), span.nbytes, streams(engine, instruction)
@@ -163,65 +167,67 @@ def reduce(engine: Engine, lane: Lane, instruction: Instruction) -> int:
 
 
 @compiled
-def is_past_its_block(engine: Engine, lane: Lane, opcode: int) -> bool:
+def is_past_its_block(engine: Engine, channel: Channel, opcode: int) -> bool:
     """Ragged edges end at different segments, and neither end knows when the others do."""
     is_message = opcode in (SHARED_SEND, SHARED_RECEIVE, MPI_SEND, MPI_RECEIVE)
     is_ragged = program_at(engine.program).cutting == RAGGED
-    return is_ragged and is_message and lane.segment > 0 and lane.span.nbytes == 0
+    return is_ragged and is_message and channel.segment > 0 and channel.span.nbytes == 0
 
 
 @compiled
-def execute(engine: Engine, lane: Lane, instruction: Instruction) -> int:
+def execute(engine: Engine, channel: Channel, instruction: Instruction) -> int:
     opcode = instruction.opcode
-    resolve_span(engine, lane, instruction)
-    if is_past_its_block(engine, lane, opcode):
+    resolve_span(engine, channel, instruction)
+    if is_past_its_block(engine, channel, opcode):
         return DONE
-    edge = shared_link.edge_at(lane.edges, instruction.edge)
+    edge = shared_link.edge_at(channel.edges, instruction.edge)
     if opcode == SHARED_SEND:
-        return shared_link.send(engine, lane, edge, instruction)
+        return shared_link.send(engine, channel, edge, instruction)
     if opcode == SHARED_RECEIVE:
-        return shared_link.receive(engine, lane, edge, streams(engine, instruction))
+        return shared_link.receive(engine, channel, edge, streams(engine, instruction))
     if opcode == SHARED_OPERAND:
-        return shared_link.add_operand(engine, lane, edge, instruction.flags & LOAN != 0)
+        return shared_link.add_operand(
+            engine, channel, edge, instruction.flags & REMOTE_REDUCTION != 0
+        )
     if opcode == SHARED_RELEASE:
-        return shared_link.release(lane, edge)
+        return shared_link.release(channel, edge)
     if opcode == SHARED_COLLECT:
-        return shared_link.collect(lane, edge)
+        return shared_link.collect(channel, edge)
     if opcode == MPI_SEND:
-        return mpi_link.send(engine, lane, instruction)
+        return mpi_link.send(engine, channel, instruction)
     if opcode == MPI_RECEIVE:
-        return mpi_link.receive(engine, lane, instruction)
+        return mpi_link.receive(engine, channel, instruction)
     if opcode == MPI_AWAIT_SENDS:
-        return mpi_link.complete(engine, lane, lane.sends)
+        return mpi_link.complete(engine, channel, channel.sends)
     if opcode == MPI_AWAIT_RECEIVES:
-        return mpi_link.complete(engine, lane, lane.receives)
+        return mpi_link.complete(engine, channel, channel.receives)
     if opcode == OPERAND:
-        push(lane.operands, lane.span.address)
+        push(channel.operands, channel.span.address)
         return DONE
     if opcode == REDUCE:
-        return reduce(engine, lane, instruction)
-    return shared_link.end_round(lane)
+        return reduce(engine, channel, instruction)
+    return shared_link.end_round(channel)
 
 
 @compiled
 def sweep(engine: Engine) -> int:
-    """Run each lane until it must wait or ends a segment. Return DONE once all have finished."""
+    """Run each channel until it must wait or ends a segment. Return DONE once all have finished."""
     program = program_at(engine.program)
-    for index in range(program.lanes):
-        lane = lane_at(engine.lanes, index)
-        while lane.instruction != 0:
-            status = execute(engine, lane, instruction_at(lane.instruction))
+    for index in range(program.channels):
+        channel = channel_at(engine.channels, index)
+        while channel.instruction != 0:
+            status = execute(engine, channel, instruction_at(channel.instruction))
             if status == WAITING:
                 break
             if status != DONE:
                 return status
             engine.progress += 1
-            lane.instruction += INSTRUCTION_BYTES
-            if lane.instruction == program.end:
-                if not start_next_segment(engine, program, lane):
-                    engine.busy_lanes -= 1
+            channel.instruction += INSTRUCTION_BYTES
+            if channel.instruction == program.end:
+                if not start_next_segment(engine, program, channel):
+                    engine.busy_channels -= 1
                 break
-    return DONE if engine.busy_lanes == 0 else WAITING
+    return DONE if engine.busy_channels == 0 else WAITING
 
 
 def run(state: int, program: int, source: int, target: int, elements: int, time_slice: int) -> int:

@@ -1,11 +1,10 @@
 """A send or a receive as a request. `transport/compiled_messages.py` carries it."""
 
 from hpccoll.native import message_layout, post_layout
-from hpccoll.native.entry_layout import C_INT_MASK
 from hpccoll.native.intrinsics import accessor, address_of, compiled, copy
 from hpccoll.native.layout import WORD_BYTES
 from hpccoll.native.message_layout import ANY_DTYPE, ENVELOPE_BYTES, LAST_TAG, MOST_DTYPES
-from hpccoll.native.post_layout import MessageArguments, PostedRequest
+from hpccoll.native.post_layout import C_INT_MASK, MessageArguments, PostedRequest
 from hpccoll.native.spans import DONE, WAITING
 from hpccoll.runtime.compiled.entry import DECLINED, array_at, element_count, entry_at
 from hpccoll.runtime.compiled.operands import (

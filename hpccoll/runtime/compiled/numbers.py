@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from hpccoll.native.intrinsics import accessor, compiled, load
-from hpccoll.native.number_layout import (
+from hpccoll.native.post_layout import (
     COMPLEX,
     EXACT_IN_FLOAT,
     INTEGER,

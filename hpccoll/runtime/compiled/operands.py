@@ -4,7 +4,6 @@ Whatever might be an error is declined, so that Python finds and words it.
 """
 
 from hpccoll.native import post_layout
-from hpccoll.native.entry_layout import ARRAY_WRITEABLE, C_INT_MASK, ArrayHeader
 from hpccoll.native.intrinsics import (
     accessor,
     c_function,
@@ -15,7 +14,14 @@ from hpccoll.native.intrinsics import (
     two_stack_words,
 )
 from hpccoll.native.layout import WORD_BYTES
-from hpccoll.native.post_layout import STAGING_BYTES, SWAPPED, PostedRequest
+from hpccoll.native.post_layout import (
+    ARRAY_WRITEABLE,
+    C_INT_MASK,
+    STAGING_BYTES,
+    SWAPPED,
+    ArrayHeader,
+    PostedRequest,
+)
 from hpccoll.native.references import (
     NO_KEYWORDS,
     RAISED,

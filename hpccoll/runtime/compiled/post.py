@@ -6,7 +6,6 @@ scheduler, which keeps the deadlines, and from then on resumes them here.
 """
 
 from hpccoll.native import post_layout
-from hpccoll.native.entry_layout import Entry
 from hpccoll.native.intrinsics import (
     accessor,
     address_of,
@@ -25,6 +24,7 @@ from hpccoll.native.post_layout import (
     COLLECTIVE_QUEUE,
     MOST_POSTED,
     Action,
+    Entry,
     Form,
     Post,
     PostArguments,

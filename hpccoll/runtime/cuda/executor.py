@@ -1,7 +1,7 @@
 """Runs one call on plain device buffers, over MPI, with the tags and headers of host calls.
 
-Each lane is a generator that yields wherever it would have to wait, and has a stream of its own.
-So while one lane's segment is being reduced, the other's is in transit.
+Each channel is a generator that yields wherever it would have to wait, and has a stream of its own.
+So while one channel's segment is being reduced, the other's is in transit.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from mpi4py import MPI
 from hpccoll.diagnostics.fingerprints import unexpected_message
 from hpccoll.native.layout import (
     EAGER_HEADER_BYTES,
-    TAGS_PER_LANE,
+    TAGS_PER_CHANNEL,
     Cutting,
     Fingerprint,
     Place,
@@ -21,13 +21,12 @@ from hpccoll.native.layout import (
     span_limits,
 )
 from hpccoll.planning.device_program import DeviceProgram, DeviceRound, Launch, Message, Slot
-from hpccoll.planning.extent import Extent
-from hpccoll.planning.placement import Span
-from hpccoll.runtime.cuda.gpu import Gpu, LaneSpace, OnGpu
+from hpccoll.planning.placement import Extent, Span
+from hpccoll.runtime.cuda.gpu import ChannelSpace, Gpu, OnGpu
 from hpccoll.runtime.host import HostEngine, copy_record
 from hpccoll.runtime.operation import Pending, Requests, Steps, has_finished, raw_bytes
 
-EAGER_HEADER_TAG = 0  # the first lane's; one eager header per edge serves all lanes
+EAGER_HEADER_TAG = 0  # the first channel's; one eager header per edge serves all channels
 
 Payload: TypeAlias = tuple[int, int, int]  # a peer, an address and a length
 
@@ -76,24 +75,26 @@ class Messenger(Requests):
     def end_call(self) -> None:
         self._host.end_elsewhere()
 
-    def send(self, payloads: Iterable[Payload], lane: int) -> Pending:
-        return _post(self._comm.Isend, payloads, lane)
+    def send(self, payloads: Iterable[Payload], channel: int) -> Pending:
+        return _post(self._comm.Isend, payloads, channel)
 
-    def receive(self, payloads: Iterable[Payload], lane: int) -> Pending:
-        return _post(self._comm.Irecv, payloads, lane)
+    def receive(self, payloads: Iterable[Payload], channel: int) -> Pending:
+        return _post(self._comm.Irecv, payloads, channel)
 
 
-def _post(function: Callable[..., MPI.Request], payloads: Iterable[Payload], lane: int) -> Pending:
-    tag = lane * TAGS_PER_LANE + 1
+def _post(
+    function: Callable[..., MPI.Request], payloads: Iterable[Payload], channel: int
+) -> Pending:
+    tag = channel * TAGS_PER_CHANNEL + 1
     return [(peer, function(raw_bytes(address, n), peer, tag)) for peer, address, n in payloads]
 
 
 class _Segment:
-    """Resolves a program's slots to memory, for one segment on one lane."""
+    """Resolves a program's slots to memory, for one segment on one channel."""
 
-    def __init__(self, call: "DeviceCall", lane: LaneSpace, first_element: int) -> None:
+    def __init__(self, call: "DeviceCall", channel: ChannelSpace, first_element: int) -> None:
         self._call = call
-        self._scratch = lane.device.address
+        self._scratch = channel.device.address
         self._first = first_element
         self._elements = min(call.program.segment_elements, call.extent.units - first_element)
         self._chunk_elements = chunk_elements(self._elements, call.program.chunk_count)
@@ -142,7 +143,7 @@ class DeviceCall(OnGpu):
             Place.OUTPUT: target - first_output * itemsize,
         }
         with gpu.cuda.on_device(gpu.device):
-            self._lanes = gpu.pool.borrow_lanes(program)
+            self._channels = gpu.pool.borrow_channels(program)
             self._compile_kernels()
 
     def progress(self) -> int:
@@ -164,31 +165,31 @@ class DeviceCall(OnGpu):
     def _run(self) -> Steps:
         yield from self._messenger.with_header(self.program, self.extent)
         starts = range(0, self.extent.units, self.program.segment_elements)
-        count = len(self._lanes)
-        lanes = [self._run_lane(index, starts[index::count]) for index in range(count)]
-        while lanes := [lane for lane in lanes if not has_finished(lane)]:
+        count = len(self._channels)
+        channels = [self._run_channel(index, starts[index::count]) for index in range(count)]
+        while channels := [channel for channel in channels if not has_finished(channel)]:
             yield
-        self.gpu.pool.return_lanes(self._lanes)
+        self.gpu.pool.return_channels(self._channels)
         self._messenger.end_call()
 
-    def _run_lane(self, index: int, starts: range) -> Steps:
-        lane = self._lanes[index]
+    def _run_channel(self, index: int, starts: range) -> Steps:
+        channel = self._channels[index]
         for first_element in starts:
-            segment = _Segment(self, lane, first_element)
+            segment = _Segment(self, channel, first_element)
             for each in self.program.rounds:
                 yield from self._run_round(index, segment, each)
         if starts:
-            yield from self.gpu.drain(lane.stream)
+            yield from self.gpu.drain(channel.stream)
 
     def _run_round(self, index: int, segment: _Segment, current: DeviceRound) -> Steps:
-        cuda, messenger, lane = self.gpu.cuda, self._messenger, self._lanes[index]
+        cuda, messenger, channel = self.gpu.cuda, self._messenger, self._channels[index]
         is_direct = self.program.is_direct
 
         def located(messages: list[Message]) -> Iterator[tuple[int, int, int, int]]:
             for peer, slot, pinned_offset in messages:
                 address, nbytes = segment.locate(slot)
                 if nbytes:
-                    yield peer, address, lane.pinned.address + pinned_offset, nbytes
+                    yield peer, address, channel.pinned.address + pinned_offset, nbytes
 
         def for_mpi(messages: list[Message]) -> Iterator[Payload]:
             for peer, address, pinned, nbytes in located(messages):
@@ -196,19 +197,19 @@ class DeviceCall(OnGpu):
 
         if not is_direct:
             for _, address, pinned, nbytes in located(current.downloads):
-                cuda.copy(pinned, address, nbytes, lane.stream)
+                cuda.copy(pinned, address, nbytes, channel.stream)
         # MPI knows nothing of streams: what it sends must be ready, and what it fills must be free.
-        yield from self.gpu.drain(lane.stream)
+        yield from self.gpu.drain(channel.stream)
         receives = messenger.receive(for_mpi(current.receives), index)
         sends = messenger.send(for_mpi(current.sends), index)
         yield from messenger.complete(receives)
         if not is_direct:
             for _, address, pinned, nbytes in located(current.receives):
-                cuda.copy(address, pinned, nbytes, lane.stream)
+                cuda.copy(address, pinned, nbytes, channel.stream)
         elif current.overwrites_sends:
             yield from messenger.complete(sends)
         for launch in current.launches:
-            self._launch(launch, segment, lane.stream)
+            self._launch(launch, segment, channel.stream)
         yield from messenger.complete(sends)
         self._progress += 1
 

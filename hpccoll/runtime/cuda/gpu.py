@@ -14,7 +14,7 @@ from hpccoll.arrays.buffer import Buffer
 from hpccoll.native import cuda_runtime
 from hpccoll.native.cuda_runtime import Memory, Runtime
 from hpccoll.native.layout import UNUSED_TAG
-from hpccoll.planning.device_program import DEVICE_LANES, MIB, DeviceProgram
+from hpccoll.planning.device_program import DEVICE_CHANNELS, MIB, DeviceProgram
 from hpccoll.runtime import scheduler
 from hpccoll.runtime.operation import Job, Stepped, Steps
 
@@ -24,7 +24,7 @@ POOLED_TEMPORARIES = 2  # enough for one call's input and output
 _NOTHING = Memory(0, 0, None)
 
 
-class LaneSpace:
+class ChannelSpace:
     def __init__(self, stream: int) -> None:
         self.stream = stream
         self.device = _NOTHING
@@ -36,22 +36,24 @@ class Pool:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._idle_lanes: list[list[LaneSpace]] = []
+        self._idle_channels: list[list[ChannelSpace]] = []
         self._temporaries: defaultdict[bool, list[Memory]] = defaultdict(list)
 
-    def borrow_lanes(self, program: DeviceProgram | None = None) -> list[LaneSpace]:
+    def borrow_channels(self, program: DeviceProgram | None = None) -> list[ChannelSpace]:
         try:
-            lanes = self._idle_lanes.pop()
+            channels = self._idle_channels.pop()
         except IndexError:
-            lanes = [LaneSpace(self._runtime.new_stream()) for _ in range(DEVICE_LANES)]
+            channels = [ChannelSpace(self._runtime.new_stream()) for _ in range(DEVICE_CHANNELS)]
         if program is not None:
-            for lane in lanes:
-                lane.device = _grown(lane.device, program.device_bytes, self._allocator(False))
-                lane.pinned = _grown(lane.pinned, program.pinned_bytes, self._allocator(True))
-        return lanes
+            for channel in channels:
+                channel.device = _grown(
+                    channel.device, program.device_bytes, self._allocator(False)
+                )
+                channel.pinned = _grown(channel.pinned, program.pinned_bytes, self._allocator(True))
+        return channels
 
-    def return_lanes(self, lanes: list[LaneSpace]) -> None:
-        self._idle_lanes.append(lanes)
+    def return_channels(self, channels: list[ChannelSpace]) -> None:
+        self._idle_channels.append(channels)
 
     def borrow_memory(self, nbytes: int, pinned: bool) -> Memory:
         idle = self._temporaries[pinned]
@@ -117,8 +119,8 @@ class Gpu:
         """Copy each (target, source). One of the two is plain, and both if one is on the host."""
 
         def steps() -> Steps:
-            lanes = self.pool.borrow_lanes()
-            stream = lanes[0].stream
+            channels = self.pool.borrow_channels()
+            stream = channels[0].stream
             for target, source in pairs:
                 if target.is_plain and source.is_plain:
                     self.cuda.copy(target.address, source.address, source.nbytes, stream)
@@ -127,7 +129,7 @@ class Gpu:
                 else:
                     self.cuda.copy_strided(target, source.reshaped(target.shape), stream)
             yield from self.drain(stream)
-            self.pool.return_lanes(lanes)
+            self.pool.return_channels(channels)
 
         return self._job(steps())
 

@@ -24,10 +24,10 @@ from hpccoll.native.layout import (
     FINGERPRINT_BYTES,
     ONE_TRY,
     ONLY_SPIN,
-    TAGS_PER_LANE,
+    TAGS_PER_CHANNEL,
+    Channel,
     Engine,
     Instruction,
-    Lane,
     Request,
     Stack,
 )
@@ -81,15 +81,15 @@ def poll(engine: Engine, request: Request) -> int:
 
 
 @compiled
-def test(engine: Engine, lane: Lane, request: Request) -> int:
-    lane.awaited = request.peer
+def test(engine: Engine, channel: Channel, request: Request) -> int:
+    channel.awaited = request.peer
     return poll(engine, request)
 
 
 @compiled
-def complete(engine: Engine, lane: Lane, requests: Stack) -> int:
+def complete(engine: Engine, channel: Channel, requests: Stack) -> int:
     while requests.count > 0:
-        status = test(engine, lane, request_at(requests.items, requests.count - 1))
+        status = test(engine, channel, request_at(requests.items, requests.count - 1))
         if status != DONE:
             return status
         requests.count -= 1
@@ -97,60 +97,62 @@ def complete(engine: Engine, lane: Lane, requests: Stack) -> int:
 
 
 @compiled
-def has_header(lane: Lane, instruction: Instruction) -> bool:
-    is_first_segment = lane.segment == lane.index
+def has_header(channel: Channel, instruction: Instruction) -> bool:
+    is_first_segment = channel.segment == channel.index
     return is_first_segment and instruction.flags & HAS_HEADER != 0
 
 
 @compiled
-def send(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    source = lane.span.address
-    nbytes = lane.span.nbytes
-    eager_header_tag = lane.index * TAGS_PER_LANE
-    if has_header(lane, instruction):
-        eager_header = lane.scratch + instruction.scratch_offset
+def send(engine: Engine, channel: Channel, instruction: Instruction) -> int:
+    source = channel.span.address
+    nbytes = channel.span.nbytes
+    eager_header_tag = channel.index * TAGS_PER_CHANNEL
+    if has_header(channel, instruction):
+        eager_header = channel.scratch + instruction.scratch_offset
         enclosed = nbytes if nbytes <= EAGER_HEADER_PAYLOAD_BYTES else 0
-        copy(eager_header, address_of(lane.span.fingerprint), FINGERPRINT_BYTES)
+        copy(eager_header, address_of(channel.span.fingerprint), FINGERPRINT_BYTES)
         copy(eager_header + FINGERPRINT_BYTES, source, enclosed)
-        request = new_request(lane.sends, instruction.peer)
+        request = new_request(channel.sends, instruction.peer)
         length = FINGERPRINT_BYTES + enclosed
         status = post(engine, engine.mpi.isend, eager_header, length, eager_header_tag, request)
         if status != DONE or enclosed == nbytes:
             return status
-    request = new_request(lane.sends, instruction.peer)
+    request = new_request(channel.sends, instruction.peer)
     return post(engine, engine.mpi.isend, source, nbytes, eager_header_tag + 1, request)
 
 
 @compiled
-def await_eager_header(engine: Engine, lane: Lane, peer: int) -> int:
-    request = lane.eager_header_request
-    if not lane.expects_eager_header:
+def await_eager_header(engine: Engine, channel: Channel, peer: int) -> int:
+    request = channel.eager_header_request
+    if not channel.expects_eager_header:
         request.peer = peer
-        tag = lane.index * TAGS_PER_LANE
-        status = post(engine, engine.mpi.irecv, lane.eager_header, EAGER_HEADER_BYTES, tag, request)
+        tag = channel.index * TAGS_PER_CHANNEL
+        status = post(
+            engine, engine.mpi.irecv, channel.eager_header, EAGER_HEADER_BYTES, tag, request
+        )
         if status != DONE:
             return status
-        lane.expects_eager_header = True
-    status = test(engine, lane, request)
+        channel.expects_eager_header = True
+    status = test(engine, channel, request)
     if status != DONE:
         return status
-    lane.expects_eager_header = False
-    return check_fingerprint(engine, lane, fingerprint_at(lane.eager_header), peer)
+    channel.expects_eager_header = False
+    return check_fingerprint(engine, channel, fingerprint_at(channel.eager_header), peer)
 
 
 @compiled
-def receive(engine: Engine, lane: Lane, instruction: Instruction) -> int:
-    target = lane.span.address
-    nbytes = lane.span.nbytes
-    if has_header(lane, instruction):
-        status = await_eager_header(engine, lane, instruction.peer)
+def receive(engine: Engine, channel: Channel, instruction: Instruction) -> int:
+    target = channel.span.address
+    nbytes = channel.span.nbytes
+    if has_header(channel, instruction):
+        status = await_eager_header(engine, channel, instruction.peer)
         if status != DONE:
             return status
         if nbytes <= EAGER_HEADER_PAYLOAD_BYTES:
-            copy(target, lane.eager_header + FINGERPRINT_BYTES, nbytes)
+            copy(target, channel.eager_header + FINGERPRINT_BYTES, nbytes)
             return DONE
-    request = new_request(lane.receives, instruction.peer)
-    payload_tag = lane.index * TAGS_PER_LANE + 1
+    request = new_request(channel.receives, instruction.peer)
+    payload_tag = channel.index * TAGS_PER_CHANNEL + 1
     return post(engine, engine.mpi.irecv, target, nbytes, payload_tag, request)
 
 

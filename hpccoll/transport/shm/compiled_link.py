@@ -18,16 +18,16 @@ from hpccoll.native.intrinsics import (
 from hpccoll.native.layout import (
     CELLS_PER_FIFO,
     FINGERPRINT_BYTES,
-    FRAMES_PER_LANE,
     INLINE_BYTES,
     INLINE_OFFSET,
     NO_REFERENCE,
+    STAGING_BUFFERS_PER_CHANNEL,
     WINDOW_OFFSET_BITS,
     Cell,
+    Channel,
     Edge,
     Engine,
     Instruction,
-    Lane,
     Stack,
 )
 from hpccoll.native.spans import (
@@ -42,11 +42,11 @@ from hpccoll.native.spans import (
 )
 
 INLINE = layout.Form.INLINE.value
-FRAME = layout.Form.FRAME.value
+STAGING = layout.Form.STAGING.value
 WINDOW = layout.Form.WINDOW.value
 PRIVATE = layout.Form.PRIVATE.value
 WITHDRAWN = layout.Form.WITHDRAWN.value
-LOAN = layout.Flag.LOAN.value
+REMOTE_REDUCTION = layout.Flag.REMOTE_REDUCTION.value
 OVERWRITTEN = layout.Flag.OVERWRITTEN.value
 REPEAT = layout.Flag.REPEAT.value
 SINGLE_COPY_FAILED = layout.Status.SINGLE_COPY_FAILED.value
@@ -59,7 +59,7 @@ MESSAGES_PER_SAMPLE = 3
 cell_at = accessor(Cell)
 claim_at = accessor(layout.Claim)
 edge_at = accessor(Edge)
-frame_at = accessor(layout.Frame)
+staging_at = accessor(layout.Staging)
 stack_at = accessor(Stack)
 window_at = accessor(layout.Window)
 cell_offset = compiled(layout.cell_offset)
@@ -88,11 +88,11 @@ def read_released(edge: Edge) -> None:
 
 
 @compiled
-def is_released(lane: Lane, edge: Edge, sequence: int) -> bool:
+def is_released(channel: Channel, edge: Edge, sequence: int) -> bool:
     """Return whether the peer has finished with this rank's messages up to `sequence`."""
     if edge.released < sequence:
         read_released(edge)
-        lane.awaited = edge.rank
+        channel.awaited = edge.rank
     return edge.released >= sequence
 
 
@@ -128,10 +128,10 @@ def add_claim(claims: Stack, edge: Edge) -> None:
 
 
 @compiled
-def settle(lane: Lane, claims: Stack) -> int:
+def settle(channel: Channel, claims: Stack) -> int:
     while claims.count > 0:
         claim = claim_at(claims.items, claims.count - 1)
-        if not is_released(lane, edge_at(claim.edge), claim.sequence):
+        if not is_released(channel, edge_at(claim.edge), claim.sequence):
             return WAITING
         claims.count -= 1
     return DONE
@@ -142,55 +142,55 @@ def choose_form(engine: Engine, instruction: Instruction, nbytes: int) -> int:
     if nbytes <= INLINE_BYTES:
         return INLINE
     if instruction.flags & OVERWRITTEN:
-        return FRAME
+        return STAGING
     if instruction.place == INPUT:
         in_window = engine.input_reference != NO_REFERENCE
     else:
         in_window = instruction.place == OUTPUT and engine.output_reference != NO_REFERENCE
-    if instruction.flags & LOAN and engine.output_reference == NO_REFERENCE:
+    if instruction.flags & REMOTE_REDUCTION and engine.output_reference == NO_REFERENCE:
         in_window = False
     program = program_at(engine.program)
     if in_window and nbytes >= program.window_from:
         return WINDOW
-    return PRIVATE if engine.elements * program.itemsize >= program.single_copy_from else FRAME
+    return PRIVATE if engine.elements * program.itemsize >= program.single_copy_from else STAGING
 
 
 @compiled
-def send(engine: Engine, lane: Lane, edge: Edge, instruction: Instruction) -> int:
-    if not is_released(lane, edge, edge.sent + 1 - CELLS_PER_FIFO):
+def send(engine: Engine, channel: Channel, edge: Edge, instruction: Instruction) -> int:
+    if not is_released(channel, edge, edge.sent + 1 - CELLS_PER_FIFO):
         return WAITING
-    nbytes = lane.span.nbytes
+    nbytes = channel.span.nbytes
     form = choose_form(engine, instruction, nbytes)
-    lane.has_copied |= form != WINDOW
-    frame = frame_at(lane.frames, lane.frame_index)
-    if form == FRAME and not lane.holds_frame:
-        if settle(lane, frame.readers) != DONE:
+    channel.has_copied |= form != WINDOW
+    staging = staging_at(channel.staging_buffers, channel.staging_index)
+    if form == STAGING and not channel.holds_staging:
+        if settle(channel, staging.readers) != DONE:
             return WAITING
-        lane.holds_frame = True
+        channel.holds_staging = True
 
     if edge.call != engine.fingerprint.number:
         edge.call = engine.fingerprint.number
         edge.sent_before_call = edge.sent
     edge.sent += 1
     cell = cell_at(edge.outbox + cell_offset(edge.sent))
-    source = lane.span.address
+    source = channel.span.address
     if form == INLINE:
-        edge.loan = address_of(cell) + INLINE_OFFSET
-        copy(edge.loan, source, nbytes)
-    elif form == FRAME:
-        edge.loan = frame.address + lane.span.frame_offset
+        edge.remote_reduction = address_of(cell) + INLINE_OFFSET
+        copy(edge.remote_reduction, source, nbytes)
+    elif form == STAGING:
+        edge.remote_reduction = staging.address + channel.span.staging_offset
         if not instruction.flags & REPEAT:
             is_long = nbytes >= program_at(engine.program).stream_from
-            copy_payload(edge.loan, source, nbytes, is_long and is_distant(edge))
-        cell.payload = edge.loan - engine.shared
-        add_claim(frame.readers, edge)
+            copy_payload(edge.remote_reduction, source, nbytes, is_long and is_distant(edge))
+        cell.payload = edge.remote_reduction - engine.shared
+        add_claim(staging.readers, edge)
     else:
-        edge.loan = 0
+        edge.remote_reduction = 0
         point_at_arrays(engine, instruction, cell, source, form)
-        if not instruction.flags & LOAN:
-            add_claim(lane.borrowers, edge)
+        if not instruction.flags & REMOTE_REDUCTION:
+            add_claim(channel.borrowers, edge)
     cell.form = form
-    copy(address_of(cell.fingerprint), address_of(lane.span.fingerprint), FINGERPRINT_BYTES)
+    copy(address_of(cell.fingerprint), address_of(channel.span.fingerprint), FINGERPRINT_BYTES)
     store_release(address_of(cell), edge.sent)
     return DONE
 
@@ -203,7 +203,7 @@ def point_at_arrays(
         cell.payload = source
     elif instruction.place == INPUT:
         cell.payload = engine.input_reference + (source - engine.input)
-        # If it is a loan, the result belongs at the same offset of the output.
+        # If it is a remote reduction, the result belongs at the same offset of the output.
         cell.reply = engine.output_reference + (source - engine.input)
     else:
         cell.payload = engine.output_reference + (source - engine.output)
@@ -215,12 +215,12 @@ def next_cell(edge: Edge) -> Cell:
 
 
 @compiled
-def await_message(engine: Engine, lane: Lane, edge: Edge) -> int:
+def await_message(engine: Engine, channel: Channel, edge: Edge) -> int:
     cell = next_cell(edge)
     if load_acquire(address_of(cell)) <= edge.received:
-        lane.awaited = edge.rank
+        channel.awaited = edge.rank
         return WAITING
-    status = check_fingerprint(engine, lane, cell.fingerprint, edge.rank)
+    status = check_fingerprint(engine, channel, cell.fingerprint, edge.rank)
     if status == DONE:
         note_arrival(engine, edge)
     return status
@@ -231,16 +231,16 @@ def payload_address(engine: Engine, cell: Cell, form: int) -> int:
     """Return where a payload that this process has mapped is."""
     if form == INLINE:
         return address_of(cell) + INLINE_OFFSET
-    if form == FRAME:
+    if form == STAGING:
         return engine.shared + cell.payload
     return resolve(engine, cell.payload)
 
 
 @compiled
-def release(lane: Lane, edge: Edge) -> int:
+def release(channel: Channel, edge: Edge) -> int:
     """Hand a message back. If it was withdrawn meanwhile, wait for its sender to say why."""
     if next_cell(edge).form == WITHDRAWN:
-        lane.awaited = edge.rank
+        channel.awaited = edge.rank
         return WAITING
     edge.received += 1
     store_release(edge.inbox, edge.received)
@@ -248,11 +248,11 @@ def release(lane: Lane, edge: Edge) -> int:
 
 
 @compiled
-def receive(engine: Engine, lane: Lane, edge: Edge, past_cache: bool) -> int:
-    status = await_message(engine, lane, edge)
+def receive(engine: Engine, channel: Channel, edge: Edge, past_cache: bool) -> int:
+    status = await_message(engine, channel, edge)
     if status != DONE:
         return status
-    span = lane.span
+    span = channel.span
     cell = next_cell(edge)
     form = cell.form
     if form == PRIVATE:
@@ -261,39 +261,39 @@ def receive(engine: Engine, lane: Lane, edge: Edge, past_cache: bool) -> int:
             return SINGLE_COPY_FAILED
     elif form != WITHDRAWN:
         copy_payload(span.address, payload_address(engine, cell, form), span.nbytes, past_cache)
-    return release(lane, edge)
+    return release(channel, edge)
 
 
 @compiled
-def add_operand(engine: Engine, lane: Lane, edge: Edge, is_loan: bool) -> int:
-    status = await_message(engine, lane, edge)
+def add_operand(engine: Engine, channel: Channel, edge: Edge, is_remote_reduction: bool) -> int:
+    status = await_message(engine, channel, edge)
     if status != DONE:
         return status
     cell = next_cell(edge)
     form = cell.form
     if form == WITHDRAWN:
-        return release(lane, edge)
-    lane.has_copied |= form != WINDOW
+        return release(channel, edge)
+    channel.has_copied |= form != WINDOW
     source = payload_address(engine, cell, form)
-    push(lane.operands, source)
-    if is_loan:
-        push(lane.targets, resolve(engine, cell.reply) if form == WINDOW else source)
+    push(channel.operands, source)
+    if is_remote_reduction:
+        push(channel.targets, resolve(engine, cell.reply) if form == WINDOW else source)
     return DONE
 
 
 @compiled
-def collect(lane: Lane, edge: Edge) -> int:
-    if not is_released(lane, edge, edge.sent):
+def collect(channel: Channel, edge: Edge) -> int:
+    if not is_released(channel, edge, edge.sent):
         return WAITING
-    if edge.loan != 0:
-        target = lane.span.address
-        copy_payload(target, edge.loan, lane.span.nbytes, False)
+    if edge.remote_reduction != 0:
+        target = channel.span.address
+        copy_payload(target, edge.remote_reduction, channel.span.nbytes, False)
     return DONE
 
 
 @compiled
-def end_round(lane: Lane) -> int:
-    if lane.holds_frame:
-        lane.holds_frame = False
-        lane.frame_index = (lane.frame_index + 1) % FRAMES_PER_LANE
-    return settle(lane, lane.borrowers)
+def end_round(channel: Channel) -> int:
+    if channel.holds_staging:
+        channel.holds_staging = False
+        channel.staging_index = (channel.staging_index + 1) % STAGING_BUFFERS_PER_CHANNEL
+    return settle(channel, channel.borrowers)

@@ -1,4 +1,4 @@
-"""A group's shared memory. Each rank's part holds its frames, bucket, pipes and outboxes."""
+"""A group's shared memory. Each rank's part holds its staging memory, bucket and outboxes."""
 
 import ctypes
 from collections.abc import Callable
@@ -10,27 +10,27 @@ from numpy.typing import NDArray
 from hpccoll.native.layout import (
     BUCKET_BYTES,
     CELLS_PER_FIFO,
+    CHANNELS,
     FIFO_BYTES,
-    FRAME_BYTES,
-    FRAMES_PER_LANE,
-    LANES,
+    STAGING_BUFFERS_PER_CHANNEL,
+    STAGING_BYTES,
     Cell,
     Edge,
     Form,
     cell_offset,
 )
-from hpccoll.native.message_layout import MESSAGE_FIFO_BYTES, PIPE_BYTES, PIPES
+from hpccoll.native.message_layout import MESSAGE_FIFO_BYTES, RING_BYTES, RINGS
 from hpccoll.transport.shm.node import Node, SharedMemory
 
-ALL_FRAMES_BYTES = LANES * FRAMES_PER_LANE * FRAME_BYTES
-PIPES_OFFSET = ALL_FRAMES_BYTES + BUCKET_BYTES
-BUFFER_BYTES = PIPES_OFFSET + PIPES * PIPE_BYTES
+ALL_STAGING_BUFFERS_BYTES = CHANNELS * STAGING_BUFFERS_PER_CHANNEL * STAGING_BYTES
+RINGS_OFFSET = ALL_STAGING_BUFFERS_BYTES + BUCKET_BYTES
+BUFFER_BYTES = RINGS_OFFSET + RINGS * RING_BYTES
 
 
 def bytes_per_rank(local_size: int) -> int:
     if local_size == 1:
         return FIFO_BYTES  # it has nobody to talk to, but takes part in the set-up
-    return BUFFER_BYTES + local_size * (LANES * FIFO_BYTES + MESSAGE_FIFO_BYTES)
+    return BUFFER_BYTES + local_size * (CHANNELS * FIFO_BYTES + MESSAGE_FIFO_BYTES)
 
 
 class Fifos:
@@ -42,22 +42,22 @@ class Fifos:
         self.nbytes = memory.offsets[-1]
         self.edge_of = {peer: index for index, peer in enumerate(node.ranks) if peer != rank}
 
-    def frame(self, lane: int, index: int) -> int:
+    def staging(self, channel: int, index: int) -> int:
         part = self.address + self._memory.offsets[self._index]
-        return part + (lane * FRAMES_PER_LANE + index) * FRAME_BYTES
+        return part + (channel * STAGING_BUFFERS_PER_CHANNEL + index) * STAGING_BYTES
 
     def bucket(self) -> NDArray[np.uint8] | None:
         """It is valid only while the group is open."""
         if not self.edge_of:
             return None
-        address = self.frame(0, 0) + ALL_FRAMES_BYTES
+        address = self.staging(0, 0) + ALL_STAGING_BUFFERS_BYTES
         return np.asarray((ctypes.c_uint8 * BUCKET_BYTES).from_address(address), np.uint8)
 
-    def pipes(self) -> int:
-        return self.frame(0, 0) + PIPES_OFFSET
+    def rings(self) -> int:
+        return self.staging(0, 0) + RINGS_OFFSET
 
-    def edges(self, lane: int) -> list[Edge]:
-        return self._edges(partial(self._fifo, lane=lane))
+    def edges(self, channel: int) -> list[Edge]:
+        return self._edges(partial(self._fifo, channel=channel))
 
     def message_fifo_edges(self) -> list[Edge]:
         return [edge for edge in self._edges(self._message_fifo) if edge.rank in self.edge_of]
@@ -78,25 +78,25 @@ class Fifos:
         if peer not in self.edge_of:
             return False
         for receiver in range(len(self._node.ranks)):
-            outbox = self._fifo(self.edge_of[peer], receiver, lane=0)
+            outbox = self._fifo(self.edge_of[peer], receiver, channel=0)
             if any(cell.fingerprint.number >= number for cell in _cells(outbox)):
                 return True
         return False
 
     def withdraw_references(self) -> None:
         """Keep late peers away from this rank's arrays, which its program may now reuse."""
-        for lane in range(LANES):
+        for channel in range(CHANNELS):
             for peer in self.edge_of.values():
-                for cell in _cells(self._fifo(self._index, peer, lane)):
+                for cell in _cells(self._fifo(self._index, peer, channel)):
                     if cell.form in (Form.WINDOW, Form.PRIVATE):
                         cell.form = Form.WITHDRAWN
 
-    def _fifo(self, sender: int, receiver: int, lane: int) -> int:
+    def _fifo(self, sender: int, receiver: int, channel: int) -> int:
         first = self.address + self._memory.offsets[sender] + BUFFER_BYTES
-        return first + (lane * len(self._node.ranks) + receiver) * FIFO_BYTES
+        return first + (channel * len(self._node.ranks) + receiver) * FIFO_BYTES
 
     def _message_fifo(self, sender: int, receiver: int) -> int:
-        after_fifos = self._fifo(sender, 0, LANES)
+        after_fifos = self._fifo(sender, 0, CHANNELS)
         return after_fifos + receiver * MESSAGE_FIFO_BYTES
 
 

@@ -69,7 +69,7 @@ def linked_to(library):
 
 
 def count_calls(preloaded):
-    from hpccoll.transport.mpi import symbols
+    from hpccoll.transport.mpi import library
 
     world = hpccoll.init()
     profiler = ctypes.CDLL(preloaded)
@@ -81,7 +81,7 @@ def count_calls(preloaded):
         assert (call() == 2).all()
         assert all(counter.value > 0 for counter in counters)
     query = ctypes.cast(profiler.MPIX_Query_cuda_support, ctypes.c_void_p)
-    assert symbols.address_of("MPIX_Query_cuda_support") == query.value
+    assert library.address_of("MPIX_Query_cuda_support") == query.value
 
 
 def test_a_preloaded_profiler_sees_our_calls(tmp_path, mpi):

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from hpccoll.group.calls.fusion import BUCKET_BYTES
+from hpccoll.group.calls.elementwise import BUCKET_BYTES
 from support import layouts
 from support.calls import assert_equal, assert_usable, contribution
 from support.guards import assert_guards_intact, guarded

@@ -75,7 +75,7 @@ def test_random_halos_match_the_padded_whole(group, shape):
 
 
 @pytest.mark.parametrize("periodic", [False, True])
-def test_faces_longer_than_a_pipe(group, periodic):
+def test_faces_longer_than_a_ring(group, periodic):
     whole = np.random.default_rng(0).random((2 * group.size, 50_000))
     with Mesh(group, {"x": -1}) as mesh:
         before, after = before_and_after(mesh, group.rank, whole, [1], [periodic])

@@ -19,7 +19,7 @@ from support.accelerated import calls_made, has_group, warm
 PLAIN = MPI.COMM_WORLD
 RANK, SIZE = PLAIN.rank, PLAIN.size
 LAST = SIZE - 1
-LENGTHS = (0, *range(46, 53), 3000, 300_000)  # of strings, on both sides of what a parcel holds
+LENGTHS = (0, *range(46, 53), 3000, 300_000)  # of strings, on both sides of what a payload holds
 TRAVELLERS = weakref.WeakSet()
 several_ranks = pytest.mark.skipif(SIZE == 1, reason="one rank is left to MPI")
 
@@ -102,8 +102,8 @@ def test_objects_of_all_lengths(fast):
 
 
 @several_ranks
-def test_the_narrow_parcels_of_many_ranks(monkeypatch):
-    monkeypatch.setattr(objects, "MOST_RANKS_WITH_WIDE_PARCELS", 1)
+def test_the_narrow_payloads_of_many_ranks(monkeypatch):
+    monkeypatch.setattr(objects, "MOST_RANKS_WITH_WIDE_PAYLOADS", 1)
     comm = warm(PLAIN.Dup())
     check_all_lengths(comm)
     assert comm.allreduce(np.complex128(1, RANK)) == complex(SIZE, sum(range(SIZE)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hpccoll.group.calls.fusion import BUCKET_BYTES
+from hpccoll.group.calls.elementwise import BUCKET_BYTES
 from hpccoll.schedules import registry
 from support.scenarios import ON_ROWS, SCANS, Scenario, Trial, uneven
 

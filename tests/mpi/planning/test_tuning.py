@@ -86,7 +86,7 @@ def test_a_file_from_elsewhere_is_passed_over_with_one_warning(new_group, write,
 @pytest.mark.parametrize("odd_rank", [0, 1])
 def test_no_rank_follows_a_file_that_one_rank_does_not_fit(new_group, write, monkeypatch, odd_rank):
     if odd_rank == RANK:
-        monkeypatch.setattr("hpccoll.bootstrap.tuning.library_name", lambda: "Other 1.0")
+        monkeypatch.setattr("hpccoll.bootstrap.setup.library_name", lambda: "Other 1.0")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with new_group(tuning_file=write(NARROW)) as group:

@@ -13,12 +13,13 @@ import pytest
 import hpccoll
 from hpccoll.native.post_layout import MOST_POSTED, Form
 from hpccoll.runtime import program_cache
-from hpccoll.runtime.post import COLLECTIVES
+from hpccoll.runtime.post import CALLS
 from hpccoll.schedules import registry
+from hpccoll.schedules.collectives import COLLECTIVES
 
 pytestmark = pytest.mark.mpi
 
-PUBLIC = [name for name, each in COLLECTIVES.items() if name == each.schedule]
+PUBLIC = list(COLLECTIVES)
 PACKAGE = str(Path(hpccoll.__file__).parent)
 HANDFUL = 6
 LONGEST = (9, 9, 9, 3000)  # rows, of which each call draws one
@@ -63,7 +64,7 @@ MODES = {
 
 def draw_call(dice, name, rank, size, longest):
     """Return this rank's input, the keywords, and its result. All ranks draw the same."""
-    form, options, root = COLLECTIVES[name].form, {}, dice.randrange(size)
+    form, options, root = CALLS[name].form, {}, dice.randrange(size)
     if name in ("reduce", "broadcast", "gather", "scatter"):
         options["root"] = root
     if dice.random() < 0.5:
@@ -132,9 +133,7 @@ def check_calls(group, name, mode, make, repeats, longest=9, around=lambda call:
             assert result is None
             continue
         assert np.array_equal(np.asarray(result), expected), options
-        assert result is options.get(
-            "out", x if COLLECTIVES[name].form == Form.ELEMENTS else result
-        )
+        assert result is options.get("out", x if CALLS[name].form == Form.ELEMENTS else result)
         if result is not x:
             assert np.array_equal(np.asarray(x), values)
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 from hpccoll.arrays.dtypes import DTYPES_OF_OP
-from hpccoll.native.layout import FRAME_BYTES
+from hpccoll.native.layout import STAGING_BYTES
 from hpccoll.schedules.registry import names
 from support import limits
 from support.calls import BASIC_ALGORITHMS, BASIC_COLLECTIVES, Call, check
@@ -35,7 +35,7 @@ def test_sizes_either_side_of_a_segment(group, count):
 
 
 @every_algorithm
-def test_many_segments_on_every_lane(group, collective, algorithm):
+def test_many_segments_on_every_channel(group, collective, algorithm):
     count = limits.MANY_SEGMENTS_BYTES // 8
     check(group, Call(collective, count, "int64", root=group.size // 2, algorithm=algorithm))
 
@@ -109,7 +109,7 @@ def test_half_types_are_rounded_only_once(group, dtype, large):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("algorithm", ["double_tree", None])
-def test_half_types_in_messages_that_need_frames(group, dtype, algorithm):
+def test_half_types_in_messages_that_need_staging_buffers(group, dtype, algorithm):
     """One round may carry wide partial results beside narrow ones. Auto is two-level on nodes."""
-    for nbytes in (FRAME_BYTES // 4, FRAME_BYTES * 3 + 24):
+    for nbytes in (STAGING_BYTES // 4, STAGING_BYTES * 3 + 24):
         check(group, Call("all_reduce", nbytes // 2, dtype, algorithm=algorithm))

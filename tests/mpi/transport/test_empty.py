@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from hpccoll.native.layout import FRAME_BYTES
-from hpccoll.planning.protocol import LANES_ON_ONE_LINK, SHARED_MESSAGE_BYTES, WINDOW_FROM_BYTES
+from hpccoll.native.layout import STAGING_BYTES
+from hpccoll.planning.assembler import CHANNELS_ON_ONE_LINK, SHARED_MESSAGE_BYTES, WINDOW_FROM_BYTES
 from support import limits, memory
 from support.calls import BASIC_ALGORITHMS, Call, assert_equal, check, contribution, reduction
 from support.layouts import plain
@@ -59,8 +59,8 @@ def test_every_algorithm_on_views_mixed_with_ordinary_arrays(group, ordinary):
 @pytest.mark.parametrize("ordinary", ["none", "the last rank's", "the last rank's out"])
 def test_all_ranks_lengthen_their_segments_or_none_does(world, ordinary):
     """The lengths end within the first segments, and just after them or a long one."""
-    first = LANES_ON_ONE_LINK * SHARED_MESSAGE_BYTES * world.size // 4
-    long = FRAME_BYTES // 4
+    first = CHANNELS_ON_ONE_LINK * SHARED_MESSAGE_BYTES * world.size // 4
+    long = STAGING_BYTES // 4
     counts = [first - 1, first, first + 1, first + long + 3, first + 2 * long + 1500]
     x_layout, out_layout = (placed_in(world.empty(max(counts), "float32")) for _ in range(2))
     if world.rank == world.size - 1 and ordinary != "none":
@@ -84,10 +84,10 @@ def test_it_takes_fewer_segments_and_gives_the_same_bits(world):
         world.all_reduce(x, algorithm="two_shot")
         instructions.append(engine.progress - before)
     assert_equal(shared, ordinary)
-    is_lengthened = SHARED_MESSAGE_BYTES * world.size < FRAME_BYTES
+    is_lengthened = SHARED_MESSAGE_BYTES * world.size < STAGING_BYTES
     assert (instructions[1] < instructions[0]) == is_lengthened
     explanation = str(world.explain("all_reduce", shared, algorithm="two_shot"))
-    assert (f"later ones up to {FRAME_BYTES} bytes if all arrays" in explanation) == is_lengthened
+    assert (f"later ones up to {STAGING_BYTES} bytes if all arrays" in explanation) == is_lengthened
 
 
 def test_it_serves_subgroups_and_parents(world):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hpccoll.native.layout import EAGER_HEADER_PAYLOAD_BYTES
-from hpccoll.native.message_layout import MESSAGE_FIFO_SLOTS, PIPE_CAPACITY, PIPE_CHUNK_BYTES, PIPES
+from hpccoll.native.message_layout import MESSAGE_FIFO_SLOTS, RING_CAPACITY, RING_CHUNK_BYTES, RINGS
 from support import layouts, limits
 from support.calls import assert_equal, assert_usable, contribution
 from support.guards import assert_guards_intact, guarded
@@ -36,10 +36,10 @@ def test_messages_of_any_length(group, before, after, tag, monkeypatch):
     monkeypatch.setattr(group._state.endpoint.point_to_point.context, "piece_bytes", piece)
     lengths = [
         EAGER_HEADER_PAYLOAD_BYTES,
-        PIPE_CHUNK_BYTES,
+        RING_CHUNK_BYTES,
         piece,
-        PIPE_CAPACITY,
-        3 * PIPE_CAPACITY,
+        RING_CAPACITY,
+        3 * RING_CAPACITY,
     ]
     for count in (*range(70), *limits.counts_around(lengths, 4)):
         for async_op in (False, True):
@@ -53,7 +53,7 @@ def test_messages_of_any_length(group, before, after, tag, monkeypatch):
 def test_short_sends_do_not_wait_for_their_receiver_and_keep_their_order(group, before, after):
     if group.size == 1:
         pytest.skip("MPICH does not buffer a message from a rank to itself")
-    counts = [1, 100, 0, 400] * (MESSAGE_FIFO_SLOTS + PIPES)
+    counts = [1, 100, 0, 400] * (MESSAGE_FIFO_SLOTS + RINGS)
     for _ in range(2):
         for seed, count in enumerate(counts):
             group.send(message(group.rank, count, seed), after)
@@ -77,7 +77,7 @@ def test_each_end_chooses_its_own_way_of_making_a_call(group, before, after):
         np.testing.assert_array_equal(received, contribution(before, (count, 1), dtype, seed))
 
 
-@pytest.mark.parametrize("count", [1, PIPE_CAPACITY // 4, LONG])
+@pytest.mark.parametrize("count", [1, RING_CAPACITY // 4, LONG])
 @pytest.mark.parametrize("dtype", ["int32", "i2,i2"])
 def test_an_async_send_arrives_while_its_sender_is_away(world, count, dtype):
     if world.size == 1 or "single copy" not in str(world.explain("barrier")):
@@ -90,10 +90,10 @@ def test_an_async_send_arrives_while_its_sender_is_away(world, count, dtype):
     assert work is None or work.done()
 
 
-def test_an_async_receive_pulls_what_a_blocking_send_began_to_pipe(world):
+def test_an_async_receive_pulls_what_a_blocking_send_began_to_ring(world):
     if world.size == 1 or "single copy" not in str(world.explain("barrier")):
         pytest.skip("it then depends on the MPI")
-    x = message(0, 4 * PIPE_CAPACITY)
+    x = message(0, 4 * RING_CAPACITY)
     if world.rank == 0:
         world.send(x, 1)
     if world.rank == 1:

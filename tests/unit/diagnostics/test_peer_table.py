@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from hpccoll.diagnostics.peer_table import Identity, PeerTable, identify
+from hpccoll.diagnostics.out_of_band import Identity, PeerTable, identify
 
 
 def test_ranks_are_listed_by_host_with_their_world_ranks():

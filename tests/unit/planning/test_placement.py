@@ -12,14 +12,16 @@ REDUCTIONS = [entry for entry in ALGORITHMS if COLLECTIVES[entry.collective].has
 pytestmark = pytest.mark.parametrize("entry", REDUCTIONS, ids=lambda e: f"{e.collective}-{e.name}")
 
 
-def folds(entry, rank):
+def reductions(entry, rank):
     task = Task(entry, Position(rank, SIZE), "mean", np.dtype("float16"), signature=0)
-    return [fold for placed in place(task).rounds for fold in placed.folds]
+    return [reduction for placed in place(task).rounds for reduction in placed.reductions]
 
 
 def test_only_a_finished_result_is_divided_and_rounded(entry):
     seen = {
-        (f.target.place, f.op, f.target.dtype.name) for r in range(SIZE) for f in folds(entry, r)
+        (f.target.place, f.op, f.target.dtype.name)
+        for r in range(SIZE)
+        for f in reductions(entry, r)
     }
     finished = {(Place.OUTPUT, "mean", "float16")}
     if entry.name == "scatter_gather":  # the other ranks each finish a chunk for the root
@@ -29,4 +31,4 @@ def test_only_a_finished_result_is_divided_and_rounded(entry):
 
 def test_the_input_is_never_written_nor_the_output_of_a_rank_without_a_result(entry):
     allowed = {Place.PARTIAL} if entry.collective == "reduce" else {Place.PARTIAL, Place.OUTPUT}
-    assert {f.target.place for rank in range(1, SIZE) for f in folds(entry, rank)} <= allowed
+    assert {f.target.place for rank in range(1, SIZE) for f in reductions(entry, rank)} <= allowed

@@ -26,7 +26,7 @@ def plan(collective, nodes):
 def lines_run_by(function):
     lines = 0
 
-    def count(frame, event, argument):
+    def count(staging, event, argument):
         nonlocal lines
         lines += event == "line"
         return count

@@ -4,7 +4,7 @@ import pytest
 
 from hpccoll.cli.explain import equal_nodes, float32_task, protocol_on
 from hpccoll.config import CollectiveConfig
-from hpccoll.native.layout import FRAME_BYTES
+from hpccoll.native.layout import STAGING_BYTES
 from hpccoll.planning.assembler import HostProgram
 from hpccoll.planning.selection import Selector
 from hpccoll.schedules.steps import Position
@@ -51,9 +51,9 @@ def test_one_small_node_does_not_give_a_short_all_gather_a_round_for_each_rank()
 
 @pytest.mark.parametrize("collective", ["reduce_scatter", "all_to_all"])
 @pytest.mark.parametrize("layout", [(4, 3), (2, 17), (3, 40), (4, 200)], ids=str)
-def test_what_a_rank_deals_to_its_node_fits_a_frame(collective, layout):
+def test_what_a_rank_deals_to_its_node_fits_a_staging(collective, layout):
     nodes = equal_nodes(*layout)
     task = float32_task(choose(collective, nodes, 2**30), Position(0, layout[0] * layout[1]))
     program = HostProgram(task, protocol_on(nodes, task), {peer: peer for peer in nodes[0][1:]})
     pieces = 1 + max(instruction.piece for instruction in program.instructions)
-    assert pieces * protocol_on(nodes, task).segment_elements * task.dtype.itemsize <= FRAME_BYTES
+    assert pieces * protocol_on(nodes, task).segment_elements * task.dtype.itemsize <= STAGING_BYTES

@@ -6,7 +6,7 @@ import pytest
 
 from hpccoll import ConfigError
 from hpccoll.cli.tune import clearly_wins
-from hpccoll.planning.protocol import Adjustments
+from hpccoll.planning.assembler import Adjustments
 from hpccoll.planning.tuning_file import Rule, Setting, Tuning, load, save
 
 SAMPLE = Path(__file__).parents[2] / "data" / "tuning-format-1.json"

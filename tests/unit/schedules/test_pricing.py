@@ -20,7 +20,7 @@ SEGMENT = 1 << 16
 
 
 def seconds(algorithm, nodes, nbytes=SEGMENT, machine=MACHINE):
-    return price(survey(algorithm, nodes), nbytes, machine, SEGMENT, lanes=2)
+    return price(survey(algorithm, nodes), nbytes, machine, SEGMENT, channels=2)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS, ids=lambda each: f"{each.collective}-{each.name}")

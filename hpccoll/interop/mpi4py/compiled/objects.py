@@ -1,37 +1,37 @@
 """The compiled entry for mpi4py's pickling `allreduce` and `bcast`.
 
-Each begins by exchanging parcels, which hold numbers and short pickles whole. Other objects are
+Each begins by exchanging payloads, which hold numbers and short pickles whole. Other objects are
 pickled, unpickled and combined just as often as in mpi4py, in its order and on the same ranks.
 See `native/references.py` for who owns an object.
 """
 
-from hpccoll.interop.mpi4py.compiled.callbacks import NO_THREAD, apply_shielded
-from hpccoll.interop.mpi4py.compiled.numbers import (
-    UNKNOWN_OP,
-    are_all_numbers,
-    can_fold,
-    find_op,
-    fold,
-    has_standard_pickle,
-    parcel_at,
-    parcel_of,
-    pickle_at,
-    unwrap,
-    wrap,
-)
+from hpccoll.interop.mpi4py import layout
+from hpccoll.interop.mpi4py.compiled.buffers import NO_THREAD, apply_shielded
 from hpccoll.interop.mpi4py.layout import (
     NOT_A_NUMBER,
-    PARCEL_BYTES,
-    PARCEL_HEADER_BYTES,
+    OBJECT_HEADER_BYTES,
+    PAYLOAD_BYTES,
+    PAYLOAD_HEADER_BYTES,
     UNANNOUNCED,
+    Fold,
+    Numbers,
     ObjectArguments,
     Objects,
+    PythonKind,
     Turns,
     is_leaf,
 )
-from hpccoll.native import layout
-from hpccoll.native.entry_layout import C_INT_MASK, NO_ROOT
-from hpccoll.native.intrinsics import accessor, c_function, compiled, copy
+from hpccoll.native.intrinsics import (
+    accessor,
+    c_function,
+    compiled,
+    copy,
+    load,
+    store,
+    two_stack_words,
+)
+from hpccoll.native.layout import WORD_BYTES, State
+from hpccoll.native.post_layout import C_INT_MASK, NO_ROOT
 from hpccoll.native.references import (
     RAISED,
     apply,
@@ -49,17 +49,134 @@ from hpccoll.native.spans import DONE, engine_at
 from hpccoll.runtime.compiled.entry import (
     DECLINED,
     acquire_gil,
+    array_at,
     cached_program_at,
     entry_at,
     find_cached_program,
     is_free,
     keep_if_unfinished,
+    list_item,
     long_as_address,
+    long_as_long,
     new_long,
     release_gil,
     root_of,
     run,
 )
+from hpccoll_kernels.float_control import enter_default_mode, restore_mode
+
+FLOAT = PythonKind.FLOAT.value
+INT = PythonKind.INT.value
+BOOL = PythonKind.BOOL.value
+SUM = Fold.SUM.value
+MIN = Fold.MIN.value
+MAX = Fold.MAX.value
+UNKNOWN_OP = -1
+LARGEST_WORD = 2**63 - 1
+
+kind_at = accessor(layout.Kind)
+payload_at = accessor(layout.Payload)
+pickle_at = accessor(layout.PickleHeader)
+real_at = accessor(layout.Real)
+sequence_item = c_function("PySequence_GetItem")
+
+
+@compiled
+def payload_of(numbers: Numbers, rank: int) -> int:
+    return numbers.payloads + rank * numbers.payload_bytes
+
+
+@compiled
+def has_standard_pickle(numbers: Numbers) -> bool:
+    if numbers.kind_count == 0:  # objects are not laid out as expected
+        return False
+    pickle, standard = pickle_at(numbers.pickle), pickle_at(numbers.standard_pickle)
+    return pickle.dumps == standard.dumps and pickle.loads == standard.loads
+
+
+@compiled
+def wrap(numbers: Numbers, number: int, address: int) -> bool:
+    """Write `number` into the payload at `address`, if it is one that can travel so."""
+    if not has_standard_pickle(numbers):
+        return False
+    for index in range(numbers.kind_count):
+        kind = kind_at(numbers.kinds, index)
+        if kind.type != array_at(number).type:
+            continue
+        payload_at(address).kind = index
+        if index in (INT, BOOL):
+            overflow = two_stack_words()
+            store(overflow, 0, 0)
+            payload_at(address).value = long_as_long(number, overflow)
+            return load(overflow, 0) == 0
+        copy(address + WORD_BYTES, number + OBJECT_HEADER_BYTES, kind.nbytes)
+        return True
+    return False
+
+
+@compiled
+def unwrap(numbers: Numbers, rank: int) -> int:
+    """Return a new object for the number in `rank`'s payload."""
+    return sequence_item(
+        list_item(numbers.values, payload_at(payload_of(numbers, rank)).kind), rank
+    )
+
+
+@compiled
+def find_op(numbers: Numbers, op: int) -> int:
+    for index in range(numbers.op_count):
+        if load(numbers.ops, index) == op:
+            return index
+    return UNKNOWN_OP
+
+
+@compiled
+def are_all_numbers(numbers: Numbers) -> bool:
+    rank = 0
+    while rank < numbers.size and payload_at(payload_of(numbers, rank)).kind != NOT_A_NUMBER:
+        rank += 1
+    return rank == numbers.size
+
+
+@compiled
+def can_fold(numbers: Numbers, op: int) -> bool:
+    kind = payload_at(numbers.own).kind
+    if kind not in (FLOAT, INT) or op > MAX:
+        return False
+    safe = LARGEST_WORD // numbers.size
+    for rank in range(numbers.size):
+        payload = payload_at(payload_of(numbers, rank))
+        if payload.kind != kind or (kind == INT and not -safe <= payload.value <= safe):
+            return False
+    return True
+
+
+@compiled
+def combine(op: int, left: float, right: float) -> float:
+    """As in mpi4py, the left operand wins a tie, and any comparison with NaN."""
+    if op == SUM:
+        return left + right
+    is_better = right < left if op == MIN else right > left
+    return right if is_better else left
+
+
+@compiled
+def fold(numbers: Numbers, op: int) -> None:
+    """Reduce the payloads into the first, up mpi4py's binomial tree."""
+    mode = enter_default_mode()  # every rank folds, and all must get the same bits
+    distance = 1
+    while distance < numbers.size:
+        for rank in range(0, numbers.size - distance, 2 * distance):
+            left = payload_of(numbers, rank)
+            right = payload_of(numbers, rank + distance)
+            if payload_at(left).kind == FLOAT:
+                real_at(left).value = combine(op, real_at(left).value, real_at(right).value)
+            else:
+                total = combine(op, payload_at(left).value, payload_at(right).value)
+                payload_at(left).value = int(total)
+        distance *= 2
+    restore_mode(mode)
+
 
 NOBODY = 0
 
@@ -67,7 +184,7 @@ this_thread = c_function("PyThread_get_thread_ident")
 wait_for_semaphore = c_function("sem_wait")
 post_semaphore = c_function("sem_post")
 
-RETIRED = layout.State.RETIRED.value
+RETIRED = State.RETIRED.value
 PLAIN_ARGUMENTS = len(ObjectArguments.__annotations__)
 UNFILLED = 0  # in place of the address of a new bytes object's content
 
@@ -157,20 +274,20 @@ def loads(objects: Objects, content: int) -> int:
 
 
 @compiled
-def fits(length: int, parcel_bytes: int) -> bool:
-    return PARCEL_HEADER_BYTES + length <= parcel_bytes
+def fits(length: int, payload_bytes: int) -> bool:
+    return PAYLOAD_HEADER_BYTES + length <= payload_bytes
 
 
 @compiled
-def pack(objects: Objects, value: int, address: int, parcel_bytes: int) -> int:
-    """Return `value`'s pickle, having announced it in the parcel at `address`."""
+def pack(objects: Objects, value: int, address: int, payload_bytes: int) -> int:
+    """Return `value`'s pickle, having announced it in the payload at `address`."""
     content = dumps(objects, value)
     if content != RAISED:
-        parcel = parcel_at(address)
-        parcel.kind = NOT_A_NUMBER
-        parcel.value = bytes_length(content)
-        if fits(parcel.value, parcel_bytes):
-            copy(address + PARCEL_HEADER_BYTES, bytes_address(content), parcel.value)
+        payload = payload_at(address)
+        payload.kind = NOT_A_NUMBER
+        payload.value = bytes_length(content)
+        if fits(payload.value, payload_bytes):
+            copy(address + PAYLOAD_HEADER_BYTES, bytes_address(content), payload.value)
     return content
 
 
@@ -178,23 +295,23 @@ def pack(objects: Objects, value: int, address: int, parcel_bytes: int) -> int:
 def broadcast(objects: Objects, value: int, root: int) -> int:
     """As in mpi4py, the root too gets a copy."""
     numbers = objects.numbers
-    address = numbers.parcels
+    address = numbers.payloads
     is_root = root == numbers.rank
     if is_root and value != RAISED and not wrap(numbers, value, address):
-        value = pack(objects, value, address, PARCEL_BYTES)
-    content = move(objects, root, address, address, PARCEL_BYTES, value)
+        value = pack(objects, value, address, PAYLOAD_BYTES)
+    content = move(objects, root, address, address, PAYLOAD_BYTES, value)
     if content == RAISED:
         return RAISED
-    if parcel_at(address).kind != NOT_A_NUMBER:
+    if payload_at(address).kind != NOT_A_NUMBER:
         number = unwrap(numbers, 0)
         drop(content)
         return number
 
-    length = parcel_at(address).value
-    has_arrived = fits(length, PARCEL_BYTES)
+    length = payload_at(address).value
+    has_arrived = fits(length, PAYLOAD_BYTES)
     if not is_root:
         ignored = content
-        content = new_bytes(address + PARCEL_HEADER_BYTES if has_arrived else UNFILLED, length)
+        content = new_bytes(address + PAYLOAD_HEADER_BYTES if has_arrived else UNFILLED, length)
         drop(ignored)
     if not has_arrived and content != RAISED:
         memory = bytes_address(content)
@@ -207,24 +324,24 @@ def operand_from(objects: Objects, child: int) -> int:
     numbers = objects.numbers
     length = UNANNOUNCED
     if is_a_leaf(child, numbers.size):
-        address = parcel_of(numbers, child)
-        if parcel_at(address).kind != NOT_A_NUMBER:
+        address = payload_of(numbers, child)
+        if payload_at(address).kind != NOT_A_NUMBER:
             return unwrap(numbers, child)
-        length = parcel_at(address).value
-        if fits(length, numbers.parcel_bytes):
-            return loads(objects, new_bytes(address + PARCEL_HEADER_BYTES, length))
+        length = payload_at(address).value
+        if fits(length, numbers.payload_bytes):
+            return loads(objects, new_bytes(address + PAYLOAD_HEADER_BYTES, length))
     operands = pair(new_long(child), new_long(length))
     return loads(objects, call_back(objects, objects.receive, operands))
 
 
 @compiled
 def reduce_to_first(objects: Objects, value: int, op: int) -> int:
-    """Go up mpi4py's binomial tree. A leaf's `value` is what its parcel has announced."""
+    """Go up mpi4py's binomial tree. A leaf's `value` is what its payload has announced."""
     numbers = objects.numbers
     rank = numbers.rank
     if is_a_leaf(rank, numbers.size):
-        own = parcel_at(numbers.own)
-        has_gone = own.kind != NOT_A_NUMBER or fits(own.value, numbers.parcel_bytes)
+        own = payload_at(numbers.own)
+        has_gone = own.kind != NOT_A_NUMBER or fits(own.value, numbers.payload_bytes)
         return value if has_gone else call_back(objects, objects.send, single(value))
     distance = 1
     while rank & distance == 0 and rank + distance < numbers.size and value != RAISED:
@@ -242,10 +359,10 @@ def allreduce(objects: Objects, value: int, op: int) -> int:
             drop(value)
             return hold(objects.declined)
         value = loads(objects, dumps(objects, value))  # an op may change its operands
-        parcel_at(numbers.own).kind = NOT_A_NUMBER
+        payload_at(numbers.own).kind = NOT_A_NUMBER
         if is_a_leaf(numbers.rank, numbers.size):
-            value = pack(objects, value, numbers.own, numbers.parcel_bytes)
-    value = move(objects, NO_ROOT, numbers.own, numbers.parcels, numbers.parcel_bytes, value)
+            value = pack(objects, value, numbers.own, numbers.payload_bytes)
+    value = move(objects, NO_ROOT, numbers.own, numbers.payloads, numbers.payload_bytes, value)
     if value == RAISED:
         return RAISED
     if can_fold(numbers, known_op):
@@ -254,7 +371,7 @@ def allreduce(objects: Objects, value: int, op: int) -> int:
         return unwrap(numbers, 0)
     if are_all_numbers(numbers):
         drop(value)
-        values = new_list(numbers.size)  # a signal's handler may reuse the parcels from now on
+        values = new_list(numbers.size)  # a signal's handler may reuse the payloads from now on
         for rank in range(numbers.size):
             set_list_item(values, rank, unwrap(numbers, rank))
         return apply_to_pair(objects.fold, hold(op), values)

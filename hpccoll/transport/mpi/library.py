@@ -1,4 +1,4 @@
-"""Finds the C functions that mpi4py's own calls reach."""
+"""The loaded MPI: the C functions that mpi4py's calls reach, and whether they take GPU memory."""
 
 import ctypes
 import os
@@ -83,3 +83,27 @@ def mpi_bindings(comm: MPI.Intracomm, status_address: int) -> Mpi:
         endless_request=endless_request().handle,
         status=status_address,
     )
+
+
+# Libraries that have no query, or whose query ignores the variable that switches support on.
+SWITCH_OF_LIBRARY = {
+    "CRAY MPICH": "MPICH_GPU_SUPPORT_ENABLED",
+    "MVAPICH2": "MV2_USE_CUDA",
+    "INTEL(R) MPI": "I_MPI_OFFLOAD",
+}
+# Earlier versions answer for their build, even when their transport cannot take device memory.
+FIRST_TRUTHFUL_OPEN_MPI = (5,)
+
+
+@cache
+def mpi_is_cuda_aware() -> bool:
+    banner = MPI.Get_library_version().upper()
+    for library, variable in SWITCH_OF_LIBRARY.items():
+        if library in banner:
+            switch = os.environ.get(variable, "").strip()
+            return switch.isdigit() and int(switch) > 0
+    name, version = MPI.get_vendor()
+    if name == "Open MPI" and version < FIRST_TRUTHFUL_OPEN_MPI:
+        return False
+    query = address_of("MPIX_Query_cuda_support")
+    return bool(query) and ctypes.CFUNCTYPE(ctypes.c_int)(query)() == 1

@@ -16,9 +16,9 @@ from hpccoll.runtime.work import Work
 Legs: TypeAlias = Generator[Work, Any, Any]  # yields each Work, and is sent that Work's result
 
 
-class RelayedWork(Work):
-    def __init__(self, relay: "Relay", legs: Legs) -> None:
-        self._relay = relay
+class ChainedWork(Work):
+    def __init__(self, chain: "Chain", legs: Legs) -> None:
+        self._chain = chain
         self._legs: Legs | None = legs
         self._awaited: Work | None = None
         self._result: Any = None
@@ -26,19 +26,19 @@ class RelayedWork(Work):
         self._callbacks: list[Callable[[], None]] = []
 
     def wait(self) -> Any:
-        self._relay.run_through(self)
+        self._chain.run_through(self)
         if self._error is not None:
             raise self._error
         return self._result
 
     def done(self) -> bool:
-        self._relay.poll()
+        self._chain.poll()
         if self._error is not None:
             raise self._error
         return self._legs is None
 
     def _when_finished(self, callback: Callable[[], None]) -> None:
-        with self._relay.calls_lock:
+        with self._chain.calls_lock:
             if self._legs is not None:
                 self._callbacks.append(callback)
                 return
@@ -61,7 +61,7 @@ class RelayedWork(Work):
             self._legs = self._awaited = None
 
 
-class Relay:
+class Chain:
     """Runs such calls one after another, in the order started.
 
     When a leg starts depends on timing, so nothing else may use a group on which later legs start.
@@ -69,13 +69,13 @@ class Relay:
 
     def __init__(self, is_prompt: bool = False) -> None:
         self.is_prompt = is_prompt
-        self._calls: deque[RelayedWork] = deque()
+        self._calls: deque[ChainedWork] = deque()
         self._turn = threading.Lock()  # not reentrant: a leg's own wait comes back to `advance`
         self.calls_lock = threading.Lock()
 
     @signals.deferred
     def start(self, legs: Legs) -> Work:
-        call = RelayedWork(self, legs)
+        call = ChainedWork(self, legs)
         with self.calls_lock:
             self._calls.append(call)
             scheduler.add(self)
@@ -85,7 +85,7 @@ class Relay:
         return call
 
     @signals.deferred
-    def run_through(self, call: RelayedWork) -> None:
+    def run_through(self, call: ChainedWork) -> None:
         while call._legs is not None:
             self._work_on_present_leg(block=True)
 
@@ -129,11 +129,11 @@ class Relay:
     def _step(self) -> list[Callable[[], None]]:
         """Return the callbacks that are now due."""
         call = self._calls[0]
-        scheduler.relaying_threads.append(threading.get_ident())
+        scheduler.chaining_threads.append(threading.get_ident())
         try:
             call._step()
         finally:
-            scheduler.relaying_threads.remove(threading.get_ident())
+            scheduler.chaining_threads.remove(threading.get_ident())
         if call._legs is not None:
             return []
         with self.calls_lock:
