@@ -80,7 +80,7 @@ class Interposition(ctypes.Structure):
     sent: int  # a Region to work in
     received: int  # another
     scratch: int  # for the input of an `Alltoall` in place
-    thread_function: int  # see `compiled/callbacks.py`
+    thread_function: int  # see `compiled/buffers.py`
     finish: int  # a Python function
 
 
@@ -155,7 +155,7 @@ class Objects(ctypes.Structure):
     numbers: Numbers
     turns: Turns
     reduces_by_tree: int  # otherwise mpi4py has been set to another order
-    thread_function: int  # see `compiled/callbacks.py`
+    thread_function: int  # see `compiled/buffers.py`
     is_deferring: int  # the call under way came with signals deferred, and needs no such thread
 
     allgather: int  # the `Method`
