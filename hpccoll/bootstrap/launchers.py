@@ -147,3 +147,22 @@ def _srun_plugin_in_use(environment: Mapping[str, str]) -> str | None:
     if "PMIX_RANK" in environment:
         return "pmix"
     return "pmi2" if "PMI_FD" in environment else None
+
+
+# SLURM's comes last: under an mpiexec or Flux inside a job, it numbers the launcher's daemons.
+LOCAL_RANK_VARIABLES = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "PALS_LOCAL_RANKID",
+    "PMI_LOCAL_RANK",
+    "FLUX_TASK_LOCAL_ID",
+    "JSM_NAMESPACE_LOCAL_RANK",
+    "SLURM_LOCALID",
+)
+
+
+def launcher_local_rank() -> int | None:
+    """Return this rank's number on its node, which is needed before MPI can be asked."""
+    values = (os.environ.get(variable, "") for variable in LOCAL_RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), None)

@@ -9,21 +9,17 @@ import numpy as np
 
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.counts import check_counts
 from hpccoll.group.calls.elementwise import check_bucket, fill_buckets
 from hpccoll.group.calls.recipes import NAMES
 from hpccoll.group.state import GroupState
 from hpccoll.planning import device_program
 from hpccoll.planning.assembler import Protocol, choose_protocol
 from hpccoll.planning.planner import meeting
-from hpccoll.planning.request import (
-    Request,
-    check_algorithm,
-    check_counts,
-    check_request,
-    fix_order,
-)
+from hpccoll.planning.request import Request, check_algorithm, check_request
 from hpccoll.schedules.collectives import ALL_REDUCE, COLLECTIVES, EXCLUSIVE_SCAN, Part
 from hpccoll.schedules.cost import Link, Machine, price, survey
+from hpccoll.schedules.registry import fix_order
 
 # Round figures, like the default machine's, and not measurements of this one.
 OVER_MPI = Machine(local=Link(latency=1e-6, bandwidth=6e9))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
 from hpccoll.arrays.buffer import NOTHING
 from hpccoll.group.plan import Plan
 from hpccoll.native import signals
-from hpccoll.planning.request import fix_order
+from hpccoll.schedules.registry import fix_order
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence

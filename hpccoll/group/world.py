@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hpccoll.bootstrap import launchers
 from hpccoll.group.process_group import ProcessGroup
-from hpccoll.native import signals
+from hpccoll.native import cuda_runtime, signals
 
 if TYPE_CHECKING:
     from hpccoll.config import CollectiveConfig
@@ -52,17 +52,21 @@ def _start(config: CollectiveConfig | None) -> ProcessGroup:
 
 def _init_with_gpu(config: CollectiveConfig | None) -> ProcessGroup:
     global uses_gpu
-    from hpccoll.bootstrap import launch
-
     # Open MPI picks its GPU transport only if a context exists before it starts.
-    local_rank = launch.launcher_local_rank()
-    launch.select(local_rank or 0)
+    local_rank = launchers.launcher_local_rank()
+    _select_gpu(local_rank or 0)
     world = init(config)
     if local_rank is None:
-        launch.select(world.local_rank)
+        _select_gpu(world.local_rank)
 
     from hpccoll.runtime.cuda import gpu  # imports MPI
 
     gpu.lend_to_progress_thread()
     uses_gpu = True
     return world
+
+
+def _select_gpu(local_rank: int) -> None:
+    """A rank that sees one GPU takes it, and ranks that outnumber the GPUs share them evenly."""
+    cuda = cuda_runtime.load()
+    cuda.select_device(local_rank % cuda.device_count())

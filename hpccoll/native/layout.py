@@ -381,3 +381,35 @@ def span_limits(
 def cell_offset(sequence: int) -> int:
     """Return where in its FIFO a message's cell is."""
     return LINE_BYTES * (1 + sequence % CELLS_PER_FIFO)
+
+
+@struct
+class Process(ctypes.Structure):
+    """What all groups of a process share. It is only touched under the GIL."""
+
+    time_slice: int  # nanoseconds that one call may keep the others waiting
+    threads_inside: int
+    is_exclusive: int  # MPI lets only one thread in at a time
+    has_progress_thread: int
+    posting_groups: int  # a set of the queues of those whose `post` has unfinished requests
+
+
+@struct
+class Entry(ctypes.Structure):
+    engine: int
+    run: int
+    process: int
+    is_broken: int
+    is_queueing: int  # the scheduler has collectives of this group
+    is_waited_for: int  # a thread waits there
+    schedulers_inside: int  # threads in which the scheduler works on the group just now
+    is_handing_over: int  # it is taking over what `post` has left unfinished
+    is_posting: int  # `post` is reading a call's arguments, or passing a blocking call on
+    polling_thread: int  # the one in which it works on requests just now, or 0
+    posted_count: int  # of its unfinished requests
+    is_listed: int  # in `Process.posting_groups`
+    ndarray: int
+    long: int  # the type `int`
+    none: int
+    in_flight: int  # a list, to which the arrays of an unfinished call are added
+    program_cache: int  # for each size class of element counts, the first Cached program of a list

@@ -7,6 +7,7 @@ from typing import Any
 from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import check_values_are_memory, describe
 from hpccoll.arrays.buffer import Buffer, check_writable, without_repeats
+from hpccoll.arrays.counts import split_evenly
 from hpccoll.arrays.dtypes import COMPLEXES, FLOATS
 from hpccoll.errors import MismatchError
 from hpccoll.group import lockstep
@@ -14,7 +15,6 @@ from hpccoll.group.mesh import Mesh, default_mesh
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 from hpccoll.parallel.replicas import data_group, group_or_default, require_replicas, weight_behind
-from hpccoll.planning.request import split_evenly
 
 GRADIENT_DTYPES = FLOATS + COMPLEXES
 REFUSED = "parameters that were refused"

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import check_values_are_memory
+from hpccoll.arrays.counts import split_evenly
 from hpccoll.arrays.dtypes import FLOATS
 from hpccoll.arrays.libraries import Snapshots
 from hpccoll.config.values import check_at_least
 from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.parallel.replicas import group_or_default, register_layer, require_whole, tensor_group
-from hpccoll.planning.request import split_evenly
 
 OUT_AXIS, IN_AXIS = 0, 1  # of a weight, as in `torch.nn.Linear`
 SEED_LIMIT = 2**62

@@ -1,7 +1,5 @@
 """Checks a call's arguments, and reduces them to what the ranks must agree on."""
 
-import operator
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from hpccoll.arrays import dtypes
@@ -11,7 +9,7 @@ from hpccoll.config.values import as_integer
 from hpccoll.planning.selection import AUTO
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import COLLECTIVES, EXCLUSIVE_SCAN, Collective
-from hpccoll.schedules.registry import Algorithm
+from hpccoll.schedules.registry import Algorithm, Order
 from hpccoll_kernels.cpu import reduction_kernel
 from hpccoll_kernels.user_op import UserOp
 
@@ -71,52 +69,3 @@ def check_algorithm(collective: str, algorithm: object) -> Algorithm | None:
         raise TypeError(f"algorithm must be a name or None, not {type(algorithm).__name__}")
     name = algorithm.lower()
     return None if name == AUTO else registry.find(collective, name)
-
-
-class Order(Enum):
-    REPRODUCIBLE = auto()
-    CONFLICTING = auto()  # asked for together with an algorithm, which is refused in due course
-
-
-def fix_order(algorithm: object) -> Order:
-    return Order.REPRODUCIBLE if algorithm is None else Order.CONFLICTING
-
-
-def rows_of(array: Buffer | Template) -> int:
-    return array.shape[0] if array.shape else 1
-
-
-def split_evenly(rows: int, size: int) -> list[int]:
-    """Split as `numpy.array_split` does."""
-    share, extra = divmod(rows, size)
-    return [share + 1] * extra + [share] * (size - extra)
-
-
-def check_counts(name: str, counts: Any, size: int) -> list[int]:
-    try:
-        checked = list(map(operator.index, counts if type(counts) is list else _entries_of(counts)))
-    except TypeError:
-        raise TypeError(f"{name} must be a sequence of integers, not {counts!r}") from None
-    if len(checked) != size:
-        raise ValueError(f"{name} needs one count for each of {size} ranks, but has {len(checked)}")
-    if min(checked) < 0:
-        rank = checked.index(min(checked))
-        raise ValueError(f"{name} must not be negative, but {name}[{rank}] is {checked[rank]}")
-    return checked
-
-
-def _entries_of(counts: Any) -> Any:
-    entries = counts.tolist() if hasattr(counts, "tolist") else counts
-    if isinstance(entries, str | bytes | dict | set):
-        raise TypeError
-    return entries
-
-
-def divide_rows(name: str, counts: Any, rows: int, size: int) -> list[int]:
-    """Return the counts into which `rows` rows of `x` are divided."""
-    if counts is None:
-        return split_evenly(rows, size)
-    checked = check_counts(name, counts, size)
-    if sum(checked) != rows:
-        raise ValueError(f"{name} add up to {sum(checked)}, but x has {rows} rows")
-    return checked

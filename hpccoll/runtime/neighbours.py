@@ -19,10 +19,9 @@ from hpccoll.arrays.buffer import Buffer, host_buffer
 from hpccoll.diagnostics import fingerprints
 from hpccoll.errors import MismatchError
 from hpccoll.native import machine_code
-from hpccoll.native.layout import LINE_BYTES, NEVER, Program, Status, round_up
+from hpccoll.native.layout import LINE_BYTES, NEVER, Entry, Program, Status, round_up
 from hpccoll.native.message_layout import LAST_TAG, Phase, Trait, Transfer
 from hpccoll.native.packer_layout import TURNS, Label, Line, Neighbourhood, Partner, Turn
-from hpccoll.native.post_layout import Entry
 from hpccoll.planning.placement import detail_of
 from hpccoll.runtime.host import HostEngine, failure
 from hpccoll.runtime.operation import CompiledOperation

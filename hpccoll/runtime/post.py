@@ -219,6 +219,7 @@ class Post:
         """`number_types` are `NUMBER_TYPES`, each with its kinds and the dtype of its record."""
         self._host, self._queues, self._point_to_point = host, queues, point_to_point
         self._helper = helper
+        self._entry = cache.entry
         self._requests: dict[int, RequestMemory] = {}  # by address
         self._array_types: Memo[type, object] = Memo()
         self._tensor_dtypes: Memo[Hashable, DType] = Memo()
@@ -230,7 +231,7 @@ class Post:
             "adapt": self._adapt,
             "new_request": self._new_request,
             "plan": helper.plan,
-            "wait": _wait,
+            "wait": self._wait,
             "leave": self._leave,
             "on_refusal": helper.on_refusal,
             "on_interrupt": self._on_interrupt,
@@ -316,6 +317,13 @@ class Post:
         scheduler.progress_thread.attend_to(self._queues)
         return work
 
+    @signals.deferred
+    def _wait(self, work: PostedWork) -> Any:
+        """Finish a blocking call."""
+        work._hand_over()
+        self._entry.is_posting = False
+        return work.wait()
+
     def _on_interrupt(self, error: BaseException, work: PostedWork | None) -> None:
         if work is None or not work._is_finished():
             self._queues.fail(error, is_reported=True)
@@ -386,11 +394,6 @@ def _new_tensor(shape: tuple[int, ...], dtype: DType) -> Any:
 def _tensor_maker(dtype: DType) -> Callable[..., Any]:
     torch = importlib.import_module("torch")
     return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device="cpu")
-
-
-def _wait(work: PostedWork) -> Any:
-    work._hand_over()
-    return work.wait()
 
 
 _CONSTANTS = {

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.native import machine_code, post_layout
-from hpccoll.native.layout import Status
+from hpccoll.native.layout import Entry, Status
 from hpccoll.native.machine_code import METH_FASTCALL, MethodDefinition, new_builtin
-from hpccoll.native.post_layout import SIZE_CLASSES, ArrayHeader, CachedProgram, DtypeHeader, Entry
+from hpccoll.native.post_layout import SIZE_CLASSES, ArrayHeader, CachedProgram, DtypeHeader
 from hpccoll.planning.assembler import HostProgram
 from hpccoll.planning.placement import Extent
 from hpccoll.runtime import scheduler

@@ -16,7 +16,8 @@ from typing import Any, Protocol
 from hpccoll.diagnostics.watchdog import LOOK_EVERY_SECONDS, WaitTimer, Watchdog
 from hpccoll.errors import GroupBrokenError
 from hpccoll.native import signals
-from hpccoll.native.post_layout import COLLECTIVE_QUEUE, Entry
+from hpccoll.native.layout import Entry
+from hpccoll.native.post_layout import COLLECTIVE_QUEUE
 from hpccoll.runtime import scheduler
 from hpccoll.runtime.operation import Job, Operation, ResultError
 from hpccoll.runtime.work import PostedWork

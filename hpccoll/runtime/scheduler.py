@@ -14,8 +14,7 @@ from typing import Protocol
 from mpi4py import MPI
 
 from hpccoll.native import signals
-from hpccoll.native.layout import BRIEF_NANOSECONDS, TIME_SLICE_NANOSECONDS
-from hpccoll.native.post_layout import Process
+from hpccoll.native.layout import BRIEF_NANOSECONDS, TIME_SLICE_NANOSECONDS, Process
 from hpccoll.runtime.operation import NANOSECONDS
 from hpccoll_kernels import notices
 

@@ -1,6 +1,7 @@
 """Every algorithm, by collective and name. Selection, the command line and the tests read this."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import NamedTuple
 
 from hpccoll.schedules.algorithms import (
@@ -249,3 +250,14 @@ def _algorithms_of(collective: str) -> dict[str, Algorithm]:
     if collective not in COLLECTIVES:
         raise ValueError(f"collective must be one of {', '.join(COLLECTIVES)}, not {collective!r}")
     return {entry.name: entry for entry in ALGORITHMS if entry.collective == collective}
+
+
+class Order(Enum):
+    """`reproducible=True` is a choice of algorithm, and travels through the library as one."""
+
+    REPRODUCIBLE = auto()
+    CONFLICTING = auto()  # asked for together with an algorithm, which is refused in due course
+
+
+def fix_order(algorithm: object) -> Order:
+    return Order.REPRODUCIBLE if algorithm is None else Order.CONFLICTING

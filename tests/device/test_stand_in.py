@@ -9,7 +9,7 @@ import pytest
 
 import hpccoll
 from device_support.backends import IS_SIMULATED
-from hpccoll.bootstrap import launch
+from hpccoll.bootstrap import launchers
 from hpccoll.runtime.cuda import executor
 from hpccoll.runtime.cuda import gpu as gpu_module
 from hpccoll.transport import links
@@ -109,5 +109,5 @@ def test_each_rank_takes_its_own_gpu(gpu, monkeypatch, visible):
     monkeypatch.setattr(gpu.runtime, "_device_count", visible)
     monkeypatch.setattr(gpu.runtime, "selected", None)
     world = hpccoll.init(device="cuda")
-    assert launch.launcher_local_rank() == world.local_rank
+    assert launchers.launcher_local_rank() == world.local_rank
     assert gpu.runtime.selected == world.local_rank % visible

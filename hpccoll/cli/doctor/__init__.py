@@ -14,7 +14,7 @@ from importlib import metadata
 from typing import Any
 
 import hpccoll
-from hpccoll.bootstrap.launch import launcher_local_rank
+from hpccoll.bootstrap.launchers import launcher_local_rank
 from hpccoll.cli.doctor import checks
 from hpccoll.cli.doctor.deadline import watch_start_up
 from hpccoll.cli.doctor.report import Finding, Findings, Report, describe_error, failure, ok

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays.buffer import NOTHING, Template
+from hpccoll.arrays.counts import check_counts, divide_rows, rows_of, split_evenly
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import Call, EngineCall, Resolution
@@ -25,18 +26,10 @@ from hpccoll.native.post_layout import (
 )
 from hpccoll.planning.placement import Extent
 from hpccoll.planning.planner import Planner, meeting
-from hpccoll.planning.request import (
-    check_algorithm,
-    check_counts,
-    check_integer,
-    check_request,
-    divide_rows,
-    fix_order,
-    rows_of,
-    split_evenly,
-)
+from hpccoll.planning.request import check_algorithm, check_integer, check_request
 from hpccoll.runtime.operation import Operation
 from hpccoll.runtime.post import DESCRIBED_DTYPES, Arguments
+from hpccoll.schedules.registry import fix_order
 
 NAMES = (
     "all_reduce",

@@ -10,19 +10,13 @@ import numpy as np
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe, template_of
 from hpccoll.arrays.buffer import Buffer, Template, check_apart, check_output, host_buffer
+from hpccoll.arrays.counts import check_counts, divide_rows, rows_of
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.group.calls.call import Call, EngineCall, Resolution
 from hpccoll.native.post_layout import detail_of_lengths
 from hpccoll.planning.placement import Blocks, Extent, extent_of_blocks
 from hpccoll.planning.planner import AnyProgram, Memo, Planner
-from hpccoll.planning.request import (
-    Request,
-    check_counts,
-    check_integer,
-    check_request,
-    divide_rows,
-    rows_of,
-)
+from hpccoll.planning.request import Request, check_integer, check_request
 from hpccoll.runtime.operation import Job, Operation
 from hpccoll.runtime.post import CALLS, Arguments, Exchange
 from hpccoll.runtime.results import new_array

@@ -16,8 +16,8 @@ from hpccoll.interop.numba.layout import PREPARED, EntryPoint, JitCall
 from hpccoll.native import machine_code, signals
 from hpccoll.native.layout import Status
 from hpccoll.native.post_layout import DECLINED
-from hpccoll.planning.request import Order
 from hpccoll.runtime.post import Arguments
+from hpccoll.schedules.registry import Order
 
 if TYPE_CHECKING:
     from hpccoll.group.calls.call import Call

@@ -30,7 +30,7 @@ from hpccoll.interop.numba.layout import PREPARED, RAISED, EntryPoint, JitCall
 from hpccoll.native import post_layout
 from hpccoll.native.layout import WORD_BYTES
 from hpccoll.native.post_layout import INTEGER, INTEGER_LIMIT, NO_ROOT, UNSETTLED
-from hpccoll.planning.request import Order
+from hpccoll.schedules.registry import Order
 
 _WORD = ir.IntType(64)
 

@@ -278,7 +278,7 @@ def read_number(request: PostedRequest) -> int:
 
 @compiled
 def describe_next_bucket(request: PostedRequest) -> int:
-    """Take as many arrays as fit, but at least one. `calls/elementwise.py` cuts and hashes alike."""
+    """Take as many arrays as fit, but at least one. A job cuts and hashes alike."""
     members, capacity = request.members, BUCKET_BYTES // request.itemsize
     request.first_member = end = request.end_member
     elements, detail = 0, mix(1, list_size(members))

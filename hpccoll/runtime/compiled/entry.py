@@ -10,15 +10,13 @@ from hpccoll.native.intrinsics import (
     load,
     two_stack_words,
 )
-from hpccoll.native.layout import BRIEF_NANOSECONDS, ONLY_SPIN, RESUME
+from hpccoll.native.layout import BRIEF_NANOSECONDS, ONLY_SPIN, RESUME, Entry, Process
 from hpccoll.native.post_layout import (
     ARRAY_ALIGNED,
     ARRAY_C_CONTIGUOUS,
     C_INT_MASK,
     NO_ROOT,
     ArrayHeader,
-    Entry,
-    Process,
 )
 from hpccoll.native.spans import DONE, WAITING, engine_at, program_at
 

@@ -18,13 +18,19 @@ from hpccoll.native.intrinsics import (
     store,
     two_stack_words,
 )
-from hpccoll.native.layout import ONE_TRY, ONLY_SPIN, RESUME, TIME_SLICE_NANOSECONDS, WORD_BYTES
+from hpccoll.native.layout import (
+    ONE_TRY,
+    ONLY_SPIN,
+    RESUME,
+    TIME_SLICE_NANOSECONDS,
+    WORD_BYTES,
+    Entry,
+)
 from hpccoll.native.message_layout import LAST_TAG
 from hpccoll.native.post_layout import (
     COLLECTIVE_QUEUE,
     MOST_POSTED,
     Action,
-    Entry,
     Form,
     Post,
     PostArguments,
@@ -426,7 +432,9 @@ def leave_unfinished(post: Post, is_async: bool, count: int, status: int) -> int
         return RAISED
     if is_async and is_attended:
         return work
+    entry.is_posting = not is_async  # a signal's handler must not slip a call in behind this one
     result = apply(objects.leave if is_async else objects.wait, hold(work))
+    entry.is_posting = False
     if result == RAISED:
         report_error(objects.on_interrupt, work)
     drop(work)

@@ -6,7 +6,7 @@ import pytest
 
 from hpccoll import LaunchError
 from hpccoll.bootstrap import job_step, launchers
-from hpccoll.bootstrap.launch import launcher_local_rank
+from hpccoll.bootstrap.launchers import launcher_local_rank
 from support import launch
 
 MPICH, OPEN_MPI = "MPICH 5.0.2", "Open MPI 5.0.11"

@@ -1,6 +1,7 @@
 """Work that has been started finishes by itself."""
 
 import contextlib
+import ctypes
 import queue
 import threading
 import time
@@ -116,15 +117,18 @@ def test_a_callback_learns_of_a_failure_and_cannot_cause_one():
 @in_job(1)
 def test_a_call_polls_few_others_however_many_are_unfinished():
     world, polls = hpccoll.init(), 0
-    context = world._state.endpoint.point_to_point
-    advance = context.advance
+    point_to_point = world._state.endpoint.point_to_point
+    point_to_point.load()
+    prototype = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
+    advance = prototype(point_to_point.context.advance)
 
+    @prototype
     def counting(*arguments):
         nonlocal polls
         polls += threading.current_thread() is threading.main_thread()
         return advance(*arguments)
 
-    context.advance = counting
+    point_to_point.context.advance = ctypes.cast(counting, ctypes.c_void_p).value
     tags = range(1, 501)
     receives = [world.recv(None, 0, tag=tag, async_op=True) for tag in tags]
     for tag, work in reversed(list(zip(tags, receives, strict=True))):

@@ -79,7 +79,7 @@ def limit_address_space():
     with open("/proc/self/statm") as sizes:
         used = int(sizes.read().split()[0]) * mmap.PAGESIZE
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (used + 4 * 2**20, hard))
+    resource.setrlimit(resource.RLIMIT_AS, (used + 8 * 2**20, hard))
 
 
 def hide_proc():

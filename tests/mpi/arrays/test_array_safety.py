@@ -154,11 +154,13 @@ def warmed(plans):
 
 def test_plans_follow_or_refuse_an_array_that_has_been_resized(world):
     x = np.ones(16)
-    all_reduce, *others = warmed(plans_on(world, x))
+    all_reduce, all_gather, many, halo = warmed(plans_on(world, x))
     x.resize(100_000, refcheck=False)
-    assert_all_refuse(world, others)
-    x[:] = 1
-    assert all_reduce.run().tolist() == [world.size] * 100_000
+    assert_all_refuse(world, [all_gather, halo])
+    for plan in (all_reduce, many):
+        x[:] = 1
+        plan.run()
+        assert x.tolist() == [world.size] * 100_000
 
 
 def test_plans_do_not_write_an_array_that_has_become_read_only(world):
