@@ -139,7 +139,7 @@ STARTS = (lambda plan: plan.run(), lambda plan: plan.start().wait(), run_compile
 def assert_all_refuse(world, plans):
     for plan in plans:
         for start in STARTS:
-            with pytest.raises(ValueError, match="make a new plan"):
+            with pytest.raises(ValueError, match=r"make a new plan|has been freed"):
                 start(plan)
     assert world.all_reduce(1) == world.size
 
@@ -174,7 +174,7 @@ def test_plans_do_not_write_an_array_that_has_become_read_only(world):
 
 
 @pytest.mark.parametrize("change", ["data", "storage", "dtype", "shape"])
-def test_plans_refuse_a_tensor_that_has_changed(world, torch, change):
+def test_plans_follow_or_refuse_a_tensor_that_has_changed(world, torch, change):
     x = torch.nn.Parameter(torch.ones(16), requires_grad=False)
     plans = warmed(plans_on(world, x))
     match change:
@@ -186,7 +186,15 @@ def test_plans_refuse_a_tensor_that_has_changed(world, torch, change):
             x.data = x.data.view(torch.int32)
         case "shape":
             x.resize_(8)
-    assert_all_refuse(world, plans)
+    if change == "storage":
+        assert_all_refuse(world, plans)
+        return
+    all_reduce, all_gather, many, halo = plans
+    assert_all_refuse(world, [halo] if change == "data" else [all_gather, halo])
+    for plan in (all_reduce, many):
+        x.fill_(1)
+        plan.run()
+        assert x.tolist() == [world.size] * len(x)
 
 
 def test_autograd_sees_every_write_and_no_other_use(world, torch):
