@@ -7,7 +7,7 @@ import time
 
 from hpccoll.cli.explain import equal_nodes, float32_task, protocol_on
 from hpccoll.config import CollectiveConfig
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.assembler import AssembledProgram, assemble
 from hpccoll.planning.selection import Selector
 from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.hierarchical.levels import Nodes
@@ -18,13 +18,13 @@ RANKS_PER_NODE = (8, 1)
 SIZES = (8, 2**20, 2**30)
 
 
-def plan(collective: str, nbytes: int, nodes: Nodes, rank: int) -> HostProgram:
+def plan(collective: str, nbytes: int, nodes: Nodes, rank: int) -> AssembledProgram:
     """Selection, schedule, placement and assembly, with nothing remembered from earlier calls."""
     algorithm = Selector(CollectiveConfig(), nodes).select(collective, nbytes, on_device=False)
     task = float32_task(algorithm, Position(rank, len(nodes) * len(nodes[0])))
     node = nodes[rank // len(nodes[0])]
     edges = {peer: index for index, peer in enumerate(node) if peer != rank}
-    return HostProgram(task, protocol_on(nodes, task), edges)
+    return assemble(task, protocol_on(nodes, task), edges)
 
 
 def seconds_to_plan(collective: str, nbytes: int, nodes: Nodes, rank: int) -> float:

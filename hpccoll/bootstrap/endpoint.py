@@ -20,8 +20,9 @@ from hpccoll.errors import GroupBrokenError
 from hpccoll.native import signals
 from hpccoll.native.layout import RESUME, TIME_SLICE_NANOSECONDS, State, Status
 from hpccoll.runtime import scheduler
+from hpccoll.runtime.gpu import GroupGpu
 from hpccoll.runtime.host import HostCall, HostEngine, failure
-from hpccoll.runtime.operation import Failed, Job, only
+from hpccoll.runtime.operation import Failed, Job, Steps, only
 from hpccoll.runtime.point_to_point import PointToPoint
 from hpccoll.runtime.program_cache import ProgramCache
 from hpccoll.runtime.queues import COLLECTIVES, Queues, broken_by
@@ -55,6 +56,7 @@ class Endpoint:
         self.host = HostEngine(comm, node, boxes, start_trace(comm, trace_identity))
         self.program_cache = ProgramCache(self.host.address, self._in_flight)
         self.point_to_point = PointToPoint(self.host, self.links)
+        self.gpu = GroupGpu(self.host, self.links, node.ranks)
         self.out_of_band = OutOfBandChannel(comm, peer_table, self.host.recent_calls)
         self._watchdog = Watchdog(self.out_of_band, config, self._has_sent_in)
         self.queues = Queues(
@@ -242,6 +244,7 @@ class Endpoint:
             )
             self.program_cache.clear()
             self.host.release_scratch()
+            self.gpu.close()
         self.host.state.state = State.RETIRED
         digest = self.host.state.fingerprint.digest
         if not is_healthy:
@@ -255,10 +258,13 @@ class Endpoint:
             self._break(error, [finalization])
             self._report_unraised(error, has_raised)
 
+        def steps() -> Steps:
+            yield from finalization.free(report, self._watchdog if speaks_for_exit else None)
+            if self._broken_by is None:
+                self.gpu.release()
+
         self.host.fifos = None
-        shutdown.finish_later(
-            finalization.free(report, self._watchdog if speaks_for_exit else None)
-        )
+        shutdown.finish_later(steps())
 
     def _report_unraised(self, error: BaseException, has_raised: bool) -> None:
         """No call is left to raise `error`, so unless another rank has it, the exit must tell."""

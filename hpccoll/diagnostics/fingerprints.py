@@ -20,8 +20,18 @@ _WITH_OBJECTS = ("broadcast_object", "gather_object", "all_gather_object")
 _OPENINGS = tuple(
     f"{name} (counts)" for name, each in COLLECTIVES.items() if each.has_counts and not each.has_op
 )
+GPU_SET_UP = "the first call on the GPU"
 _EXACT = ("exact_sum", "exact_dot")
-CALLS = (*_WITH_ARRAYS, *_WITHOUT_ARRAYS, *_WITH_OBJECTS, *_OPENINGS, REFUSED, *_EXACT, "halo")
+CALLS = (
+    *_WITH_ARRAYS,
+    *_WITHOUT_ARRAYS,
+    *_WITH_OBJECTS,
+    *_OPENINGS,
+    REFUSED,
+    *_EXACT,
+    "halo",
+    GPU_SET_UP,
+)
 _USER_OP = "reduction(f)"
 _OPS = (None, *OPS, _USER_OP)
 _ALGORITHMS = (

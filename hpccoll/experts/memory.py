@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.dtypes import BYTE, FLOAT32, FLOATS, HALVES, DType, named
 from hpccoll.arrays.libraries import copy_of, device_of, is_tensor, library_of
+from hpccoll.native import cuda as driver
 from hpccoll_kernels.float_mode import in_default_mode
 from hpccoll_kernels.routing import address_of
 from hpccoll_kernels.rows import cpu
@@ -323,7 +324,7 @@ class CupyMemory(DeviceMemory):
         return np.asarray(array.get())
 
     def _selected(self) -> Any:
-        return self._library.cuda.Device(self._index)
+        return driver.load().on_device(self._index)
 
     def _stream(self) -> int:
         return int(self._library.cuda.get_current_stream(self._index).ptr)

@@ -20,7 +20,7 @@ from hpccoll.native import signals
 from hpccoll.native.post_layout import DECLINED
 from hpccoll.planning.planner import Memo
 from hpccoll.planning.request import Request
-from hpccoll.runtime.cuda.gpu import Gpu, OnGpu
+from hpccoll.runtime.gpu import Gpu, OnGpu
 from hpccoll.runtime.operation import Job, Steps
 from hpccoll_kernels.exact import cuda, tally, walk
 from hpccoll_kernels.exact.cpu import Accumulator, Terms
@@ -42,8 +42,8 @@ def _fill_on_gpu(
     queued_work = gpu.after_queued_work(operands)
 
     def steps() -> Steps:
-        channels = gpu.pool.borrow_channels()
-        stream, nbytes = channels[0].stream, words.nbytes
+        borrowed = gpu.pool.borrow_stream()
+        stream, nbytes = borrowed.ptr, words.nbytes
         on_device, pinned = gpu.borrow(nbytes), gpu.borrow(nbytes, pinned=True)
         for corner in route.corners(x.address, y.address):
             ctypes.memmove(pinned.address, words.ctypes.data, nbytes)
@@ -55,14 +55,12 @@ def _fill_on_gpu(
             tally.carry(words)
         gpu.pool.return_memory(on_device, pinned=False)
         gpu.pool.return_memory(pinned, pinned=True)
-        gpu.pool.return_channels(channels)
+        gpu.pool.idle_streams.append(borrowed)
 
     def job() -> Job:
         yield from queued_work
         words.fill(0)
-        operation = OnGpu(gpu, steps())
-        operation.label = "an exact sum's kernel"
-        yield operation
+        yield OnGpu(gpu.cuda, gpu.device, steps(), "an exact sum's kernel")
 
     return job()
 

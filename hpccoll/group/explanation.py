@@ -13,8 +13,8 @@ from hpccoll.arrays.counts import check_counts
 from hpccoll.group.calls.elementwise import check_bucket, fill_buckets
 from hpccoll.group.calls.recipes import NAMES
 from hpccoll.group.state import GroupState
-from hpccoll.planning import device_program
 from hpccoll.planning.assembler import Protocol, choose_protocol
+from hpccoll.planning.device_program import DeviceTask
 from hpccoll.planning.planner import meeting
 from hpccoll.planning.request import Request, check_algorithm, check_request
 from hpccoll.schedules.collectives import ALL_REDUCE, COLLECTIVES, EXCLUSIVE_SCAN, Part
@@ -23,6 +23,7 @@ from hpccoll.schedules.registry import fix_order
 
 # Round figures, like the default machine's, and not measurements of this one.
 OVER_MPI = Machine(local=Link(latency=1e-6, bandwidth=6e9))
+GPU_IPC = Link(latency=20e-6, bandwidth=100e9)
 GPU_DIRECT = Link(latency=100e-6, bandwidth=20e9)
 GPU_STAGED = Link(latency=100e-6, bandwidth=5e9)
 GPU_REDUCE_BANDWIDTH = 500e9
@@ -93,28 +94,28 @@ def explain(group: GroupState, name: str, x: Any, /, **kwargs: Any) -> Explanati
     levels = group.planner.selector.levels.get(task.algorithm, "one")
     size = len(group.topology.node_of)
     links = group.endpoint.links
-    later = ""
+    gpu, route = group.endpoint.gpu, links.describe()
     if on_device:
-        elements, channels = (
-            device_program.segment_elements(task, links.cuda_aware),
-            device_program.DEVICE_CHANNELS,
-        )
+        protocol = gpu.protocol_for(DeviceTask(task, choice.is_through_host))
+        short = f"through the host, by {route}; longer calls take " * choice.is_through_host
+        route = short + gpu.describe()
     else:
         protocol = choose_protocol(task, links, choice.adjustments)
-        elements, channels = protocol.segment_elements, protocol.channels
-        later = _later_segments(protocol, task.dtype.itemsize)
+    elements, channels = protocol.segment_elements, protocol.channels
+    later = _later_segments(protocol, task.dtype.itemsize)
     segment_bytes = elements * task.dtype.itemsize
     machine = Machine() if links.shared_memory else OVER_MPI
-    if on_device:
+    if on_device and not choice.is_through_host:
         link = GPU_DIRECT if links.cuda_aware else GPU_STAGED
-        machine = Machine(link, link, GPU_REDUCE_BANDWIDTH)
+        has_ipc = links.shared_memory and not gpu.obstacle
+        machine = Machine(GPU_IPC if has_ipc else link, link, GPU_REDUCE_BANDWIDTH)
     steps = survey(task.algorithm, group.topology.nodes, task.position.root, task.position.arity)
     seconds = price(steps, nbytes, machine, segment_bytes, channels) if size > 1 else 0.0
     tuned = [f"  tuned:     {choice.rule}, from {group.config.tuning_file}"] if choice.rule else []
     lines = (
         f"{name} of {nbytes} bytes: {task.algorithm.name}",
         f"  levels:    {levels}, over {size} rank(s) on {group.topology.num_nodes} node(s)",
-        f"  links:     {links.describe(on_device)}",
+        f"  links:     {route}",
         f"  segments:  up to {segment_bytes} bytes, on {channels} channel(s){later}",
         *tuned,
         f"  predicted: {seconds * 1e6:.1f} us, on typical hardware",

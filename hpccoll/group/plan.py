@@ -32,8 +32,7 @@ class Plan:
         self._group = group  # which would otherwise close when the program drops it
         self._dispatcher = dispatcher
         self._call = call
-        is_on_host = not any(buffer and buffer.on_device for buffer in call.buffers)
-        posted = call.as_posted if is_on_host else None
+        posted = call.as_posted
         self._posted = posted and posted.for_post()
         self._started = posted and posted._replace(async_op=True).for_post()
         self._attempt = dispatcher.attempt

@@ -59,6 +59,7 @@ class ProcessGroup:
 
         group_state = GroupState(comm, config, origin)
         self._bind(group_state)
+        group_state.connect_gpus()
         weakref.finalize(self, signals.finalize, group_state.endpoint.abandon).atexit = False
 
         topology = group_state.topology
@@ -293,13 +294,14 @@ class ProcessGroup:
         return Plan(self, self._state.dispatcher, self._state.plan(name, *args, **kwargs))
 
     def empty(
-        self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike
-    ) -> NDArray[Any]:
+        self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike, device: str = "cpu"
+    ) -> Any:
         """Return an array that the node's other ranks can reach, so collectives need not copy it.
 
-        Collective, but shapes may differ by rank. The array outlives `close()`.
+        Collective, but shapes may differ by rank. The array outlives `close()`. With
+        `device="cuda"` it is a CuPy array.
         """
-        return self._state.empty(shape, dtype)
+        return self._state.empty(shape, dtype, device)
 
     @signals.deferred
     def explain(self, name: str, x: Any = None, **kwargs: Any) -> Explanation:

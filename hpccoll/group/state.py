@@ -11,6 +11,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from hpccoll.arrays.devices import DEVICES, check_device
 from hpccoll.arrays.dtypes import DType
 from hpccoll.bootstrap import setup
 from hpccoll.bootstrap.endpoint import Endpoint
@@ -21,7 +22,7 @@ from hpccoll.group.calls.call import Call, resolve
 from hpccoll.group.calls.dispatch import Dispatcher
 from hpccoll.group.calls.recipes import NAMES, Recipes
 from hpccoll.group.exact import ExactTotal
-from hpccoll.native import signals
+from hpccoll.native import cuda, signals
 from hpccoll.native.post_layout import DECLINED
 from hpccoll.planning.planner import Planner
 from hpccoll.planning.request import check_integer
@@ -70,6 +71,11 @@ class GroupState:
     @signals.deferred
     def _exact_total(self, call: str) -> ExactTotal:
         return ExactTotal(call, self.endpoint, self.recipes.elementwise, self.dispatcher)
+
+    def connect_gpus(self) -> None:
+        """Only two ranks make a message, so none could set the link between GPUs up."""
+        if self.endpoint.links.all_have_gpus:
+            self.endpoint.run(self.endpoint.gpu.set_up(cuda.load().current_device()))
 
     def retune(self, table: Table) -> None:
         """Follow `table` from now on. No call may be unfinished."""
@@ -124,13 +130,17 @@ class GroupState:
                 raise
 
     @signals.deferred
-    def empty(self, shape: Any, dtype: Any) -> NDArray[Any]:
+    def empty(self, shape: Any, dtype: Any, device: Any) -> Any:
         with self.endpoint.refusing_on_error():
+            if check_device(device) == "cuda":
+                cuda.load()
             lengths = shape if isinstance(shape, Iterable) else [shape]
             shape = tuple(check_integer("each length of shape", n, LENGTHS) for n in lengths)
             dtype = _check_dtype(dtype)
             nbytes = check_integer("shape's bytes", math.prod(shape) * dtype.itemsize, LENGTHS)
-        self.meet("empty")
+        self.meet("empty", detail=DEVICES.index(device))
+        if device == "cuda":
+            return self.endpoint.run(self.endpoint.gpu.empty(shape, dtype, nbytes))
         memory = None
         if self.endpoint.links.shared_memory:
             memory = node.allocate(self.endpoint.comm, self.topology.local, nbytes)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
+from hpccoll.arrays.devices import check_device
 from hpccoll.bootstrap import launchers
 from hpccoll.group.process_group import ProcessGroup
-from hpccoll.native import cuda_runtime, signals
+from hpccoll.native import cuda as driver
+from hpccoll.native import signals
 
 if TYPE_CHECKING:
     from hpccoll.config import CollectiveConfig
-
-DEVICES = ("cpu", "cuda")
 
 # Neither is public. A later `init()` does not take back a GPU: `init_model_parallel` makes one.
 current: ProcessGroup | None = None
@@ -26,9 +26,7 @@ def init(config: CollectiveConfig | None = None, *, device: str = "cpu") -> Proc
     rank ends the whole job. A library should make a `ProcessGroup` instead, which changes nothing
     process-wide.
     """
-    if device not in DEVICES:
-        raise ValueError(f"device must be one of {', '.join(DEVICES)}, not {device!r}")
-    if device == "cuda":
+    if check_device(device) == "cuda":
         return _init_with_gpu(config)
     if current is not None and not current._state.endpoint.is_closed:
         if config is not None and config != current.config:
@@ -54,19 +52,20 @@ def _init_with_gpu(config: CollectiveConfig | None) -> ProcessGroup:
     global uses_gpu
     # Open MPI picks its GPU transport only if a context exists before it starts.
     local_rank = launchers.launcher_local_rank()
-    _select_gpu(local_rank or 0)
+    _select_gpu(local_rank or 0, is_final=local_rank is not None)
     world = init(config)
     if local_rank is None:
-        _select_gpu(world.local_rank)
+        _select_gpu(world.local_rank, is_final=True)
 
-    from hpccoll.runtime.cuda import gpu  # imports MPI
+    from hpccoll.runtime import gpu  # imports MPI
 
     gpu.lend_to_progress_thread()
     uses_gpu = True
     return world
 
 
-def _select_gpu(local_rank: int) -> None:
+def _select_gpu(local_rank: int, is_final: bool) -> None:
     """A rank that sees one GPU takes it, and ranks that outnumber the GPUs share them evenly."""
-    cuda = cuda_runtime.load()
+    cuda = driver.load()
     cuda.select_device(local_rank % cuda.device_count())
+    cuda.is_selected = is_final

@@ -5,6 +5,7 @@ import importlib
 import platform
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
@@ -12,6 +13,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 
 from hpccoll.native.layout import WORD_BYTES, IoVector, Timespec
@@ -19,12 +22,51 @@ from hpccoll.native.layout import WORD_BYTES, IoVector, Timespec
 Function = TypeVar("Function", bound=Callable[..., Any])
 Struct = TypeVar("Struct", bound=ctypes.Structure)
 
-# Nothing may raise or allocate: the machine code runs without Numba's runtime.
-_BARE = {"error_model": "numpy", "_nrt": False}
 _WORD = ir.IntType(64)
 _C_INT = ir.IntType(32)
 _ARM_YIELD_HINT = 1
 COPY_BYTES = 64  # moved by `copy_line` and `stream_line`, whose targets must be so aligned
+
+
+class _Unlinked(JITCodeLibrary):  # type: ignore[misc]
+    """One function's LLVM IR, which is never run in this process.
+
+    Numba's own library links in all callees, optimises and makes machine code, at every level of
+    the call tree. That doubles the time, and the whole program is optimised afterwards anyway.
+    """
+
+    @property
+    def codegen(self) -> Any:
+        return SimpleNamespace(set_env=lambda *_: None)  # it has no machine code to tell
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._final_module.data_layout
+
+    def finalize(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
+
+    def get_llvm_str(self) -> str:
+        """Return the whole program."""
+        program, linked, callees = self._final_module.clone(), set(), [*self._linking_libraries]
+        while callees:
+            if (callee := callees.pop()) not in linked:
+                linked.add(callee)
+                program.link_in(callee._get_module_for_linking(), preserve=True)
+                callees += callee._linking_libraries if isinstance(callee, _Unlinked) else []
+        return str(program)
+
+
+class _ToUnlinkedIr(Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = _Unlinked(self.state.targetctx.codegen(), function.__name__)
+        return super().compile_extra(function)
+
+
+# Nothing may raise or allocate: the machine code runs without Numba's runtime.
+_BARE = {"error_model": "numpy", "_nrt": False, "pipeline_class": _ToUnlinkedIr}
 
 
 def compiled(function: Function) -> Function:

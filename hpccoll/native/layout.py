@@ -33,6 +33,7 @@ WINDOW_SLOTS = 1024
 GROUP_SLOT = 0  # each group's own shared memory is a window too, for the sake of its buckets
 WINDOW_OFFSET_BITS = 48  # a reference into a window is its slot, followed by this many bits
 NO_REFERENCE = -1
+NO_PEER = -1
 AS_FIRST = 0  # in place of the length of later segments
 NEVER = 2**62  # a threshold that no message reaches
 
@@ -54,6 +55,7 @@ class Status(IntEnum):
     MPI_FAILED = 4
     SINGLE_COPY_FAILED = 5
     OP_RAISED = 6  # the function of a user's op
+    GPU_FAILED = 7
 
 
 class State(IntEnum):
@@ -95,6 +97,33 @@ class Opcode(IntEnum):
     REDUCE = 10  # with no kernel, copy the one operand
     END_ROUND = 11
 
+    # From here on they are for GPU arrays, and work on the channel's stream.
+    GPU_LAUNCH = 12  # like REDUCE
+    GPU_RECORD = 13  # the channel's event
+    GPU_WAIT = 14  # for the peer's
+    GPU_DRAIN = 15  # the host waits for the stream
+    GPU_DOWNLOAD = 16
+    GPU_UPLOAD = 17
+    IPC_STAGE = 18  # copy the span into the arena, unless it lies in a window
+    IPC_SEND = 19
+    IPC_OPERAND = 20
+    IPC_RELEASE = 21
+    IPC_RECLAIM = 22  # wait until the peer has handed back all messages
+    # No program has these. They surround one, or carry a point-to-point message.
+    GPU_ACQUIRE = 23  # make the group's context current
+    GPU_RESTORE = 24
+    GPU_ENTER = 25
+    GPU_LEAVE = 26
+    IPC_MESSAGE = 27
+
+
+class Route(IntEnum):
+    """Where a program's arrays are, and where it works on them."""
+
+    HOST = 0
+    THROUGH_HOST = 1
+    DEVICE = 2
+
 
 class Flag(IntFlag):
     NONE = 0
@@ -102,6 +131,8 @@ class Flag(IntFlag):
     OVERWRITTEN = 2  # the round changes what it sends, so the receiver must get a copy
     REPEAT = 4  # an earlier send of the round has put the same payload in the staging buffer
     HAS_HEADER = 8  # the program's first message on this edge of the MPI link
+    PINNED = 16  # MPI gets the span's copy in pinned memory
+    ON_DEVICE = 32  # MPI gets the span on the GPU, so no eager header can enclose it
 
 
 class Form(IntEnum):
@@ -162,6 +193,7 @@ class Edge(ctypes.Structure):
     """This rank's private view of one peer on its node, on one channel."""
 
     rank: int
+    local_rank: int
     pid: int
     outbox: int
     inbox: int
@@ -226,6 +258,8 @@ class Channel(ctypes.Structure):
     awaited: int  # the rank that the channel last had to wait for
     scratch: int
     next_scratch: int  # from the next call on, so that it can grow while one is running
+    partials: int  # where partial results and landings are: in `scratch`, or on the GPU
+    pinned: int
     operands: Stack  # of addresses
     targets: Stack  # of addresses
 
@@ -255,6 +289,7 @@ class Instruction(ctypes.Structure):
     scratch_offset: int  # of a landing, or of an outgoing eager header
     piece: int  # how many other payloads come before this one in the round's staging buffer
     kernel: int
+    pinned: int  # an offset in the channel's pinned memory
 
 
 @struct
@@ -274,6 +309,7 @@ class Program(ctypes.Structure):
     stream_from: int  # bytes from which a staging buffer is filled past the cache
     stream_output_from: int  # bytes of a whole call from which its result would not stay cached
     writes_output: int
+    route: int
     runs_elsewhere: int  # the engine only numbers the call, and its carrier traces it
 
     cutting: int
@@ -318,6 +354,7 @@ class Engine(ctypes.Structure):
     windows: int  # a Stack of Window, indexed by slot
     mpi: Mpi
     trace: int  # a trace_layout.Pen, or 0
+    gpu: int  # a GpuState, from the first call on GPU arrays
 
     fingerprint: Fingerprint
     program: int
@@ -328,6 +365,7 @@ class Engine(ctypes.Structure):
     output_reference: int
     streams_output: int
     busy_channels: int
+    is_entering: int  # the channels must wait for the GPU
 
     culprit: int  # the peer in a failure
     culprit_fingerprint: Fingerprint

@@ -31,6 +31,10 @@ def run_address() -> int:
     return address_of("runtime.compiled.loop", "run")
 
 
+def gpu_address() -> int:
+    return address_of("transport.compiled_gpu", "execute")
+
+
 def transfers_address() -> int:
     return address_of("transport.compiled_messages", "advance")
 

@@ -45,11 +45,12 @@ ANY_DTYPE = -1  # a receive that expects it stops at the envelope, for Python to
 MOST_DTYPES = 16
 
 
-class Route(IntEnum):
+class PayloadRoute(IntEnum):
     ENCLOSED = 0
     RING = 1
     PULL = 2  # the receiver has the kernel copy it, and a staging ring carries only the receipt
     MPI = 3
+    IPC = 4  # through a ring on the GPU. One on the host counts the bytes
 
 
 class Trait(IntFlag):

@@ -7,6 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from hpccoll.native.gpu_layout import GpuCall
 from hpccoll.native.layout import Program, struct
 from hpccoll.native.message_layout import Transfer
 from hpccoll.native.packer_layout import Line
@@ -182,6 +183,7 @@ class DtypeHeader(ctypes.Structure):
 class PostedKind(ctypes.Structure):
     name: int  # an interned string
     form: int
+    on_gpu: int  # what its programs for GPU arrays are filed under
     exchange: int  # what the programs of its exchange are filed under
     returns_input: int  # on a rank where it writes nothing
     returns_nothing: int
@@ -255,6 +257,9 @@ class Objects(ctypes.Structure):
     # A dict by type. True: an ndarray's header. False: no memory. Or the function that adapts it.
     array_types: int
     work_type: int
+    modules: int  # sys.modules
+    cupy_name: int
+    torch_name: int
     queues: int
     queue_table: int  # their dict, whose keys are those in which the scheduler has requests
 
@@ -266,6 +271,9 @@ class Objects(ctypes.Structure):
 
     adapt: int
     new_tensor: int
+    new_gpu_array: int
+    new_event: int
+    current_streams: int
     note_write: int
     new_request: int
     plan: int
@@ -303,6 +311,11 @@ class PostedRequest(ctypes.Structure):
     result: int
     returns_counts: int
     returns_tensor: int
+    takes_gpu: int  # arrays on the GPU are not declined
+    is_on_gpu: int  # the array that was read last
+    stream: int  # on which the caller has queued its work on them
+    streams: int  # what a result on the GPU is allocated under, or 0
+    gpu_call: GpuCall
     is_source_staged: int
     is_target_staged: int
 

@@ -53,14 +53,17 @@ class _Deferral:
             for substitute in self._substitutes:
                 substitute.replace(substitute, substitute.handler)
         finally:
-            self._run_pending()
+            # Taken all at once: from here on a handler may run, and make calls of its own.
+            pending, self.pending = self.pending, {}
+            _run_in_order(pending)
 
-    def _run_pending(self) -> None:
-        if self.pending:
-            try:
-                self.pending.pop(min(self.pending))()
-            finally:
-                self._run_pending()
+
+def _run_in_order(handlers: dict[int, Callable[[], object]]) -> None:
+    if handlers:
+        try:
+            handlers.pop(min(handlers))()
+        finally:
+            _run_in_order(handlers)
 
 
 class _Substitute:

@@ -71,9 +71,9 @@ def resolve_span(engine: Engine, channel: Channel, instruction: Instruction) -> 
     elif instruction.place == OUTPUT:
         span.address = engine.output + (start - program.output_origin) * itemsize
     elif instruction.place == PARTIAL:
-        span.address = channel.scratch + partial_index * itemsize
+        span.address = channel.partials + partial_index * itemsize
     else:
-        span.address = channel.scratch + instruction.scratch_offset
+        span.address = channel.partials + instruction.scratch_offset
 
 
 @compiled

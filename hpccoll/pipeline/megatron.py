@@ -15,8 +15,8 @@ from hpccoll.errors import MismatchError
 from hpccoll.group import lockstep, mesh, world
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
+from hpccoll.native.cuda import new_array
 from hpccoll.planning.request import check_integer
-from hpccoll.runtime.results import new_array
 
 Size: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
@@ -195,9 +195,9 @@ def _receive(group: ProcessGroup, source: int, size: Size, dtype: Any) -> Any:
                 f"but rank {source} broadcast shape {sent.shape} and dtype {sent.dtype}"
             )
     except Exception:
-        group.broadcast(new_array(sent, beside=None), root=source)  # others may receive through us
+        group.broadcast(new_array(sent)[0], root=source)  # others may receive through us
         raise
-    result = new_array(sent._replace(is_torch=wanted.is_torch), beside=None)
+    result = new_array(sent._replace(is_torch=wanted.is_torch))[0]
     return group.broadcast(result, root=source)
 
 
@@ -240,7 +240,7 @@ def _conform(group: ProcessGroup, tensor: Any, wanted: Template) -> tuple[Any, T
     if world.current is None:  # `init` was given no device
         wanted = wanted._replace(on_device=found.on_device)
     if found != wanted:
-        tensor = _copy(group, tensor, new_array(wanted, beside=None))
+        tensor = _copy(group, tensor, new_array(wanted)[0])
     return tensor, wanted
 
 

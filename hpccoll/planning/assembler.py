@@ -16,6 +16,7 @@ from hpccoll.native.layout import (
     CHANNELS,
     EAGER_HEADER_BYTES,
     NEVER,
+    NO_PEER,
     STAGING_BYTES,
     Cutting,
     Flag,
@@ -23,6 +24,7 @@ from hpccoll.native.layout import (
     Opcode,
     Place,
     Program,
+    Route,
 )
 from hpccoll.native.linux import has_split_last_level_cache
 from hpccoll.native.post_layout import NUMBER
@@ -171,14 +173,59 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class HostProgram:
+class Assembler:
+    """Collects instructions. `edges` gives the local rank of each peer that is not left to MPI."""
+
+    def __init__(self, scratch: ScratchLayout, edges: Mapping[int, int]) -> None:
+        self.table = bytearray()
+        self.scratch = scratch
+        self.edges = edges
+
+    def add_round(self, placed: PlacedRound) -> None:
+        raise NotImplementedError
+
+    def add(
+        self,
+        opcode: Opcode,
+        span: Span | None = None,
+        peer: int = NO_PEER,
+        flags: int = 0,
+        scratch_offset: int = 0,
+        piece: int = 0,
+        kernel: int = 0,
+        pinned: int = 0,
+    ) -> None:
+        """Append an `Instruction`'s fields in order, which is much quicker than making one."""
+        where = (0, 0, 0, 0)
+        if span is not None:
+            where = (span.place, span.chunks.start, span.chunks.stop, span.dtype.itemsize)
+        edge = self.edges.get(peer, 0)
+        self.table += _INSTRUCTION.pack(
+            opcode, flags, peer, edge, *where, scratch_offset, piece, kernel, pinned
+        )
+
+
+@_collector_paused()
+def assemble(
+    task: Task, protocol: Protocol, edges: Mapping[int, int], route: Route = Route.HOST
+) -> AssembledProgram:
+    """Return the program that works in the host's memory."""
+    placement = place(task)
+    assembler = _HostAssembler(task, placement, protocol, edges)
+    return AssembledProgram(task, placement, protocol, assembler, route)
+
+
+class AssembledProgram:
     """A `Program`, and the table that it points to."""
 
-    @_collector_paused()
-    def __init__(self, task: Task, protocol: Protocol, edges: Mapping[int, int]) -> None:
-        """`edges` gives the index on this node of each peer that shared memory reaches."""
-        placement = place(task)
-        assembler = _Assembler(task, placement, protocol, edges)
+    def __init__(
+        self,
+        task: Task,
+        placement: Placement,
+        protocol: Protocol,
+        assembler: Assembler,
+        route: Route,
+    ) -> None:
         for placed in placement.rounds:
             assembler.add_round(placed)
         count = len(assembler.table) // _INSTRUCTION.size
@@ -196,6 +243,7 @@ class HostProgram:
             chunk_count=placement.chunk_count,
             writes_output=bool(task.output_chunks),
             cutting=task.cutting,
+            route=route,
             **protocol._asdict(),
         )
         self.address = ctypes.addressof(self._header)
@@ -213,13 +261,11 @@ class HostProgram:
         return header
 
 
-class _Assembler:
+class _HostAssembler(Assembler):
     def __init__(
         self, task: Task, placement: Placement, protocol: Protocol, edges: Mapping[int, int]
     ) -> None:
-        self.table = bytearray()
-        self.scratch = ScratchLayout(protocol.segment_elements, placement)
-        self._edges = edges
+        super().__init__(ScratchLayout(protocol.segment_elements, placement), edges)
         self._is_ragged = task.cutting is Cutting.RAGGED
         piece_bytes = protocol.segment_elements * task.partial_dtype.itemsize
         self._has_pieces = task.cutting >= Cutting.PIECES
@@ -235,7 +281,7 @@ class _Assembler:
             self._add_round(placed)
 
     def _overflows_staging(self, placed: PlacedRound) -> bool:
-        pieces = {send.span.chunks for send in placed.sends if send.peer in self._edges}
+        pieces = {send.span.chunks for send in placed.sends if send.peer in self.edges}
         return len(pieces) > self._pieces_per_staging
 
     def _in_turns(self, placed: PlacedRound) -> Iterator[PlacedRound]:
@@ -245,40 +291,40 @@ class _Assembler:
         exchange, which cannot deadlock even with a peer that keeps its round whole.
         """
         receives = list(placed.incoming())
-        far_sends = [send for send in placed.sends if send.peer not in self._edges]
-        far_receives = [receive for receive in receives if receive.peer not in self._edges]
+        far_sends = [send for send in placed.sends if send.peer not in self.edges]
+        far_receives = [receive for receive in receives if receive.peer not in self.edges]
         yield placed._replace(sends=far_sends, arrivals=[*placed.reductions, *far_receives])
         for send, receive in zip(placed.sends, receives, strict=True):
             yield placed._replace(
-                sends=[send] if send.peer in self._edges else [],
-                arrivals=[receive] if receive.peer in self._edges else [],
+                sends=[send] if send.peer in self.edges else [],
+                arrivals=[receive] if receive.peer in self.edges else [],
             )
 
     def _add_round(self, placed: PlacedRound) -> None:
         self.scratch.start_round()
-        mpi_sends = [send for send in placed.sends if send.peer not in self._edges]
+        mpi_sends = [send for send in placed.sends if send.peer not in self.edges]
         self._add_mpi(Opcode.MPI_SEND, mpi_sends)
         sends_shared = self._add_shared_sends(placed)
         landings = self._add_mpi_receives(placed)
         if placed.reductions and any(placed.overwrites(send.span) for send in mpi_sends):
-            self._add(Opcode.MPI_AWAIT_SENDS)
+            self.add(Opcode.MPI_AWAIT_SENDS)
             mpi_sends = []
         for arrival in placed.arrivals:
             if isinstance(arrival, Reduction):
                 self._add_reduction(arrival, landings)
-            elif arrival.peer in self._edges:
+            elif arrival.peer in self.edges:
                 is_remote_reduction = _key(arrival) in self._lent
                 opcode = Opcode.SHARED_COLLECT if is_remote_reduction else Opcode.SHARED_RECEIVE
-                self._add(opcode, arrival.span, arrival.peer)
+                self.add(opcode, arrival.span, arrival.peer)
         if mpi_sends:
-            self._add(Opcode.MPI_AWAIT_SENDS)
+            self.add(Opcode.MPI_AWAIT_SENDS)
         if sends_shared:
-            self._add(Opcode.END_ROUND)
+            self.add(Opcode.END_ROUND)
 
     def _add_shared_sends(self, placed: PlacedRound) -> bool:
         pieces: dict[range, int] = {}
         for send in placed.sends:
-            if send.peer not in self._edges or _key(send) in self._borrowed:
+            if send.peer not in self.edges or _key(send) in self._borrowed:
                 continue
             flags = Flag.REMOTE_REDUCTION if _key(send) in self._lent else Flag.NONE
             if placed.overwrites(send.span):
@@ -286,16 +332,16 @@ class _Assembler:
             if send.span.chunks in pieces:
                 flags |= Flag.REPEAT
             piece = pieces.setdefault(send.span.chunks, len(pieces))
-            self._add(Opcode.SHARED_SEND, send.span, send.peer, flags=flags, piece=piece)
+            self.add(Opcode.SHARED_SEND, send.span, send.peer, flags=flags, piece=piece)
         assert not self._has_pieces or len(pieces) <= self._pieces_per_staging
         return bool(pieces)
 
     def _add_mpi_receives(self, placed: PlacedRound) -> dict[Transfer, int]:
         """Post the round's receives, wait for them, and return where each operand lands."""
-        messages = [message for message in placed.incoming() if message.peer not in self._edges]
+        messages = [message for message in placed.incoming() if message.peer not in self.edges]
         landings = self._add_mpi(Opcode.MPI_RECEIVE, messages)
         if messages:
-            self._add(Opcode.MPI_AWAIT_RECEIVES)
+            self.add(Opcode.MPI_AWAIT_RECEIVES)
         return landings
 
     def _add_mpi(self, opcode: Opcode, messages: list[Transfer]) -> dict[Transfer, int]:
@@ -313,64 +359,34 @@ class _Assembler:
                 offset = landings[message] = self.scratch.reserve_span(span)
             elif is_send and flags:
                 offset = self.scratch.reserve(EAGER_HEADER_BYTES)
-            self._add(opcode, span, peer, flags, offset)
+            self.add(opcode, span, peer, flags, offset)
         return landings
 
     def _add_reduction(self, reduction: Reduction, landings: Mapping[Transfer, int]) -> None:
         for operand in reduction.operands:
             if isinstance(operand, Span):
-                self._add(Opcode.OPERAND, operand)
+                self.add(Opcode.OPERAND, operand)
             elif operand in landings:
-                self._add(Opcode.OPERAND, operand.span, scratch_offset=landings[operand])
+                self.add(Opcode.OPERAND, operand.span, scratch_offset=landings[operand])
             else:
                 flags = Flag.REMOTE_REDUCTION if _key(operand) in self._borrowed else Flag.NONE
-                self._add(Opcode.SHARED_OPERAND, operand.span, operand.peer, flags=flags)
-        self._add(Opcode.REDUCE, reduction.target, kernel=_kernel_of(reduction))
+                self.add(Opcode.SHARED_OPERAND, operand.span, operand.peer, flags=flags)
+        self.add(Opcode.REDUCE, reduction.target, kernel=_kernel_of(reduction))
         for message in reduction.messages:
-            if message.peer in self._edges:
-                self._add(Opcode.SHARED_RELEASE, peer=message.peer)
-
-    def _add(
-        self,
-        opcode: Opcode,
-        span: Span | None = None,
-        peer: int = -1,
-        flags: int = 0,
-        scratch_offset: int = 0,
-        piece: int = 0,
-        kernel: int = 0,
-    ) -> None:
-        """Append an `Instruction`'s fields in order, which is much quicker than making one."""
-        where = first_chunk = end_chunk = itemsize = 0
-        if span is not None:
-            where, itemsize = span.place, span.dtype.itemsize
-            first_chunk, end_chunk = span.chunks.start, span.chunks.stop
-        edge = self._edges.get(peer, 0)
-        self.table += _INSTRUCTION.pack(
-            opcode,
-            flags,
-            peer,
-            edge,
-            where,
-            first_chunk,
-            end_chunk,
-            itemsize,
-            scratch_offset,
-            piece,
-            kernel,
-        )
+            if message.peer in self.edges:
+                self.add(Opcode.SHARED_RELEASE, peer=message.peer)
 
 
-Route = tuple[int, range]  # a peer, and the chunks that go to it or come from it
+Leg = tuple[int, range]  # a peer, and the chunks that go to it or come from it
 
 
-def _key(message: Transfer) -> Route:
+def _key(message: Transfer) -> Leg:
     return message.peer, message.span.chunks
 
 
 def _find_remote_reductions(
     task: Task, placement: Placement, edges: Mapping[int, int]
-) -> tuple[set[Route], set[Route]]:
+) -> tuple[set[Leg], set[Leg]]:
     """Return the round trips that this rank starts, and those that it serves.
 
     In a single-hop algorithm, a peer that returns the chunks it was sent has reduced them in one

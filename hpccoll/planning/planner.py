@@ -7,24 +7,33 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from hpccoll.arrays.dtypes import BYTE
 from hpccoll.config import CollectiveConfig
 from hpccoll.diagnostics import fingerprints
-from hpccoll.planning.assembler import UNADJUSTED, Adjustments, HostProgram, choose_protocol
-from hpccoll.planning.device_program import DeviceProgram
+from hpccoll.native.gpu_layout import THROUGH_HOST_BYTES
+from hpccoll.planning.assembler import (
+    UNADJUSTED,
+    Adjustments,
+    AssembledProgram,
+    assemble,
+    choose_protocol,
+)
+from hpccoll.planning.device_program import DeviceTask
 from hpccoll.planning.placement import Task
 from hpccoll.planning.request import Request
 from hpccoll.planning.selection import Selector
 from hpccoll.planning.tuning_file import Rule, Table
 from hpccoll.schedules import registry
+from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.hierarchical.levels import Nodes
 from hpccoll.schedules.registry import Algorithm
 from hpccoll.schedules.steps import Position
 from hpccoll.transport.links import Links
+from hpccoll_kernels.user_op import UserOp
 
 MOST_ENTRIES = 256
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
-AnyProgram: TypeAlias = HostProgram | DeviceProgram
+AnyProgram: TypeAlias = AssembledProgram | DeviceTask
 
 
 class Memo(dict[Key, Value]):
@@ -45,6 +54,7 @@ class Choice(NamedTuple):
     algorithm: Algorithm
     rule: Rule | None = None  # of the tuning file, if one applies
     band: int = 0  # tells apart the sizes on the two sides of a rule
+    is_through_host: bool = False
 
     @property
     def adjustments(self) -> Adjustments:
@@ -80,7 +90,7 @@ class Planner:
         program = self._programs.get(key)
         if program is None:
             task = self.task(request, nbytes)
-            program = self._programs[key] = self._compile(task, request, choice.adjustments)
+            program = self._programs[key] = self._compile(task, request, choice)
         return program
 
     def task(self, request: Request, nbytes: int) -> Task:
@@ -112,6 +122,16 @@ class Planner:
         return range(start, stop)
 
     def choose(self, request: Request, nbytes: int) -> Choice:
+        chosen = self._choose_algorithm(request, nbytes)
+        if not request.on_device:
+            return chosen
+        # A user's op may round otherwise on the host, and an all-to-all has no agreed length.
+        is_short = (
+            nbytes <= THROUGH_HOST_BYTES and not COLLECTIVES[request.collective].is_personalized
+        )
+        return chosen._replace(is_through_host=is_short and not isinstance(request.op, UserOp))
+
+    def _choose_algorithm(self, request: Request, nbytes: int) -> Choice:
         if request.algorithm:
             return Choice(request.algorithm)
         key = (request.collective, nbytes, request.on_device)
@@ -126,7 +146,7 @@ class Planner:
             return Choice(registry.find(collective, rule.algorithm), rule, band)
         return Choice(self.selector.select(collective, nbytes, on_device), rule, band)
 
-    def _compile(self, task: Task, request: Request, adjustments: Adjustments) -> AnyProgram:
+    def _compile(self, task: Task, request: Request, choice: Choice) -> AnyProgram:
         if request.on_device:
-            return DeviceProgram(task, is_direct=self._links.cuda_aware)
-        return HostProgram(task, choose_protocol(task, self._links, adjustments), self._edges)
+            return DeviceTask(task, choice.is_through_host)
+        return assemble(task, choose_protocol(task, self._links, choice.adjustments), self._edges)

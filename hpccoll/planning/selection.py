@@ -211,8 +211,7 @@ def fastest_device_all_reduce(nbytes: int, size: int) -> str:
     is_short = nbytes < DEVICE_LATENCY_BOUND_BYTES
     if size > SMALL_GROUP_OF_DEVICES:
         return "recursive_doubling" if is_short else "rabenseifner"
-    # Between two ranks, one shot moves no more bytes than two shots do.
-    return "one_shot" if is_short or size == 2 else "two_shot"
+    return "one_shot" if is_short else "two_shot"
 
 
 class Levels(NamedTuple):
@@ -345,7 +344,7 @@ class Selector:
         if name is None and not on_device and scope == "global":
             ranks_per_node = self._node_sizes[-1] if size == self._size else 1
             name = fastest_between_nodes(collective, nbytes, size, ranks_per_node)
-        shared_memory = self._config.shared_memory and scope == "local" and not on_device
+        shared_memory = self._config.shared_memory and scope == "local"
         return registry.find(
             collective.name, name or fastest(collective, nbytes, size, shared_memory)
         )

@@ -12,7 +12,7 @@ from hpccoll.diagnostics.fingerprints import CallRecord, unexpected_message
 from hpccoll.diagnostics.trace import GroupTrace
 from hpccoll.diagnostics.trace_format import Kind
 from hpccoll.errors import GroupBrokenError, HpccollError
-from hpccoll.native import layout, machine_code
+from hpccoll.native import cuda, layout, machine_code
 from hpccoll.native.layout import (
     CHANNELS,
     HISTORY_LENGTH,
@@ -30,7 +30,7 @@ from hpccoll.native.layout import (
     Status,
     round_up,
 )
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.assembler import AssembledProgram
 from hpccoll.runtime.operation import CompiledOperation
 from hpccoll.transport.mpi.library import mpi_bindings
 from hpccoll.transport.shm.fifos import Fifos, has_message
@@ -62,7 +62,7 @@ class HostEngine:
         self._allocations: list[Any] = []
         self._scratch = [np.empty(0, np.uint8)] * CHANNELS
         self._outgrown_scratch: list[Any] = []  # which a running call may still be using
-        self._scratch_lock = threading.RLock()
+        self.scratch_lock = threading.RLock()
         shared = layout.Window(fifos.address, fifos.nbytes) if fifos else layout.Window()
         self._windows = WindowTable(node, shared)
         self._history = (Fingerprint * HISTORY_LENGTH)()
@@ -82,10 +82,10 @@ class HostEngine:
         )
         self.address = ctypes.addressof(self.state)
 
-    def reserve(self, program: HostProgram) -> None:
+    def reserve(self, program: AssembledProgram) -> None:
         """Grow the channels' scratch memory to what `program` needs."""
         nbytes = program.scratch_bytes + LINE_BYTES
-        with self._scratch_lock:
+        with self.scratch_lock:
             if self.state.state == layout.State.IDLE:
                 self._outgrown_scratch.clear()
             for index in range(program.channels):
@@ -133,7 +133,7 @@ class HostEngine:
             if channel.instruction != 0:
                 peers.add(channel.awaited)
                 peers.update(self._silent_senders(channel))
-        return peers
+        return set() if self.state.is_entering else peers - {layout.NO_PEER}
 
     def _silent_senders(self, channel: Channel) -> Iterator[int]:
         """Yield the peers of the channel's next reduction whose messages have not come."""
@@ -141,7 +141,7 @@ class HostEngine:
         end = layout.Program.from_address(self.state.program).end
         while address < end:
             instruction = Instruction.from_address(address)
-            if instruction.opcode == Opcode.SHARED_OPERAND:
+            if instruction.opcode in (Opcode.SHARED_OPERAND, Opcode.IPC_OPERAND):
                 edge = Edge.from_address(channel.edges + instruction.edge * ctypes.sizeof(Edge))
                 if not has_message(edge):
                     yield instruction.peer
@@ -231,9 +231,14 @@ def failure(host: HostEngine, status: int) -> HpccollError:
             f"the op's function raised an exception on rank {host.rank} in call {call.number}, "
             f"{call}. Numba has printed it on that rank's stderr"
         )
+    if status == Status.GPU_FAILED:
+        reason = cuda.load().name_of(state.error_code)
+        return GroupBrokenError(f"the CUDA driver reported {reason} on rank {host.rank}")
     if status == Status.MPI_FAILED:
         reason = MPI.Get_error_string(state.error_code)
         return GroupBrokenError(f"a message to or from rank {state.culprit} failed: {reason}")
+    if status != Status.SINGLE_COPY_FAILED:
+        return GroupBrokenError(f"an exception has interrupted a call on rank {host.rank}")
     return GroupBrokenError(
         f"the kernel could not copy from rank {state.culprit}'s array: "
         "that rank has died, or its array is not in ordinary memory"

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -13,9 +14,12 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays import tensors
 from hpccoll.arrays.adapt import SCALAR_TYPES, describe
+from hpccoll.arrays.buffer import Buffer, Template
+from hpccoll.arrays.devices import LEGACY_DEFAULT_STREAM, Streams
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType
 from hpccoll.arrays.libraries import is_tensor
-from hpccoll.native import post_layout, signals
+from hpccoll.diagnostics.fingerprints import GPU_SET_UP
+from hpccoll.native import cuda, post_layout, signals
 from hpccoll.native.layout import BUCKET_BYTES
 from hpccoll.native.post_layout import (
     DECLINED,
@@ -32,6 +36,7 @@ from hpccoll.native.post_layout import (
 )
 from hpccoll.planning.planner import Memo
 from hpccoll.runtime import scheduler
+from hpccoll.runtime.gpu import GroupGpu
 from hpccoll.runtime.host import HostEngine
 from hpccoll.runtime.operation import Job
 from hpccoll.runtime.point_to_point import PointToPoint
@@ -69,6 +74,12 @@ class Exchange(NamedTuple):
     schedule: str
 
 
+class GpuKey(NamedTuple):
+    """What the programs of a call on GPU arrays are filed under."""
+
+    call: str
+
+
 class CallKind(NamedTuple):
     """How `post` makes the calls of one name."""
 
@@ -104,13 +115,16 @@ CALLS = {
     **dict.fromkeys(("send", "recv", "sendrecv"), CallKind("", Form.MESSAGES)),
     **{name: _kind_of(collective, name) for name, collective in _CARRIED_BY.items()},
     "all_reduce_many": CallKind(ALL_REDUCE.name, Form.BUCKETS),
+    GPU_SET_UP: _kind_of(ALL_GATHER, GPU_SET_UP),
     "halo": CallKind("", Form.NEIGHBOURS),
 }
+_GPU_KEYS = {name: GpuKey(name) for name in CALLS}
 _TABLE = (post_layout.PostedKind * len(CALLS))(
     *(
         post_layout.PostedKind(
             name=id(name),
             form=each.form,
+            on_gpu=id(_GPU_KEYS[name]),
             exchange=id(each.exchange),
             returns_input=each.schedule == "broadcast",
             returns_nothing=name == "barrier",
@@ -160,12 +174,25 @@ class Helper(Protocol):
         """A call has raised `error` before it was queued."""
 
 
+class TensorView(np.ndarray[Any, Any]):
+    """It keeps the tensor's storage alive, should the tensor be given another."""
+
+    storage: Any
+    storage_address: int
+
+    @property
+    def is_freed(self) -> bool:
+        """Nothing can prevent that: FSDP2 resizes storages."""
+        return bool(self.storage.data_ptr() != self.storage_address)
+
+
 class RequestMemory:
     """The memory of one request."""
 
     def __init__(self, fields: PostedRequest, size: int) -> None:
         """`size` is the group's, or 0 for a message."""
         self.fields = fields
+        self.event: object = None
         self._held: list[Any] = [None]
         lengths = {
             **dict.fromkeys(("sent", "received", "offered"), size),
@@ -210,6 +237,7 @@ class Post:
     def __init__(
         self,
         host: HostEngine,
+        gpu: GroupGpu,
         cache: ProgramCache,
         queues: Queues,
         point_to_point: PointToPoint,
@@ -218,9 +246,9 @@ class Post:
     ) -> None:
         """`number_types` are `NUMBER_TYPES`, each with its kinds and the dtype of its record."""
         self._host, self._queues, self._point_to_point = host, queues, point_to_point
-        self._helper = helper
-        self._entry = cache.entry
+        self._helper, self._gpu, self._entry = helper, gpu, cache.entry
         self._requests: dict[int, RequestMemory] = {}  # by address
+        self._retired = weakref.WeakValueDictionary[int, RequestMemory]()
         self._array_types: Memo[type, object] = Memo()
         self._tensor_dtypes: Memo[Hashable, DType] = Memo()
         self._objects = {
@@ -230,6 +258,7 @@ class Post:
             "queue_table": queues.table,
             "adapt": self._adapt,
             "new_request": self._new_request,
+            "new_event": self._new_event,
             "plan": helper.plan,
             "wait": self._wait,
             "leave": self._leave,
@@ -292,6 +321,7 @@ class Post:
         """Leave an unfinished request to its job, with which it is freed."""
         request.fields.is_pooled = False
         self._requests.pop(request.address, None)
+        self._retired[request.address] = request
 
     def _new_request(self, is_message: bool) -> int:
         state, host = self._state, self._host
@@ -308,6 +338,11 @@ class Post:
         request = RequestMemory(fields, 0 if is_message else host.size)
         self._requests[request.address] = request
         return request.address
+
+    def _new_event(self, address: int) -> None:
+        request = self._requests.get(address) or self._retired[address]
+        request.event = event = self._gpu.new_event()
+        request.fields.gpu_call.ready = event.address
 
     @signals.deferred
     def _leave(self, work: PostedWork) -> PostedWork:
@@ -328,9 +363,10 @@ class Post:
         if work is None or not work._is_finished():
             self._queues.fail(error, is_reported=True)
 
-    def _adapt(self, given: Any, name: str | None) -> NDArray[Any] | None:
-        """Return an ndarray on the same memory, if that is the host's, and note how for its type.
+    def _adapt(self, given: Any, name: str | None) -> Any:
+        """Return an ndarray on the same memory, and note how for its type.
 
+        For the group's GPU, it comes with the stream and the `Streams` of the call.
         An array that has no `name` here is declined instead of refused.
         """
         if isinstance(given, SCALAR_TYPES):
@@ -342,17 +378,39 @@ class Post:
             if name is None:
                 return None
             raise
+        if buffer.on_device:
+            return self._adapt_on_gpu(given, buffer)
         if is_tensor(given):
             self._array_types[type(given)] = self._view_of_tensor
-        elif type(given) in BUFFER_TYPES:
+            return _view_of(buffer)
+        if type(given) in BUFFER_TYPES:
             self._array_types[type(given)] = memoryview
         elif isinstance(given, np.ndarray):
             self._array_types[type(given)] = True
             return given
-        view: NDArray[Any] | None = None if buffer.on_device else buffer.owner
-        return view
+        return buffer.owner
 
-    def _view_of_tensor(self, tensor: Any, name: str | None) -> NDArray[Any] | None:
+    def _adapt_on_gpu(self, given: Any, buffer: Buffer) -> Any:
+        device = self._gpu.device
+        if device is None or not buffer.size or cuda.load().device_of(buffer.address) != device:
+            return None
+        if isinstance(given, getattr(sys.modules.get("cupy"), "ndarray", ())):
+            self._array_types[type(given)] = self._view_of_cupy
+        elif is_tensor(given):
+            self._array_types[type(given)] = self._view_of_tensor
+        stream = LEGACY_DEFAULT_STREAM if buffer.stream is None else buffer.stream
+        return _view_of(buffer), stream, Streams.current(device), buffer  # which may own an export
+
+    def _view_of_cupy(self, array: Any, _name: str | None) -> Any:
+        pointer = array.data
+        if pointer.device_id != self._gpu.device or not pointer.ptr:
+            return None
+        stream = sys.modules["cupy"].cuda.get_current_stream(pointer.device_id)
+        offset = pointer.ptr - LOWEST_ADDRESS
+        view = np.ndarray(array.shape, array.dtype, ALL_MEMORY, offset, array.strides)
+        return view, stream.ptr, (pointer.device_id, stream, None)
+
+    def _view_of_tensor(self, tensor: Any, name: str | None) -> Any:
         """Checking a tensor takes ten times as long as a call, so it is done once for its kind.
 
         The dispatch keys tell its device and layout, and every way in which it can be lazy.
@@ -362,21 +420,31 @@ class Post:
         dtype = self._tensor_dtypes.get(kind)
         if dtype is None:
             if (view := self._adapt(tensor, name)) is not None:
-                self._tensor_dtypes[kind] = view.dtype
+                self._tensor_dtypes[kind] = (view[0] if tensor.is_cuda else view).dtype
             return view
         if not tensor.numel():
-            return np.empty(tensor.shape, dtype)
+            return None if tensor.is_cuda else np.empty(tensor.shape, dtype)
         storage, itemsize = tensor.untyped_storage(), dtype.itemsize
         start = storage.data_ptr() - LOWEST_ADDRESS
         memory = ALL_MEMORY[start : start + storage.nbytes()]
         strides = None if tensor.is_contiguous() else tuple(map(itemsize.__mul__, tensor.stride()))
         offset = tensor.storage_offset() * itemsize
-        if memory:  # NumPy checks that the view lies inside it, unless it is empty
-            try:
-                return np.ndarray(tensor.shape, dtype, memory, offset, strides)
-            except (TypeError, ValueError):
-                return self._adapt(tensor, name)
-        return self._adapt(tensor, name)
+        if not memory:  # NumPy checks that a view lies inside it, unless it is empty
+            return self._adapt(tensor, name)
+        try:
+            view = TensorView(tensor.shape, dtype, memory, offset, strides)
+        except (TypeError, ValueError):
+            return self._adapt(tensor, name)
+        view.storage, view.storage_address = storage, start + LOWEST_ADDRESS
+        if not tensor.is_cuda:
+            return view
+        device = tensor.get_device()
+        stream = sys.modules["torch"].cuda.current_stream(device)
+        return (
+            (view, stream.cuda_stream, (device, None, stream))
+            if device == self._gpu.device
+            else None
+        )
 
 
 def _plain_dtypes() -> list[DType | None]:
@@ -384,6 +452,24 @@ def _plain_dtypes() -> list[DType | None]:
     for twin in map(np.dtype, (np.longlong, np.ulonglong)):
         by_number[twin.num] = np.dtype(twin.name)
     return [by_number.get(number) for number in range(max(by_number) + 1)]
+
+
+def _view_of(buffer: Buffer) -> NDArray[Any]:
+    offset = max(buffer.address - LOWEST_ADDRESS, 0)
+    view = np.ndarray(buffer.shape, buffer.dtype, ALL_MEMORY, offset, buffer.strides)
+    view.flags.writeable = buffer.writable
+    if not is_tensor(buffer.array):
+        return view
+    of_tensor = view.view(TensorView)
+    of_tensor.storage = buffer.array.untyped_storage()
+    of_tensor.storage_address = of_tensor.storage.data_ptr()
+    return of_tensor
+
+
+def _new_gpu_array(like: tuple[Any, Any], layout: tuple[Any, DType]) -> tuple[Any, NDArray[Any]]:
+    x, streams = like
+    array, buffer = cuda.new_array(Template(*layout, is_tensor(x), True), Streams(*streams))
+    return array, _view_of(buffer)
 
 
 def _new_tensor(shape: tuple[int, ...], dtype: DType) -> Any:
@@ -423,5 +509,10 @@ _CONSTANTS = {
     "asarray": np.asarray,
     "memoryview": memoryview,
     "new_tensor": _new_tensor,
+    "new_gpu_array": _new_gpu_array,
+    "current_streams": Streams.current,
+    "modules": sys.modules,
+    "cupy_name": "cupy",
+    "torch_name": "torch",
     "note_write": tensors.note_write,
 }

@@ -13,7 +13,7 @@ from hpccoll.native import machine_code, post_layout
 from hpccoll.native.layout import Entry, Status
 from hpccoll.native.machine_code import METH_FASTCALL, MethodDefinition, new_builtin
 from hpccoll.native.post_layout import SIZE_CLASSES, ArrayHeader, CachedProgram, DtypeHeader
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.assembler import AssembledProgram
 from hpccoll.planning.placement import Extent
 from hpccoll.runtime import scheduler
 
@@ -56,7 +56,7 @@ class ProgramCache:
         root: int | None,
         counts: range,
         units: int,
-        program: HostProgram,
+        program: AssembledProgram,
         extent: Extent | None = None,
         identity: NDArray[Any] | None = None,
     ) -> None:

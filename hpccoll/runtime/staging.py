@@ -8,10 +8,11 @@ from mpi4py import MPI
 
 from hpccoll.arrays.adapt import note_write
 from hpccoll.arrays.buffer import Buffer, dense_strides, host_buffer
+from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import DType, native
 from hpccoll.arrays.libraries import is_tensor
-from hpccoll.native.cuda_runtime import Memory
-from hpccoll.runtime.cuda.gpu import Gpu
+from hpccoll.native.cuda import Resource
+from hpccoll.runtime.gpu import Gpu
 from hpccoll.runtime.operation import Job, ResultError
 
 Body: TypeAlias = Callable[[Buffer | None, Buffer | None], Job]
@@ -46,7 +47,7 @@ class Stage:
         present = [buffer for buffer in buffers if buffer is not None]
         self.gpu = Gpu(comm, present) if any(buffer.on_device for buffer in present) else None
         self._queued_work = self.gpu.after_queued_work(present) if self.gpu else None
-        self._borrowed: list[Memory] = []
+        self._borrowed: list[Resource] = []
 
     def ready(self) -> Job:
         """Wait for what the user had queued on the GPU."""
@@ -61,6 +62,16 @@ class Stage:
         self._borrowed.append(memory)
         strides = dense_strides((count,), dtype.itemsize)
         return Buffer(memory.address, (count,), strides, dtype, True, memory, on_device=True)
+
+    def twin(self, plain: Buffer, device: int | None) -> Buffer:
+        """Return an array like `plain` on another GPU."""
+        assert self.gpu is not None
+        with self.gpu.cuda.on_device(device or 0):
+            memory = self.gpu.cuda.allocate(plain.nbytes)
+        return plain._replace(address=memory.address, owner=memory)
+
+    def streams(self) -> Streams:
+        return Streams.current(self.gpu.device if self.gpu else None)
 
     def release(self) -> None:
         while self.gpu is not None and self._borrowed:

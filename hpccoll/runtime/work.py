@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from hpccoll.native import signals
+from hpccoll.native import cuda, signals
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Generator, Sequence
 
+    from hpccoll.native.cuda import Resource
+    from hpccoll.runtime.gpu import GroupGpu
     from hpccoll.runtime.queues import QueuedRequest, Queues
 
 
@@ -30,6 +33,13 @@ class Work:
     def done(self) -> bool:
         """Advance unfinished work without blocking. If the call has failed, raise its error."""
         return all(self._queues.test(request) for request in self._requests)
+
+    def block_current_stream(self) -> Any:
+        """Return the result once the call is queued on the GPU, and have the current stream wait.
+
+        Where the call needs the host to the end, this is `wait`.
+        """
+        return self.wait()
 
     @signals.deferred
     def add_done_callback(self, callback: Callable[[Work], object]) -> None:
@@ -72,15 +82,43 @@ class PostedWork(Work):
     _requests: Sequence[QueuedRequest] = ()
     _is_posted = False  # some of its requests are in `post`'s own queue
     _result: Any = None
+    _on_gpu: tuple[GroupGpu, Any] | None = None  # with `x`, once it has been handed over
+    _event: Resource | None = None  # of its work on the GPU, if the call has ended before that
 
     def wait(self) -> Any:
         if self._is_posted and not self._queues.posted.wait(self, True):
             self._hand_over()
         for request in self._requests:
             self._queues.wait(request)
+        while self._event is not None and not self._has_left_gpu():
+            self._queues.advance_all()
+            os.sched_yield()
         return self._result
 
+    @signals.deferred
+    def block_current_stream(self) -> Any:
+        self._hand_over()
+        has_callbacks = any(request.callbacks for request in self._requests)
+        if self._on_gpu is None or has_callbacks:
+            return self.wait()
+        gpu, x = self._on_gpu
+        gpu.state.undrained_work = id(self)
+        try:
+            for request in self._requests:
+                self._queues.wait(request)
+        finally:
+            gpu.state.undrained_work = 0
+        self._event = gpu.block(x)
+        return self._result
+
+    def _has_left_gpu(self) -> bool:
+        if (event := self._event) is not None and cuda.load().has_happened(event):
+            self._event = None
+        return self._event is None
+
     def done(self) -> bool:
+        if not self._has_left_gpu():
+            return False
         if self._is_posted and self._queues.posted.wait(self, False):
             return not self._is_posted and super().done()
         self._hand_over()
@@ -93,6 +131,8 @@ class PostedWork(Work):
 
     def _when_finished(self, callback: Callable[[], None]) -> None:
         self._hand_over()
+        if self._event is not None:
+            self.wait()
         super()._when_finished(callback)
 
     def _advance(self, block: bool) -> None:

@@ -6,9 +6,11 @@ Like the loop, it is resumable.
 from hpccoll.diagnostics import trace_format
 from hpccoll.diagnostics.compiled_trace import trace_message
 from hpccoll.native import message_layout
+from hpccoll.native.gpu_layout import GpuState
 from hpccoll.native.intrinsics import (
     accessor,
     address_of,
+    call,
     compiled,
     copy,
     load,
@@ -17,7 +19,13 @@ from hpccoll.native.intrinsics import (
     store,
     store_release,
 )
-from hpccoll.native.layout import EAGER_HEADER_PAYLOAD_BYTES, FIRST_USER_TAG, WORD_BYTES, Edge
+from hpccoll.native.layout import (
+    EAGER_HEADER_PAYLOAD_BYTES,
+    FIRST_USER_TAG,
+    WORD_BYTES,
+    Edge,
+    Opcode,
+)
 from hpccoll.native.message_layout import (
     DETOUR_OFFSET,
     DRAINED_OFFSET,
@@ -150,12 +158,17 @@ def pull(context: MessageContext, transfer: Transfer) -> int:
     return DONE
 
 
-ENCLOSED = message_layout.Route.ENCLOSED.value
-RING = message_layout.Route.RING.value
-PULL = message_layout.Route.PULL.value
-MPI = message_layout.Route.MPI.value
+ENCLOSED = message_layout.PayloadRoute.ENCLOSED.value
+RING = message_layout.PayloadRoute.RING.value
+PULL = message_layout.PayloadRoute.PULL.value
+MPI = message_layout.PayloadRoute.MPI.value
+IPC = message_layout.PayloadRoute.IPC.value
+IPC_MESSAGE = Opcode.IPC_MESSAGE.value
 ON_DEVICE = message_layout.Trait.ON_DEVICE.value
 
+AT_END = -1  # in place of a status
+
+gpu_at = accessor(GpuState)
 envelope_at = accessor(Envelope)
 enclosure_offset = compiled(message_layout.enclosure_offset)
 
@@ -209,15 +222,17 @@ def has_free_slot(edge: Edge) -> bool:
 @compiled
 def choose_route(context: MessageContext, transfer: Transfer, has_slot: bool) -> int:
     envelope = transfer.envelope
+    is_local = load(context.edges, transfer.peer) != 0
     if envelope.traits & ON_DEVICE:
-        return MPI
+        gpu = engine_at(context.engine).gpu
+        has_ipc = is_local and gpu != 0 and gpu_at(gpu).has_ipc and transfer.nbytes > 0
+        return IPC if has_ipc and claim(context, transfer) else MPI
     is_short = transfer.nbytes <= EAGER_HEADER_PAYLOAD_BYTES
     fits_slot = enclosure_offset(envelope.ndim) + transfer.nbytes <= SLOT_ROOM
     if (fits_slot and has_slot) or (is_short and not has_slot):
         return ENCLOSED
     # A sender that has gone back to its program cannot feed a staging ring.
     is_fed = transfer.stays or transfer.nbytes <= RING_CAPACITY
-    is_local = load(context.edges, transfer.peer) != 0
     if is_local and (is_fed or context.single_copy) and claim(context, transfer):
         return RING if is_fed else PULL
     return ENCLOSED if is_short else MPI
@@ -308,10 +323,21 @@ def start_piece(context: MessageContext, transfer: Transfer, function: int) -> i
 
 
 @compiled
+def move_on_gpu(context: MessageContext, transfer: Transfer) -> int:
+    was_queued = transfer.done == transfer.nbytes
+    execute = gpu_at(engine_at(context.engine).gpu).execute
+    status = call(execute, context.engine, IPC_MESSAGE, address_of(transfer))
+    return AT_END if was_queued and status == DONE else status
+
+
+@compiled
 def send_some(context: MessageContext, transfer: Transfer) -> int:
     route = transfer.envelope.route
+    status = move_on_gpu(context, transfer) if route == IPC else AT_END
+    if status != AT_END:
+        return status
     if transfer.done == transfer.nbytes:
-        if route in (RING, PULL):
+        if route in (RING, PULL, IPC):
             let_go(context, transfer)
         trace(context, transfer, SEND_END)
         transfer.phase = IDLE
@@ -327,6 +353,9 @@ def send_some(context: MessageContext, transfer: Transfer) -> int:
 @compiled
 def receive_some(context: MessageContext, transfer: Transfer) -> int:
     route = transfer.envelope.route
+    status = move_on_gpu(context, transfer) if route == IPC else AT_END
+    if status != AT_END:
+        return status
     if transfer.done == transfer.nbytes:
         trace(context, transfer, RECEIVE_END)
         transfer.phase = IDLE

@@ -6,6 +6,8 @@ import numpy as np
 from mpi4py import MPI
 
 from hpccoll.config import CollectiveConfig
+from hpccoll.errors import ConfigError
+from hpccoll.native import cuda
 from hpccoll.transport.mpi.library import mpi_is_cuda_aware
 from hpccoll.transport.shm.fifos import Fifos, bytes_per_rank
 from hpccoll.transport.shm.node import Node, share
@@ -19,10 +21,9 @@ class Links(NamedTuple):
     mpi: bool
     cuda_aware: bool
     largest_node: int = 1
+    all_have_gpus: bool = False  # every rank has asked `init` for one
 
-    def describe(self, on_device: bool) -> str:
-        if on_device:
-            return "CUDA-aware MPI" if self.cuda_aware else "MPI, staged through pinned memory"
+    def describe(self) -> str:
         shared = "shared memory with single copy" if self.single_copy else "shared memory"
         names = [shared] * self.shared_memory + ["MPI point-to-point"] * self.mpi
         return ", and ".join(names) or "none"
@@ -34,14 +35,24 @@ def connect(
     local_size = len(node.ranks)
     is_alone = local_size == 1 or not config.shared_memory
     single_copy = config.shared_memory and node.allows_single_copy()
-    cuda_aware = mpi_is_cuda_aware() if config.cuda_aware is None else config.cuda_aware
-    facts = np.array([not is_alone, not single_copy, not cuda_aware, local_size])
+    is_aware = mpi_is_cuda_aware()
+    lacks = [not single_copy, not is_aware, is_aware is False, not cuda.is_selected()]
+    facts = np.array([local_size, not is_alone, *lacks])
     comm.Allreduce(MPI.IN_PLACE, facts, MPI.MAX)
-    some_have_company, some_cannot_copy, some_are_unaware, largest_node = facts.tolist()
-    cuda_aware = not some_are_unaware
+    largest_node, some_have_company, *lacks = facts.tolist()
+    some_cannot_copy, some_are_unaware, some_deny_awareness, some_have_no_gpu = lacks
+    if config.cuda_aware and some_deny_awareness:
+        raise ConfigError(
+            "cuda_aware is true, but this MPI says that it cannot take GPU memory, and would "
+            "crash. Leave the setting out, or switch on the MPI's own support"
+        )
+    cuda_aware = not some_are_unaware if config.cuda_aware is None else config.cuda_aware
+    gpus = {"cuda_aware": cuda_aware, "all_have_gpus": not some_have_no_gpu}
 
     memory = share(comm, node, bytes_per_rank(local_size)) if some_have_company else None
     if memory is None:
-        return None, Links(False, False, mpi=comm.size > 1, cuda_aware=cuda_aware)
-    links = Links(True, not some_cannot_copy, local_size < comm.size, cuda_aware, largest_node)
+        return None, Links(False, False, mpi=comm.size > 1, **gpus)
+    links = Links(
+        True, not some_cannot_copy, local_size < comm.size, largest_node=largest_node, **gpus
+    )
     return Fifos(memory, node, comm.rank), links

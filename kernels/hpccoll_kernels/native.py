@@ -22,6 +22,7 @@ from hpccoll_kernels import compile_client, store
 
 ENTRY_SYMBOL = "hpccoll_entry"
 OPTIMISATION_LEVEL = 3
+MOST_OPTIMISATIONS = 6
 
 _addresses: dict[str, int] = {}
 _loaded: list[object] = []  # machine code lives only as long as its execution engine
@@ -97,9 +98,12 @@ def optimised_module(function: Any, processor: Processor | None = None) -> Any:
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != ENTRY_SYMBOL:
             value.linkage = "internal"
-    tuning = llvm.create_pipeline_tuning_options(speed_level=OPTIMISATION_LEVEL)
-    passes = llvm.create_pass_builder(_target_machine(processor or _processor()), tuning)
-    passes.getModulePassManager().run(module, passes)
+    for _ in range(MOST_OPTIMISATIONS):  # one may bring that proof only a part of the way up
+        tuning = llvm.create_pipeline_tuning_options(speed_level=OPTIMISATION_LEVEL)
+        passes = llvm.create_pass_builder(_target_machine(processor or _processor()), tuning)
+        passes.getModulePassManager().run(module, passes)
+        if not any(each.name.startswith("numba_") for each in module.functions):
+            break
     return module
 
 

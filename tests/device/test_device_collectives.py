@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import hpccoll
 from device_support.values import total, whole_numbers
@@ -127,8 +128,9 @@ def test_an_absent_rank_is_a_timeout(gpu):
 
 
 def test_explain_names_the_route(gpu, group, route):
+    names = {"ipc": "CUDA IPC", "direct": "CUDA-aware MPI", "staged": "pinned", "host": "the host"}
     text = str(group.explain("all_reduce", gpu.put(np.ones(4, np.float32))))
-    assert {"direct": "CUDA-aware MPI", "staged": "pinned memory"}[route] in text
+    assert names[route] in text
 
 
 def test_a_users_op(gpu, group):
@@ -136,3 +138,32 @@ def test_a_users_op(gpu, group):
     x = gpu.put(whole_numbers(group.rank, (40,)))
     expected = sum(whole_numbers(rank, (40,)) for rank in range(group.size)) + group.size - 1
     np.testing.assert_array_equal(gpu.get(group.all_reduce(x, op)), expected)
+
+
+def test_a_users_op_that_can_raise_is_refused(gpu, group):
+    def guarded_gcd(a, b):
+        while b != 0:
+            a, b = b, a % b
+        return a
+
+    def checked_sum(a, b):
+        if a + b > 100:
+            raise OverflowError
+        return a + b
+
+    x = gpu.put(np.full(4, 6 * (1 + group.rank), np.int32))
+    for function in (checked_sum, lambda a, b: a // b):
+        with pytest.raises(TypeError, match="which a GPU would ignore"):
+            group.all_reduce(x, hpccoll.reduction(function))
+    assert gpu.get(group.all_reduce(x, hpccoll.reduction(guarded_gcd))).tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("algorithm", names("all_reduce"))
+def test_arrays_from_empty_beside_ordinary_ones(gpu, group, short_segments, algorithm):
+    shared = group.empty(601, np.float32, device="cuda")
+    for is_own_shared in (True, group.rank % 2 == 0):
+        x = shared if is_own_shared else gpu.cupy.empty(601, np.float32)
+        x[...] = gpu.put(whole_numbers(group.rank, 601))
+        work = group.all_reduce(x[1:], algorithm=algorithm, async_op=True)
+        assert_array_equal(work.block_current_stream().get(), total(group.size, 601)[1:])
+        assert_array_equal(gpu.get(work.wait()), total(group.size, 601)[1:])

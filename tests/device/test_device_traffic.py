@@ -3,28 +3,20 @@
 import numpy as np
 import pytest
 
-from device_support import little_cupy
 from device_support.backends import IS_SIMULATED
 from support.traffic import Scene, check_round_trip
 
 pytestmark = pytest.mark.mpi
 
 
-@pytest.fixture
-def cupy(gpu, monkeypatch):
-    if IS_SIMULATED:
-        return little_cupy.install(gpu.runtime, monkeypatch)
-    return pytest.importorskip("cupy")
-
-
 @pytest.mark.parametrize(
     ("layout", "dtype", "order"), [("hybrid", np.float32, "C"), ("last_rank", np.float16, "F")]
 )
-def test_cupy_arrays(group, cupy, layout, dtype, order):
+def test_cupy_arrays(gpu, group, layout, dtype, order):
     scene = Scene(group.size, layout, 1, 1.0, dtype, most_tokens=4)
 
     def put(array):
-        return cupy.asarray(np.asarray(array, order=order))
+        return gpu.cupy.asarray(np.asarray(array, order=order))
 
     check_round_trip(group, scene, put, get=lambda array: array.get())
 

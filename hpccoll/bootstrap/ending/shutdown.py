@@ -352,5 +352,6 @@ def _after_fork() -> None:
     forks.detach_from_mpi()
 
 
+_keep_for_ever(_unfinished)  # closed late in the exit, they would find their modules cleared
 os.register_at_fork(after_in_child=_after_fork)
 exit_state.chores += [advance_if_allowed, advance_interrupted_calls]

@@ -13,6 +13,7 @@ from typing import Any
 
 import hpccoll
 from hpccoll.arrays import dtypes
+from hpccoll.arrays.devices import DEVICES
 from hpccoll.bootstrap.launchers import library_name
 from hpccoll.cli import argument_type, exiting_on
 from hpccoll.cli.bench.report import (
@@ -25,7 +26,6 @@ from hpccoll.cli.bench.report import (
 )
 from hpccoll.cli.bench.trial import BENCHMARKS, Trial, Workload, describe_gpus, slowest
 from hpccoll.config.values import parse_size
-from hpccoll.group.world import DEVICES
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import SCAN
 
@@ -152,13 +152,14 @@ def _benchmark(world: hpccoll.ProcessGroup, options: argparse.Namespace) -> int:
 
 def _setting(world: hpccoll.ProcessGroup, workload: Workload) -> dict[str, Any]:
     host_arrays = "empty()" if workload.use_empty else "NumPy"
+    endpoint = world._state.endpoint
     return {
         "hpccoll": hpccoll.__version__,
         "collective": workload.collective,
         "ranks": world.size,
         "nodes": world.num_nodes,
         "mpi": library_name(),
-        "links": world._state.endpoint.links.describe(workload.on_device),
+        "links": (endpoint.gpu if workload.on_device else endpoint.links).describe(),
         "arrays": describe_gpus(world) if workload.on_device else host_arrays,
     }
 

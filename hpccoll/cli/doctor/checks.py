@@ -22,7 +22,7 @@ from hpccoll.cli.doctor.report import (
 from hpccoll.config import CollectiveConfig
 from hpccoll.config.environment import config_from_environment
 from hpccoll.errors import ConfigError
-from hpccoll.native import cuda_runtime
+from hpccoll.native import cuda as driver
 from hpccoll_kernels import cache_folder, store
 
 BINDING_REMEDY = (
@@ -138,7 +138,7 @@ class Sight(NamedTuple):
 def look_for_gpus() -> Sight:
     device_files = len(glob.glob("/dev/nvidia[0-9]*"))
     try:
-        count = cuda_runtime.load().device_count()
+        count = driver.load().device_count()
         return Sight(tuple(map(_describe, range(count))), "", device_files)
     except Exception as error:  # a broken CUDA installation fails in many ways
         return Sight((), str(error), device_files)

@@ -31,7 +31,7 @@ from hpccoll.cli.doctor.report import (
 from hpccoll.config import CollectiveConfig
 from hpccoll.errors import ConfigError, HpccollError
 from hpccoll.group.process_group import ProcessGroup
-from hpccoll.native import linux
+from hpccoll.native import cuda, linux
 from hpccoll.runtime import scheduler
 from hpccoll.transport.mpi import library
 from hpccoll.transport.mpi.library import mpi_is_cuda_aware
@@ -77,6 +77,10 @@ WRONG_REMEDY = (
     "Do not trust results from these nodes. Run again with HPCCOLL_SHARED_MEMORY=off, with an "
     "empty HPCCOLL_CACHE_DIR and with another MPI, and report which of them helps."
 )
+IPC_REMEDY = (
+    "Let every rank see all of its node's GPUs, run the ranks in one container, and ask an "
+    "administrator whether PCIe ACS or the IOMMU blocks transfers between GPUs."
+)
 GROUP_ERROR_REMEDY = (
     "Check the ranks that it names, the network between the nodes, and that all nodes run the "
     "same installation. On a slow or crowded machine, raise --timeout."
@@ -89,6 +93,7 @@ class Examination:
         self._seconds = seconds
         self._comm = MPI.COMM_WORLD
         self._config = CollectiveConfig()
+        self._has_gpus = False  # on all ranks
 
     def run(self, software: Findings, bad_launch: Finding | None) -> int:
         self._step("launch", self._meet(bad_launch))
@@ -106,6 +111,8 @@ class Examination:
         # The group gives up before the doctor does, because it can say who is missing.
         config = replace(self._config, timeout=self._seconds / 2, warn_after=None)
         self._step("all-reduce", check_all_reduce(self._comm, config))
+        if self._has_gpus:
+            self._step("CUDA IPC", check_gpu_link(self._comm, config, self._node_comm.rank))
         self._node_comm.Free()
         return self._report.finish() if self._comm.rank == 0 else 0
 
@@ -164,6 +171,7 @@ class Examination:
 
     def _check_gpus(self) -> Findings:
         sight = checks.look_for_gpus()
+        self._has_gpus = self._comm.allreduce(bool(sight.gpus), MPI.LAND)
         yield from checks.check_gpus(sight, self._node_comm.allgather(sight))
 
 
@@ -193,13 +201,15 @@ def check_threads() -> Findings:
 
 def check_cuda_awareness(config: CollectiveConfig) -> Findings:
     is_detected = mpi_is_cuda_aware()
-    if config.cuda_aware and not is_detected:
+    if config.cuda_aware and is_detected is False:
+        yield failure("the config says yes, but MPI says no", "Leave cuda_aware unset.")
+    elif config.cuda_aware and not is_detected:
         yield warning(
-            "the config says yes, but MPI does not; if MPI is right, a call on a GPU will crash",
+            "the config says yes, and MPI does not say; if it is wrong, a call on a GPU will crash",
             "Leave cuda_aware unset, unless you know that this MPI takes device memory.",
         )
     elif not is_detected:
-        yield ok("no, so GPU arrays go through pinned host memory")
+        yield ok("no, so between nodes GPU arrays go through pinned host memory")
     elif config.cuda_aware is False:
         yield ok("yes, but the config sends GPU arrays through pinned host memory")
     else:
@@ -315,7 +325,7 @@ def check_all_reduce(comm: MPI.Intracomm, config: CollectiveConfig) -> Findings:
     try:
         with ProcessGroup(comm, config) as group:
             wrong = [count for count in COUNTS if not _is_right(group, count)]
-            links = group._state.endpoint.links.describe(on_device=False)
+            links = group._state.endpoint.links.describe()
     except HpccollError as error:
         yield failure(describe_error(error), GROUP_ERROR_REMEDY)
         return
@@ -325,6 +335,21 @@ def check_all_reduce(comm: MPI.Intracomm, config: CollectiveConfig) -> Findings:
         counts = " and ".join(f"{count:,}" for count in COUNTS)
         route = f", over {links}" if comm.size > 1 else ", on one rank alone"
         yield ok(f"right for {counts} float64 elements{route}")
+
+
+def check_gpu_link(comm: MPI.Intracomm, config: CollectiveConfig, local_rank: int) -> Findings:
+    """Set a group up on the GPUs that `init` would choose, which tests every pair."""
+    try:
+        with ProcessGroup(comm, config) as group:
+            endpoint = group._state.endpoint
+            endpoint.run(endpoint.gpu.set_up(local_rank % cuda.load().device_count()))
+    except HpccollError as error:
+        yield failure(describe_error(error), GROUP_ERROR_REMEDY)
+        return
+    if endpoint.gpu.obstacle:
+        yield warning(f"GPU arrays go by {endpoint.gpu.describe()}", IPC_REMEDY)
+    else:
+        yield ok(f"GPU arrays go by {endpoint.gpu.describe()}")
 
 
 def _is_right(group: ProcessGroup, count: int) -> bool:

@@ -1,15 +1,17 @@
 """A collective whose arguments have been checked and whose lengths are known."""
 
+import ctypes
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
 
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer
 from hpccoll.bootstrap.endpoint import Endpoint
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.native.gpu_layout import GpuCall
+from hpccoll.planning.assembler import AssembledProgram
+from hpccoll.planning.device_program import DeviceTask
 from hpccoll.planning.placement import Extent, detail_of
 from hpccoll.planning.planner import AnyProgram
-from hpccoll.runtime.cuda.executor import DeviceCall, Messenger
 from hpccoll.runtime.host import HostCall
 from hpccoll.runtime.operation import Job, Operation
 from hpccoll.runtime.post import Arguments
@@ -80,17 +82,33 @@ class EngineCall(Call):
         return stage.run(x, out, lambda *plain: self.run_plain(stage, *plain), is_elementwise)
 
     def run_plain(self, stage: Stage, x: Buffer | None, out: Buffer | None) -> Job:
-        endpoint, program, extent = self._endpoint, self.program, self._extent
+        if isinstance(self.program, DeviceTask):
+            return self._run_on_gpu(self.program, stage, x, out)
+        return self._run(self.program, x, out)
+
+    def _run(self, program: AssembledProgram, x: Buffer | None, out: Buffer | None) -> Job:
+        host, extent = self._endpoint.host, self._extent
+        host.reserve(program)
+        if self.on_start is not None:
+            self.on_start()
         source, target = x.address if x else 0, out.address if out else 0
-        if isinstance(program, HostProgram):
-            endpoint.host.reserve(program)
-            if self.on_start is not None:
-                self.on_start()
-            yield HostCall(endpoint.host, program.header_for(extent), source, target, extent.units)
-        else:
-            assert stage.gpu is not None
-            messenger = Messenger(endpoint.comm, endpoint.host)
-            yield DeviceCall(stage.gpu, program, extent, messenger, source, target)
+        yield HostCall(host, program.header_for(extent), source, target, extent.units)
+
+    def _run_on_gpu(
+        self, planned: DeviceTask, stage: Stage, x: Buffer | None, out: Buffer | None
+    ) -> Job:
+        gpu = self._endpoint.gpu
+        assert stage.gpu is not None
+        yield from gpu.set_up(stage.gpu.device)
+        program, source, target = gpu.program_for(planned), x, out
+        # Kernels run on the group's GPU, and can reach no memory of this rank's other ones.
+        if stage.gpu.device != gpu.device and not planned.is_through_host:
+            source, target = (each and stage.twin(each, gpu.device) for each in (x, out))
+            yield from stage.copy([(source, x)] if source and x else [])
+        call = GpuCall(input_bytes=x.nbytes if x else 0, output_bytes=out.nbytes if out else 0)
+        gpu.state.call = ctypes.addressof(call)
+        yield from self._run(program, source, target)
+        yield from stage.copy([(out, target)] if out and target and target is not out else [])
 
     def fingerprint(self) -> int:
         task = self.program.task

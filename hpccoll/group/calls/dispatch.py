@@ -1,11 +1,11 @@
 """Python's side of `post`: plans its programs, and goes on with what it hands over or declines.
 
-A call that `post` declines becomes a job in the group's queue. That is so for device arrays, for
-elements that have to be converted, and for whatever might be an error. Its messages are alike.
+A call that `post` declines becomes a job in the group's queue. That is so for GPU arrays that
+must be packed, for elements that have to be converted, and for whatever might be an error. Its
+messages are alike.
 """
 
 import copy
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from hpccoll.arrays import dtypes
 from hpccoll.arrays.adapt import SCALAR_TYPES, box, describe
 from hpccoll.arrays.buffer import Template, host_buffer
+from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import BYTE, DType
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.bootstrap.endpoint import Endpoint
@@ -25,12 +26,21 @@ from hpccoll.group.calls.recipes import Recipes
 from hpccoll.native import signals
 from hpccoll.native.layout import Status
 from hpccoll.native.post_layout import NUMBER, Form, Step
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.assembler import AssembledProgram
 from hpccoll.planning.planner import meeting
 from hpccoll.planning.request import Request, check_algorithm, check_request
 from hpccoll.runtime.host import HostCall
 from hpccoll.runtime.operation import CompiledOperation, Failed, Job
-from hpccoll.runtime.post import CALLS, NUMBER_TYPES, Arguments, Exchange, Post, RequestMemory
+from hpccoll.runtime.post import (
+    CALLS,
+    NUMBER_TYPES,
+    Arguments,
+    Exchange,
+    GpuKey,
+    Post,
+    RequestMemory,
+    TensorView,
+)
 from hpccoll.runtime.program_cache import Key
 from hpccoll.runtime.queues import COLLECTIVES as COLLECTIVE_QUEUE
 from hpccoll.runtime.staging import on_unmoved_tensors
@@ -47,8 +57,8 @@ class Dispatcher:
         self._run_number = recipes.numbers.run
         number_types = [(kind, KINDS[kind], RECORD_DTYPES[kind]) for kind in NUMBER_TYPES]
         self._messaging = Messaging(endpoint)
-        parts = endpoint.host, endpoint.program_cache, endpoint.queues, endpoint.point_to_point
-        self._post = Post(*parts, self, number_types)
+        parts = endpoint.host, endpoint.gpu, endpoint.program_cache, endpoint.queues
+        self._post = Post(*parts, endpoint.point_to_point, self, number_types)
         self.post, self.attempt = self._post.call, self._post.attempt
         recipes.numbers.attempt = self.attempt
 
@@ -60,13 +70,13 @@ class Dispatcher:
             if isinstance(key, Exchange):
                 self._plan_exchange(key, root, elements)
             else:
-                self._plan_call(str(key), op, algorithm, dtype, root, elements)
+                self._plan_call(key, op, algorithm, dtype, root, elements)
         except Exception as error:
             self._planning_error = error
             raise
 
     def _plan_call(
-        self, key: str, op: Any, algorithm: Any, dtype: DType, root: int | None, elements: int
+        self, key: Any, op: Any, algorithm: Any, dtype: DType, root: int | None, elements: int
     ) -> None:
         # Which ops suit a number's record depends on the number, so `NumberCall` caches those.
         if (
@@ -75,14 +85,17 @@ class Dispatcher:
             or dtype == NUMBER
         ):
             return
-        schedule, size = CALLS[key].schedule, self._endpoint.host.size
+        name, on_device = (key.call, True) if isinstance(key, GpuKey) else (key, False)
+        schedule, size = CALLS[name].schedule, self._endpoint.host.size
         if key == "barrier":
             request = meeting(key)._replace(algorithm=check_algorithm(schedule, algorithm))
         else:
-            like = Template((), dtype, is_torch=False, on_device=False)
-            request = check_request(schedule, like, op, root, algorithm, size)._replace(call=key)
+            like = Template((), dtype, is_torch=False, on_device=on_device)
+            request = check_request(schedule, like, op, root, algorithm, size)._replace(call=name)
         identity = None
         if schedule == "exclusive_scan" and self._endpoint.host.rank == 0:
+            if on_device:
+                return
             identity = np.asarray(dtypes.identity(request.op or "", dtype))
         self._recipes.elementwise.cache(Key(key, op, algorithm, dtype), request, elements, identity)
 
@@ -93,7 +106,7 @@ class Dispatcher:
             self._recipes.elementwise.cache(key, request, elements)
             return
         program, extent = self._recipes.rows.lay_out_exchange(exchange)
-        assert isinstance(program, HostProgram)
+        assert isinstance(program, AssembledProgram)
         self._endpoint.host.reserve(program)
         self._endpoint.program_cache.add(key, root, range(1, 2), extent.units, program, extent)
 
@@ -105,6 +118,8 @@ class Dispatcher:
             for array, view in operands
             if view is not None and view.size and is_tensor(array)
         ]
+        if request.fields.is_on_gpu:
+            work._on_gpu = self._endpoint.gpu, given[1]
         job = self._resume(request, work, Arguments(*given))
         return on_unmoved_tensors(job, tensors, bool(request.fields.has_begun))
 
@@ -115,13 +130,23 @@ class Dispatcher:
             operation = Advance(self._endpoint, fields.transfer)
         elif form == Form.NEIGHBOURS:
             operation = copy.copy(given.x)
-        operation.resume = functools.partial(self._post.resume, request.address)
+        views = [request.object_in("x"), request.object_in("out")]
+
+        def resume(time_slice: int) -> int:
+            if any(isinstance(view, TensorView) and view.is_freed for view in views):
+                raise ValueError("a tensor's storage was freed while a call was using it")
+            return int(self._post.resume(request.address, time_slice))
+
+        operation.resume = resume
         yield operation
         if operation.status == Status.DONE:
             return
         self._post.retire(request)
+        streams = request.object_in("streams") and Streams(*request.object_in("streams"))
         if form == Form.MESSAGES:
-            work._result = yield from self._messaging.go_on_receiving(fields.transfer, given.out)
+            work._result = yield from self._messaging.go_on_receiving(
+                fields.transfer, given.out, streams
+            )
         elif form == Form.BUCKETS:  # some of which have been reduced already
             yield Failed(MemoryError("there is no memory in which to pack an array"))
         elif fields.step == Step.ON_NUMBER:
@@ -130,7 +155,7 @@ class Dispatcher:
             yield from call.settle(record, fields.number.kinds)
             work._result = call.result()
         else:
-            work._result = yield from job_of(self._resolve(given, request.heard(form)))
+            work._result = yield from job_of(self._resolve(given, request.heard(form), streams))
 
     def on_refusal(self, error: BaseException, name: str) -> None:
         # Any other exception is a signal handler's, and no call was made.
@@ -170,7 +195,12 @@ class Dispatcher:
             self._endpoint.start((job, COLLECTIVE_QUEUE)) if async_op else self._endpoint.run(job)
         )
 
-    def _resolve(self, given: Arguments, heard: Sequence[NDArray[np.int64]] = ()) -> Resolution:
+    def _resolve(
+        self,
+        given: Arguments,
+        heard: Sequence[NDArray[np.int64]] = (),
+        streams: Streams | None = None,
+    ) -> Resolution:
         """`heard` is what the exchanges that have already been made have brought."""
         recipes = self._recipes
         name, x, out, op, root, algorithm, _, counts, recv_counts, return_counts, split, concat = (
@@ -184,7 +214,7 @@ class Dispatcher:
         if form == Form.ELEMENTS:
             return recipes.on_elements(name, x, out, op, root, algorithm)
         if form == Form.SCATTER:
-            return recipes.scatter_after(list(heard), x, out, root, algorithm, counts)
+            return recipes.scatter_after(list(heard), x, out, root, algorithm, counts, streams)
         operands = recipes.rows.operands(schedule, x, out, op, root, algorithm)
         operands = operands._replace(
             request=operands.request._replace(call=name), return_counts=return_counts

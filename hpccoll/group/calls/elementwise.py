@@ -21,7 +21,7 @@ from hpccoll.diagnostics.fingerprints import types_digest
 from hpccoll.group.calls.call import Call, EngineCall
 from hpccoll.native.layout import BUCKET_BYTES
 from hpccoll.native.post_layout import detail_of_lengths
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.device_program import DeviceTask
 from hpccoll.planning.placement import Extent, detail_of
 from hpccoll.planning.planner import Planner, meeting
 from hpccoll.planning.request import Request, check_request
@@ -88,7 +88,8 @@ class Elementwise:
     def cache(self, key: Key, request: Request, count: int, identity: Any = None) -> None:
         """File the program for `count` elements, and for all counts like it. No call is running."""
         program = self._planner.program(request, count * request.dtype.itemsize)
-        assert isinstance(program, HostProgram)
+        if isinstance(program, DeviceTask):
+            program = self._endpoint.gpu.program_for(program)
         self._endpoint.host.reserve(program)
         units = request.dtype.itemsize // program.task.dtype.itemsize
         counts = self._planner.counts_like(request, count)

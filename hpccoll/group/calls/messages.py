@@ -9,10 +9,12 @@ from typing import Any
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe, template_of
 from hpccoll.arrays.buffer import Buffer, Template, check_writable
+from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType, named, native
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.errors import MismatchError
 from hpccoll.native import signals
+from hpccoll.native.cuda import new_array
 from hpccoll.native.message_layout import (
     ANY_DTYPE,
     ENVELOPE_BYTES,
@@ -20,8 +22,8 @@ from hpccoll.native.message_layout import (
     MOST_DIMENSIONS,
     MOST_DTYPES,
     Envelope,
+    PayloadRoute,
     Phase,
-    Route,
     Trait,
     Transfer,
 )
@@ -29,7 +31,6 @@ from hpccoll.native.post_layout import queue_of
 from hpccoll.planning.request import check_integer
 from hpccoll.runtime.host import failure
 from hpccoll.runtime.operation import CompiledOperation, Job, Operation
-from hpccoll.runtime.results import new_array
 from hpccoll.runtime.staging import Stage, on_unmoved_tensors
 
 # A dtype that has no code is pickled, and goes ahead as a message of its own.
@@ -98,12 +99,17 @@ class Connection:
 
     def receive(self, x: Any, target: Buffer | None, stays: bool) -> Job:
         """Receive into `x`, whose buffer is `target`, or into a new array."""
-        return self.go_on_receiving(
-            self._incoming(stays), x, target, Stage(self._endpoint.comm, [target])
-        )
+        stage = Stage(self._endpoint.comm, [target])
+        streams = Streams.current() if target is None else None
+        return self.go_on_receiving(self._incoming(stays), x, target, stage, streams)
 
     def go_on_receiving(
-        self, transfer: Transfer, x: Any, target: Buffer | None, stage: Stage
+        self,
+        transfer: Transfer,
+        x: Any,
+        target: Buffer | None,
+        stage: Stage,
+        streams: Streams | None,
     ) -> Job:
         yield Advance(self._endpoint, transfer)
         if transfer.phase == Phase.IDLE:
@@ -113,8 +119,7 @@ class Connection:
         shape = tuple(_shape_in(transfer))
         sent = Template(shape, dtype, bool(traits & Trait.TORCH), bool(traits & Trait.ON_DEVICE))
         if target is None:
-            x = new_array(sent, beside=None)
-            target = describe(x, "x")
+            x, target = new_array(sent, streams)
             stage = Stage(self._endpoint.comm, [target])
         self._check(sent, target)
         self._point_to_point.code_of(native(target.dtype))
@@ -165,9 +170,13 @@ class Connection:
     def _carry(self, stage: Stage, transfer: Transfer, plain: Buffer) -> Job:
         is_outgoing = transfer.phase == Phase.TO_SEND
         transfer.address, transfer.nbytes, transfer.stop = plain.address, plain.nbytes, plain.nbytes
-        is_for_mpi = is_outgoing or transfer.envelope.route == Route.MPI
-        is_direct = not plain.on_device or (is_for_mpi and self._endpoint.links.cuda_aware)
-        if is_direct or plain.nbytes == 0:
+        if is_outgoing and plain.on_device:  # its envelope goes first, and settles the route
+            transfer.stop = 0
+            yield Advance(self._endpoint, transfer)
+            transfer.stop = plain.nbytes
+        route = transfer.envelope.route
+        is_aware = route == PayloadRoute.MPI and self._endpoint.links.cuda_aware
+        if not plain.on_device or is_aware or route == PayloadRoute.IPC or plain.nbytes == 0:
             yield Advance(self._endpoint, transfer)
             return
         assert stage.gpu is not None
@@ -208,11 +217,13 @@ class Messaging:
         jobs = self._jobs(x, dest, out, source, tag, name, stays=not is_async)
         return self._endpoint.start(*jobs) if is_async else self._endpoint.run_together(*jobs)
 
-    def go_on_receiving(self, transfer: Transfer, out: Any) -> Job:
+    def go_on_receiving(self, transfer: Transfer, out: Any, streams: Streams | None) -> Job:
         """Take a message whose envelope `post` has not expected."""
         target = None if out is None else describe(out, "out")
         connection = Connection(self._endpoint, transfer.peer, transfer.tag)
-        return connection.go_on_receiving(transfer, out, target, Stage(self._endpoint.comm, []))
+        return connection.go_on_receiving(
+            transfer, out, target, Stage(self._endpoint.comm, []), streams
+        )
 
     def _queue(self, is_receive: bool, peer: int, tag: int) -> int:
         return queue_of(is_receive, peer, tag, len(self._ranks))

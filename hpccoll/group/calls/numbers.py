@@ -310,7 +310,7 @@ class NumberCall(Call):
     def _exchange(self) -> Job:
         collective, op = self._request.collective, self._request.op
         content = objects.dump(adapt.as_python(self.x))
-        joined, counts = yield from objects.gather(self._numbers.rows, "all_gather", content, None)
+        joined, counts = yield from objects.gather(self._numbers.rows, "all_gather_object", content)
         values = objects.load_all(joined, counts)
         if op is None:
             return values[self._request.root or 0]

@@ -74,9 +74,9 @@ def after_opening(
     return content, content[OPENING_BYTES:]
 
 
-def gather(rows: Rows, collective: str, content: NDArray[np.uint8], root: int | None) -> Job:
+def gather(rows: Rows, call: str, content: NDArray[np.uint8]) -> Job:
     """The job's value is all ranks' contents, joined, and their lengths."""
-    request = Request(f"{collective}_object", collective, BYTE, root=root)
+    request = Request(call, "all_gather", BYTE)
     source = host_buffer(content)
     operands = Operands(request, template_of(content, source), source, None, return_counts=True)
     return job_of(rows.join(operands, "auto"))

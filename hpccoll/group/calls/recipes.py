@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays.buffer import NOTHING, Template
 from hpccoll.arrays.counts import check_counts, divide_rows, rows_of, split_evenly
+from hpccoll.arrays.devices import Streams
 from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.diagnostics.fingerprints import GPU_SET_UP
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import Call, EngineCall, Resolution
 from hpccoll.group.calls.elementwise import Elementwise, FusedCall
@@ -27,7 +29,7 @@ from hpccoll.native.post_layout import (
 from hpccoll.planning.placement import Extent
 from hpccoll.planning.planner import Planner, meeting
 from hpccoll.planning.request import check_algorithm, check_integer, check_request
-from hpccoll.runtime.operation import Operation
+from hpccoll.runtime.operation import Job, Operation
 from hpccoll.runtime.post import DESCRIBED_DTYPES, Arguments
 from hpccoll.schedules.registry import fix_order
 
@@ -56,6 +58,12 @@ class Recipes:
         self._planner = planner
         self._rank = endpoint.comm.rank
         self._size = endpoint.comm.size
+        endpoint.gpu.all_gather = self._all_gather_for_gpus
+
+    def _all_gather_for_gpus(self, item: Any) -> Job:
+        content = objects.dump(item)
+        joined, counts = yield from objects.gather(self.rows, GPU_SET_UP, content)
+        return objects.load_all(joined, counts)
 
     def on_elements(
         self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
@@ -142,6 +150,7 @@ class Recipes:
         root: Any,
         algorithm: Any,
         counts: Any,
+        streams: Streams | None = None,
     ) -> Resolution:
         """Only the root knows the array, so it first describes it to the others.
 
@@ -152,11 +161,13 @@ class Recipes:
         given = None if counts is None else check_counts("counts", counts, self._size)
         source = description = None
         if self._rank == root:
-            _, template, source, *_ = self.rows.operands("scatter", x, out, None, root, algorithm)
+            _, template, source, *_, streams = self.rows.operands(
+                "scatter", x, out, None, root, algorithm
+            )
             description = objects.dump(
                 (template, divide_rows("counts", given, rows_of(template), self._size))
             )
-        queued_work = self.rows.queued_work(source, out)
+        queued_work, streams = self.rows.queued_work(source, out), streams or Streams.current()
         source = source and source._replace(stream=None)
 
         def after_description() -> Generator[Operation, None, Call]:
@@ -165,7 +176,9 @@ class Recipes:
             request = check_request("scatter", template, None, root, algorithm, self._size)
             # Counts that differ from the root's go ahead, and are caught as a mismatch.
             rows = given or roots_counts
-            return self.rows.call(Operands(request, template, source, out), rows, rows)
+            return self.rows.call(
+                Operands(request, template, source, out, streams=streams), rows, rows
+            )
 
         return after_description()
 

@@ -11,15 +11,16 @@ from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe, template_of
 from hpccoll.arrays.buffer import Buffer, Template, check_apart, check_output, host_buffer
 from hpccoll.arrays.counts import check_counts, divide_rows, rows_of
+from hpccoll.arrays.devices import Streams
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.group.calls.call import Call, EngineCall, Resolution
+from hpccoll.native.cuda import new_array
 from hpccoll.native.post_layout import detail_of_lengths
 from hpccoll.planning.placement import Blocks, Extent, extent_of_blocks
 from hpccoll.planning.planner import AnyProgram, Memo, Planner
 from hpccoll.planning.request import Request, check_integer, check_request
 from hpccoll.runtime.operation import Job, Operation
 from hpccoll.runtime.post import CALLS, Arguments, Exchange
-from hpccoll.runtime.results import new_array
 from hpccoll.runtime.staging import Stage
 
 COUNT_DTYPE = np.dtype(np.int64)
@@ -38,6 +39,13 @@ class Operands(NamedTuple):
     x: Buffer | None
     out: Any
     return_counts: bool = False
+    streams: Streams | None = None  # at the call, if the result may be a GPU's
+
+    def target(self, shape: tuple[int, ...]) -> tuple[Any, Buffer]:
+        """Return `out` and its buffer, or else a new result of that shape."""
+        if self.out is None:
+            return new_array(self.template._replace(shape=shape), self.streams)
+        return self.out, describe(self.out, "out")
 
 
 class Rows:
@@ -54,7 +62,8 @@ class Rows:
         array = adapt.as_array(x)
         source = describe(array, "x")
         request = check_request(collective, source, op, root, algorithm, self._size)
-        return Operands(request, template_of(array, source), source, out)
+        streams = Stage(self._endpoint.comm, [source]).streams() if source.on_device else None
+        return Operands(request, template_of(array, source), source, out, streams=streams)
 
     def join(self, operands: Operands, counts: Any) -> Resolution:
         """Prepare an all-gather or a gather."""
@@ -152,7 +161,7 @@ class Rows:
 
     def call(self, operands: Operands, sent: Sequence[int], received: Sequence[int]) -> EngineCall:
         """`sent` and `received` are the rows of every rank's block. Only all-to-all's differ."""
-        request, template, x, out, return_counts = operands
+        request, template, x, _, return_counts, _ = operands
         row_shape = template.shape[1:]
         program, extent = self.lay_out(request, row_shape, sent, received)
         task = program.task
@@ -164,9 +173,7 @@ class Rows:
             return call
 
         rows = sum(received[task.output_chunks.start : task.output_chunks.stop])
-        if out is None:
-            out = new_array(template._replace(shape=(rows, *row_shape)), beside=x)
-        target = describe(out, "out")
+        out, target = operands.target((rows, *row_shape))
         check_output(target, template, rows * math.prod(row_shape))
         if x is not None:
             own_row = 0 if request.collective == "all_to_all" else sum(sent[: self._rank])
@@ -182,7 +189,7 @@ class Rows:
     def as_posted(
         self, operands: Operands, sent: Sequence[int], received: Sequence[int]
     ) -> Arguments:
-        request, template, x, _, return_counts = operands
+        request, template, x, _, return_counts, _ = operands
         if x is None:  # off a scatter's root, where only the shape is read
             array = np.broadcast_to(np.empty((), template.dtype), template.shape)
         else:
@@ -254,13 +261,11 @@ class Transposes:
         return after_exchange()
 
     def _call(self, operands: Operands, sent: Cut, concat: int, lengths: list[int]) -> Call:
-        request, template, x, out, return_counts = operands
+        request, template, x, _, return_counts, _ = operands
         assert x is not None
         own_piece = _with_length(sent.shape, sent.axis, sent.lengths[self._rank])
         received = Cut(_with_length(own_piece, concat, sum(lengths)), concat, lengths)
-        if out is None:
-            out = new_array(template._replace(shape=received.shape), beside=x)
-        target = describe(out, "out")
+        out, target = operands.target(received.shape)
         check_output(target, template, math.prod(received.shape))
         check_apart(target, x)
 

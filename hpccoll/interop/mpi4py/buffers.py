@@ -23,7 +23,7 @@ from hpccoll.interop.mpi4py.calls import (
 from hpccoll.interop.mpi4py.layout import SCRATCH_BYTES, Interposition, Method, Region
 from hpccoll.native import signals
 from hpccoll.native.layout import Status
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.assembler import AssembledProgram
 from hpccoll.planning.planner import meeting
 from hpccoll.planning.request import Request
 from hpccoll.runtime.program_cache import Key
@@ -173,7 +173,7 @@ class Buffers:
             else:
                 program = planner.program(request, block_bytes)
                 counts = planner.counts_like(request, count)
-        assert isinstance(program, HostProgram)
+        assert isinstance(program, AssembledProgram)
         self.endpoint.host.reserve(program)
         key = Key(method, op and op.op, None, element and element.datatype)
         self.endpoint.program_cache.add(key, root, counts, units, program, extent)

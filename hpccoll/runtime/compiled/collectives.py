@@ -9,10 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from hpccoll.native import layout, post_layout
+from hpccoll.native.gpu_layout import GpuState
 from hpccoll.native.intrinsics import (
     accessor,
     address_of,
     c_function,
+    call,
+    call_for_int,
     compiled,
     copy,
     load,
@@ -43,6 +46,8 @@ from hpccoll.native.post_layout import (
     Step,
 )
 from hpccoll.native.references import (
+    apply,
+    apply_to_pair,
     call_with_tuple,
     drop,
     has_succeeded,
@@ -51,6 +56,7 @@ from hpccoll.native.references import (
     pair,
     set_list_item,
     set_tuple_item,
+    tuple_item,
 )
 from hpccoll.native.spans import DONE, EVEN, RAGGED, WAITING, engine_at, program_at
 from hpccoll.runtime.compiled import buckets
@@ -87,12 +93,14 @@ from hpccoll.runtime.compiled.operands import (
     may_overlap,
     move_pieces,
     new_result,
+    note_streams,
     note_write,
     post_at,
     read_counts,
     staging_for,
     status_for,
     total_of,
+    tuple_of,
 )
 
 ELEMENTS, JOIN, SCATTER = Form.ELEMENTS.value, Form.JOIN.value, Form.SCATTER.value
@@ -103,9 +111,12 @@ WINDOW = layout.Cutting.WINDOW.value
 PROGRAM_BYTES, NUMBER_BYTES = ctypes.sizeof(Program), ctypes.sizeof(Number)
 REAL_OFFSET = Number.real.offset  # type: ignore[attr-defined]
 OBJECT_HEADER_BYTES = object.__basicsize__  # a float's value follows it
+GPU_ACQUIRE, GPU_RESTORE = layout.Opcode.GPU_ACQUIRE.value, layout.Opcode.GPU_RESTORE.value
+PER_THREAD_STREAM = 2  # it names another stream in the thread that may end an exchange
 MOST_BYTES = 2.0**60
 
 collective_at = accessor(PostedKind)
+gpu_at = accessor(GpuState)
 neighbourhood_at = accessor(Neighbourhood)
 number_at: Callable[[int], Any] = accessor(Number)
 number_type_at = accessor(NumberType)
@@ -146,14 +157,9 @@ def look_up(
 @compiled
 def prepare(request: PostedRequest, elements: int) -> int:
     """Find the program for the call's data, and then read `out` if this rank needs it."""
-    status = look_up(
-        request,
-        request.given.collective,
-        request.given.op,
-        request.given.algorithm,
-        request.dtype,
-        elements,
-    )
+    given, is_on_gpu = request.given, request.is_on_gpu
+    key = collective_at(request.collective).on_gpu if is_on_gpu else given.collective
+    status = look_up(request, key, given.op, given.algorithm, request.dtype, elements)
     if status != DONE:
         return status
     cached = cached_program_at(request.cached)
@@ -162,6 +168,8 @@ def prepare(request: PostedRequest, elements: int) -> int:
         out = array_of(request, request.given.out, request.objects.out_name)
         if not is_object(out):
             return status_for(out)
+        if request.is_on_gpu != is_on_gpu:
+            return DECLINED
         request.out = out
     return DONE
 
@@ -177,7 +185,9 @@ def set_step(request: PostedRequest, step: int, program: int, units: int) -> int
 @compiled
 def exchange(request: PostedRequest, step: int, ours: int, theirs: int, n: int) -> int:
     """`n` is the bytes of a scatter's broadcast, and otherwise 1."""
-    none = entry_at(request.entry).none
+    none, request.step = entry_at(request.entry).none, step
+    if request.is_on_gpu and not suits_gpu(request):
+        return DECLINED
     status = look_up(request, collective_at(request.collective).exchange, none, none, none, n)
     if status != DONE:
         return status
@@ -192,6 +202,43 @@ def header_with(request: PostedRequest, detail: int) -> Program:
     request.header.signature ^= few_bits(detail)
     request.header.detail ^= detail
     return request.header
+
+
+@compiled
+def suits_gpu(request: PostedRequest) -> bool:
+    """The packer cannot reach a GPU's memory. Decline now: after an exchange, it is too late."""
+    x = array_at(request.x)
+    if request.out != 0 and request.out != request.x:
+        out = array_at(request.out)
+        is_in_place = collective_at(request.collective).form == ELEMENTS and are_alike(x, out)
+        if not is_dense(out) or (may_overlap(x, out, request.itemsize) and not is_in_place):
+            return False
+    is_anywhere = request.stream != PER_THREAD_STREAM or request.step == ON_ARRAYS
+    return is_dense(x) and request.split_axis == request.concat_axis == 0 and is_anywhere
+
+
+@compiled
+def follow_caller(request: PostedRequest) -> int:
+    """Note what is queued on the caller's stream, which a new result's memory may be in use by."""
+    cached, gpu_call = cached_program_at(request.cached), request.gpu_call
+    request.step = ON_ARRAYS
+    if not suits_gpu(request):
+        return DECLINED
+    if gpu_call.ready == 0:
+        made = apply(request.objects.new_event, new_long(address_of(request)))
+        if not has_succeeded(made):
+            return HAS_RAISED
+    gpu_call.input_bytes = gpu_call.output_bytes = 0
+    if cached.has_input:
+        gpu_call.input_bytes = element_count(array_at(request.x)) * request.itemsize
+    if cached.has_output:
+        gpu_call.output_bytes = element_count(array_at(request.out)) * request.itemsize
+    engine = entry_at(request.entry).engine
+    gpu = gpu_at(engine_at(engine).gpu)
+    acquired = call(gpu.execute, engine, GPU_ACQUIRE, 0)
+    code = call_for_int(gpu.driver.cuEventRecord, gpu_call.ready, request.stream)
+    call(gpu.execute, engine, GPU_RESTORE, acquired)
+    return DECLINED if code else DONE
 
 
 @compiled
@@ -220,7 +267,8 @@ def stage(request: PostedRequest, program: int, units: int) -> int:
             return HAS_RAISED
     if UNSUITED in (request.source, request.target):
         return DECLINED
-    return set_step(request, ON_ARRAYS, program, units)
+    status = follow_caller(request) if request.is_on_gpu else DONE
+    return set_step(request, ON_ARRAYS, program, units) if status == DONE else status
 
 
 @compiled
@@ -520,6 +568,17 @@ def describe_blocks(request: PostedRequest, form: int) -> int:
 
 
 @compiled
+def choose_result_on_gpu(request: PostedRequest) -> int:
+    like = pair(hold(request.given.x), hold(request.streams))
+    layout_of_result = pair(tuple_of(request.shape, request.ndim), hold(request.dtype))
+    made = kept(request, apply_to_pair(request.objects.new_gpu_array, like, layout_of_result))
+    if not is_object(made):
+        return HAS_RAISED
+    request.result, request.out = tuple_item(made, 0), tuple_item(made, 1)
+    return DONE
+
+
+@compiled
 def choose_result(request: PostedRequest, elements: int) -> int:
     if request.out != 0:
         request.result = request.given.out
@@ -529,6 +588,8 @@ def choose_result(request: PostedRequest, elements: int) -> int:
         )
         can_be_cut = request.concat_axis == 0 or has_shape or is_dense(out)
         return DONE if can_be_cut and can_hold(request, out, elements) else DECLINED
+    if request.is_on_gpu:
+        return choose_result_on_gpu(request)
     result = new_result(request)
     out_address = (
         array_of(request, result, request.objects.out_name) if is_object(result) else result
@@ -570,7 +631,11 @@ def describe(request: PostedRequest) -> int:
                 return describe_number(request, number_type_at(post.number_types, index))
     # A plan has had its scatter described, and gives all ranks an `x` of the root's shape.
     is_undescribed = form == SCATTER and given.recv_counts == none
-    if not is_undescribed or request.root == request.rank:
+    request.takes_gpu = form != SCATTER
+    if is_undescribed and request.root != request.rank:
+        if not note_streams(request):
+            return HAS_RAISED
+    else:
         x = array_of(request, given.x, objects.x_name)
         if not is_object(x):
             return status_for(x)
@@ -603,6 +668,8 @@ def begin_step(request: PostedRequest) -> None:
         neighbourhood_at(request.program).stays = request.given.async_op != request.objects.true
         return
     engine_at(entry_at(request.entry).engine).state = RUNNING  # while the GIL keeps others out
+    if request.is_on_gpu:
+        gpu_at(engine_at(entry_at(request.entry).engine).gpu).call = address_of(request.gpu_call)
     if request.is_source_staged and form == BUCKETS:
         buckets.move_members(request, True)
     elif request.is_source_staged and cached_program_at(request.cached).has_input:

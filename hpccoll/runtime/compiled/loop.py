@@ -6,6 +6,7 @@ import numpy as np
 
 from hpccoll.diagnostics.compiled_trace import CALL_BEGIN, CALL_END, trace_call
 from hpccoll.native import layout
+from hpccoll.native.gpu_layout import GpuState
 from hpccoll.native.intrinsics import accessor, address_of, call, compiled, copy, load
 from hpccoll.native.layout import (
     AS_FIRST,
@@ -46,6 +47,14 @@ MPI_AWAIT_SENDS = layout.Opcode.MPI_AWAIT_SENDS.value
 MPI_AWAIT_RECEIVES = layout.Opcode.MPI_AWAIT_RECEIVES.value
 OPERAND = layout.Opcode.OPERAND.value
 REDUCE = layout.Opcode.REDUCE.value
+GPU_LAUNCH = layout.Opcode.GPU_LAUNCH.value
+IPC_SEND = layout.Opcode.IPC_SEND.value
+IPC_OPERAND = layout.Opcode.IPC_OPERAND.value
+IPC_RELEASE = layout.Opcode.IPC_RELEASE.value
+GPU_ACQUIRE, GPU_RESTORE = layout.Opcode.GPU_ACQUIRE.value, layout.Opcode.GPU_RESTORE.value
+GPU_ENTER, GPU_LEAVE = layout.Opcode.GPU_ENTER.value, layout.Opcode.GPU_LEAVE.value
+HOST = layout.Route.HOST.value
+GPU_FAILED = layout.Status.GPU_FAILED.value
 OP_RAISED = layout.Status.OP_RAISED.value
 REMOTE_REDUCTION = layout.Flag.REMOTE_REDUCTION.value
 IDLE = layout.State.IDLE.value
@@ -56,6 +65,7 @@ INSTRUCTION_BYTES = ctypes.sizeof(Instruction)
 MIX_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 MIX_FOLD = np.uint64(32)
 
+gpu_at = accessor(GpuState)
 instruction_at = accessor(Instruction)
 channel_at = accessor(Channel)
 chunk_elements = compiled(layout.chunk_elements)
@@ -109,6 +119,7 @@ def begin(engine: Engine) -> None:
     program = program_at(engine.program)
     nbytes = engine.elements * program.itemsize
     engine.state = RUNNING
+    engine.is_entering = program.route != HOST
     record_call(engine, program, nbytes if program.cutting == EVEN else program.agreed_bytes)
     if engine.trace != 0:
         trace_call(engine, CALL_BEGIN)
@@ -123,7 +134,7 @@ def begin(engine: Engine) -> None:
         return
     for index in range(program.channels):
         channel = channel_at(engine.channels, index)
-        channel.scratch = channel.next_scratch
+        channel.scratch = channel.partials = channel.next_scratch
         channel.segment = index
         channel.full_elements = program.segment_elements
         channel.has_copied = False
@@ -170,8 +181,14 @@ def reduce(engine: Engine, channel: Channel, instruction: Instruction) -> int:
 def is_past_its_block(engine: Engine, channel: Channel, opcode: int) -> bool:
     """Ragged edges end at different segments, and neither end knows when the others do."""
     is_message = opcode in (SHARED_SEND, SHARED_RECEIVE, MPI_SEND, MPI_RECEIVE)
+    is_message |= opcode in (IPC_SEND, IPC_OPERAND, IPC_RELEASE)
     is_ragged = program_at(engine.program).cutting == RAGGED
     return is_ragged and is_message and channel.segment > 0 and channel.span.nbytes == 0
+
+
+@compiled
+def on_gpu(engine: Engine, opcode: int, subject: int) -> int:
+    return call(gpu_at(engine.gpu).execute, address_of(engine), opcode, subject)
 
 
 @compiled
@@ -180,6 +197,8 @@ def execute(engine: Engine, channel: Channel, instruction: Instruction) -> int:
     resolve_span(engine, channel, instruction)
     if is_past_its_block(engine, channel, opcode):
         return DONE
+    if opcode >= GPU_LAUNCH:
+        return on_gpu(engine, opcode, address_of(channel))
     edge = shared_link.edge_at(channel.edges, instruction.edge)
     if opcode == SHARED_SEND:
         return shared_link.send(engine, channel, edge, instruction)
@@ -230,6 +249,25 @@ def sweep(engine: Engine) -> int:
     return DONE if engine.busy_channels == 0 else WAITING
 
 
+@compiled
+def advance(engine: Engine, time_slice: int, is_on_gpu: bool) -> int:
+    deadline = deadline_after(time_slice)
+    fruitless = 0
+    while True:
+        progress = engine.progress
+        status = on_gpu(engine, GPU_ENTER, 0) if engine.is_entering else DONE
+        if status == DONE:
+            engine.is_entering = False
+            status = sweep(engine)
+        if status == DONE and is_on_gpu:
+            status = on_gpu(engine, GPU_LEAVE, 0)
+        if status != WAITING:
+            return status
+        fruitless = fruitless + 1 if engine.progress == progress else 0
+        if not should_go_on(engine, fruitless, deadline):
+            return WAITING
+
+
 def run(state: int, program: int, source: int, target: int, elements: int, time_slice: int) -> int:
     """Begin a call, or resume one, and return when it ends or `time_slice` nanoseconds have passed.
 
@@ -242,17 +280,15 @@ def run(state: int, program: int, source: int, target: int, elements: int, time_
         engine.output = target
         engine.elements = elements
         begin(engine)
-    deadline = deadline_after(time_slice)
-    fruitless = 0
-    while True:
-        progress = engine.progress
-        status = sweep(engine)
-        if status == DONE:
-            if engine.trace != 0:
-                trace_call(engine, CALL_END)
-            engine.state = IDLE
-        if status != WAITING:
-            return status
-        fruitless = fruitless + 1 if engine.progress == progress else 0
-        if not should_go_on(engine, fruitless, deadline):
-            return WAITING
+    is_on_gpu = program_at(engine.program).route != HOST
+    acquired = on_gpu(engine, GPU_ACQUIRE, 0) if is_on_gpu else DONE
+    if acquired == GPU_FAILED:
+        return acquired
+    status = advance(engine, time_slice, is_on_gpu)
+    if is_on_gpu:
+        on_gpu(engine, GPU_RESTORE, acquired)
+    if status == DONE:
+        if engine.trace != 0:
+            trace_call(engine, CALL_END)
+        engine.state = IDLE
+    return status

@@ -19,6 +19,7 @@ from hpccoll.runtime.compiled.operands import (
     is_tensor,
     move_pieces,
     new_ndarray,
+    note_streams,
     note_write,
     staging_for,
     status_for,
@@ -85,7 +86,7 @@ def describe_receive(request: PostedRequest) -> int:
     request.result = given.out
     if given.out == entry_at(request.entry).none:
         request.transfer.dtype, request.nbytes = ANY_DTYPE, 0
-        return WAITING
+        return WAITING if note_streams(request) else HAS_RAISED
     name = objects.x_name if given.name == objects.recv_name else objects.out_name
     out = array_of(request, given.out, name)
     if not (is_object(out) and set_payload(request, out)):

@@ -27,6 +27,7 @@ from hpccoll.native.references import (
     RAISED,
     apply,
     apply_to_pair,
+    call_with_many,
     drop,
     has_succeeded,
     hold,
@@ -98,10 +99,31 @@ def kept_unless_raised(request: PostedRequest, new: int) -> int:
 
 
 @compiled
+def view_on_gpu(request: PostedRequest, adapted: int) -> int:
+    """`adapted` has a view that only the GPU can read, its stream, and the array's `Streams`."""
+    stream = long_as_address(tuple_item(adapted, 1))
+    if not request.takes_gpu or (request.streams != 0 and stream != request.stream):
+        return UNSUITED
+    request.is_on_gpu, request.stream = True, stream
+    request.streams = request.streams or tuple_item(adapted, 2)
+    return tuple_item(adapted, 0)
+
+
+@compiled
+def note_streams(request: PostedRequest) -> bool:
+    """Only a peer knows what the result is. It may be a GPU's if either library is in use."""
+    modules, objects = request.objects.modules, request.objects
+    if dict_item(modules, objects.cupy_name) == 0 and dict_item(modules, objects.torch_name) == 0:
+        return True
+    request.streams = kept(request, call_with_many(objects.current_streams, 0, 0, NO_KEYWORDS))
+    return request.streams != RAISED
+
+
+@compiled
 def array_of(request: PostedRequest, given: int, name: int) -> int:
     """Return an object with an ndarray's header, on the memory of `given`."""
     kind = array_at(given).type
-    entry = entry_at(request.entry)
+    entry, request.is_on_gpu = entry_at(request.entry), False
     if kind == entry.ndarray:
         return given
     objects = request.objects
@@ -112,6 +134,8 @@ def array_of(request: PostedRequest, given: int, name: int) -> int:
         view = apply(objects.asarray, apply(adapter, hold(given)))
         return kept_unless_raised(request, view)
     view = kept(request, apply_to_pair(adapter, hold(given), hold(name)))
+    if view != RAISED and array_at(view).type == objects.tuple:
+        return view_on_gpu(request, view)
     return UNSUITED if view == entry.none else view
 
 

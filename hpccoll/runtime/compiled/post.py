@@ -133,7 +133,8 @@ def take_spare(post: Post, collective: int, arguments: int, count: int) -> int:
     copy(address_of(request.given), arguments, count * WORD_BYTES)
     request.collective, request.queue = collective, COLLECTIVE_QUEUE
     request.work, request.status, request.result = IN_POST, WAITING, entry_at(post.entry).none
-    request.x = request.out = request.returns_counts = 0
+    request.x = request.out = request.returns_counts = request.streams = 0
+    request.takes_gpu = request.is_on_gpu = request.gpu_call.work = 0
     request.is_source_staged = request.is_target_staged = False
     return address
 
@@ -397,6 +398,7 @@ def new_work(post: Post) -> int:
 def keep_arguments(request: PostedRequest, work: int, count: int) -> None:
     """The request outlasts its post, after which the caller may drop them, or change the counts."""
     request.work, request.arguments = kept(request, hold(work)), kept(request, new_tuple(count))
+    request.gpu_call.work = work
     for index in range(count):
         set_tuple_item(request.arguments, index, hold(load(address_of(request.given), index)))
     has_counts = count > COUNTS and request.given.counts != entry_at(request.entry).none
@@ -415,21 +417,35 @@ def report_error(function: int, operand: int) -> None:
 
 
 @compiled
-def leave_unfinished(post: Post, is_async: bool, count: int, status: int) -> int:
-    """Return the call's `Work`, or have the scheduler wait for its result."""
-    entry, objects, work = entry_at(post.entry), post.objects, new_work(post)
-    for index in range(entry.posted_count):
+def leave_posted(post: Post, count: int) -> int:
+    """Return the `Work` of the requests that outlast their post."""
+    work = new_work(post)
+    for index in range(entry_at(post.entry).posted_count):
         request = request_at(load(post.posted, index))
         if request.work == IN_POST:
             keep_arguments(request, work, count)
-    set_attribute(work, objects.is_posted_name, objects.true)
+    set_attribute(work, post.objects.is_posted_name, post.objects.true)
     stop_polling(post)
+    return work
+
+
+@compiled
+def leave_interrupted(post: Post, count: int) -> int:
+    """CPython may clear an exception that is set while objects are made."""
+    kind, error, trace = two_stack_words(), two_stack_words(), two_stack_words()
+    fetch_error(kind, error, trace)
+    drop(leave_posted(post, count))
+    restore_error(load(kind, 0), load(error, 0), load(trace, 0))
+    report_error(post.objects.on_interrupt, entry_at(post.entry).none)
+    return RAISED
+
+
+@compiled
+def leave_unfinished(post: Post, is_async: bool, count: int) -> int:
+    """Return the call's `Work`, or have the scheduler wait for its result."""
+    entry, objects, work = entry_at(post.entry), post.objects, leave_posted(post, count)
     process = process_at(entry.process)
     is_attended = (process.has_progress_thread or process.is_exclusive) and not post.is_prompt
-    if status == HAS_RAISED:
-        report_error(objects.on_interrupt, entry.none)
-        drop(work)
-        return RAISED
     if is_async and is_attended:
         return work
     entry.is_posting = not is_async  # a signal's handler must not slip a call in behind this one
@@ -480,8 +496,10 @@ def post_call(post: Post, fallback: int, arguments: int, count: int) -> int:
 
     entry.polling_thread = this_thread()
     status = work_on(post, IN_POST, ONE_TRY if is_async else time_slice_of(entry))
-    if status == HAS_RAISED or is_posted(post, IN_POST):
-        return leave_unfinished(post, is_async, count, status)
+    if status == HAS_RAISED:
+        return leave_interrupted(post, count)
+    if is_posted(post, IN_POST):
+        return leave_unfinished(post, is_async, count)
     result = new_work(post) if is_async else post.result
     post.result = 0
     stop_polling(post)

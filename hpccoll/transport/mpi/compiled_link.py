@@ -34,6 +34,7 @@ from hpccoll.native.layout import (
 from hpccoll.native.spans import DONE, WAITING, check_fingerprint, fingerprint_at
 
 HAS_HEADER = layout.Flag.HAS_HEADER.value
+PINNED, ON_DEVICE = layout.Flag.PINNED.value, layout.Flag.ON_DEVICE.value
 MPI_FAILED = layout.Status.MPI_FAILED.value
 MPI_SUCCESS = 0
 
@@ -103,13 +104,24 @@ def has_header(channel: Channel, instruction: Instruction) -> bool:
 
 
 @compiled
+def address_for_mpi(channel: Channel, instruction: Instruction) -> int:
+    is_pinned = instruction.flags & PINNED
+    return channel.pinned + instruction.pinned if is_pinned else channel.span.address
+
+
+@compiled
+def is_enclosed(instruction: Instruction, nbytes: int) -> bool:
+    return nbytes <= (0 if instruction.flags & ON_DEVICE else EAGER_HEADER_PAYLOAD_BYTES)
+
+
+@compiled
 def send(engine: Engine, channel: Channel, instruction: Instruction) -> int:
-    source = channel.span.address
+    source = address_for_mpi(channel, instruction)
     nbytes = channel.span.nbytes
     eager_header_tag = channel.index * TAGS_PER_CHANNEL
     if has_header(channel, instruction):
         eager_header = channel.scratch + instruction.scratch_offset
-        enclosed = nbytes if nbytes <= EAGER_HEADER_PAYLOAD_BYTES else 0
+        enclosed = nbytes if is_enclosed(instruction, nbytes) else 0
         copy(eager_header, address_of(channel.span.fingerprint), FINGERPRINT_BYTES)
         copy(eager_header + FINGERPRINT_BYTES, source, enclosed)
         request = new_request(channel.sends, instruction.peer)
@@ -142,13 +154,13 @@ def await_eager_header(engine: Engine, channel: Channel, peer: int) -> int:
 
 @compiled
 def receive(engine: Engine, channel: Channel, instruction: Instruction) -> int:
-    target = channel.span.address
+    target = address_for_mpi(channel, instruction)
     nbytes = channel.span.nbytes
     if has_header(channel, instruction):
         status = await_eager_header(engine, channel, instruction.peer)
         if status != DONE:
             return status
-        if nbytes <= EAGER_HEADER_PAYLOAD_BYTES:
+        if is_enclosed(instruction, nbytes):
             copy(target, channel.eager_header + FINGERPRINT_BYTES, nbytes)
             return DONE
     request = new_request(channel.receives, instruction.peer)

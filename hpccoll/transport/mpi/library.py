@@ -89,14 +89,14 @@ def mpi_bindings(comm: MPI.Intracomm, status_address: int) -> Mpi:
 SWITCH_OF_LIBRARY = {
     "CRAY MPICH": "MPICH_GPU_SUPPORT_ENABLED",
     "MVAPICH2": "MV2_USE_CUDA",
-    "INTEL(R) MPI": "I_MPI_OFFLOAD",
 }
 # Earlier versions answer for their build, even when their transport cannot take device memory.
 FIRST_TRUTHFUL_OPEN_MPI = (5,)
 
 
 @cache
-def mpi_is_cuda_aware() -> bool:
+def mpi_is_cuda_aware() -> bool | None:
+    """Return None if it does not say. Guessing yes would crash."""
     banner = MPI.Get_library_version().upper()
     for library, variable in SWITCH_OF_LIBRARY.items():
         if library in banner:
@@ -104,6 +104,6 @@ def mpi_is_cuda_aware() -> bool:
             return switch.isdigit() and int(switch) > 0
     name, version = MPI.get_vendor()
     if name == "Open MPI" and version < FIRST_TRUTHFUL_OPEN_MPI:
-        return False
+        return None
     query = address_of("MPIX_Query_cuda_support")
-    return bool(query) and ctypes.CFUNCTYPE(ctypes.c_int)(query)() == 1
+    return ctypes.CFUNCTYPE(ctypes.c_int)(query)() == 1 if query else None

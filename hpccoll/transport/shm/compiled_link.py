@@ -156,6 +156,22 @@ def choose_form(engine: Engine, instruction: Instruction, nbytes: int) -> int:
 
 
 @compiled
+def new_cell(engine: Engine, edge: Edge) -> Cell:
+    if edge.call != engine.fingerprint.number:
+        edge.call = engine.fingerprint.number
+        edge.sent_before_call = edge.sent
+    edge.sent += 1
+    return cell_at(edge.outbox + cell_offset(edge.sent))
+
+
+@compiled
+def publish(channel: Channel, edge: Edge, cell: Cell, form: int) -> None:
+    cell.form = form
+    copy(address_of(cell.fingerprint), address_of(channel.span.fingerprint), FINGERPRINT_BYTES)
+    store_release(address_of(cell), edge.sent)
+
+
+@compiled
 def send(engine: Engine, channel: Channel, edge: Edge, instruction: Instruction) -> int:
     if not is_released(channel, edge, edge.sent + 1 - CELLS_PER_FIFO):
         return WAITING
@@ -168,11 +184,7 @@ def send(engine: Engine, channel: Channel, edge: Edge, instruction: Instruction)
             return WAITING
         channel.holds_staging = True
 
-    if edge.call != engine.fingerprint.number:
-        edge.call = engine.fingerprint.number
-        edge.sent_before_call = edge.sent
-    edge.sent += 1
-    cell = cell_at(edge.outbox + cell_offset(edge.sent))
+    cell = new_cell(engine, edge)
     source = channel.span.address
     if form == INLINE:
         edge.remote_reduction = address_of(cell) + INLINE_OFFSET
@@ -189,9 +201,7 @@ def send(engine: Engine, channel: Channel, edge: Edge, instruction: Instruction)
         point_at_arrays(engine, instruction, cell, source, form)
         if not instruction.flags & REMOTE_REDUCTION:
             add_claim(channel.borrowers, edge)
-    cell.form = form
-    copy(address_of(cell.fingerprint), address_of(channel.span.fingerprint), FINGERPRINT_BYTES)
-    store_release(address_of(cell), edge.sent)
+    publish(channel, edge, cell, form)
     return DONE
 
 

@@ -66,6 +66,7 @@ class Fifos:
         return [
             Edge(
                 rank=rank,
+                local_rank=peer,
                 pid=self._node.processes[peer].pid,
                 outbox=box(self._index, peer),
                 inbox=box(peer, self._index),

@@ -10,7 +10,7 @@ from hpccoll_kernels import native
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.user_op import UserOp
 
-__all__ = ["reduction_kernel"]
+__all__ = ["can_raise", "reduction_kernel"]
 
 _user_kernels: list[Any] = []  # machine code lives only as long as these
 
@@ -37,3 +37,12 @@ def reduction_kernel(op: str, source: np.dtype[Any], target: np.dtype[Any]) -> i
         return int(_user_kernels[-1].address)
     build = f"{__name__}.kernel:build"
     return native.load(reduction.name, [Path(__file__).parent], build, reduction)
+
+
+@cache
+def can_raise(reduction: Reduction) -> bool:
+    """Return whether a user's op has a path to an exception that the optimiser cannot rule out."""
+    assert isinstance(reduction.op, UserOp)
+    return bool(
+        reduction.op.compile(reduction.source.name, f"{__name__}.kernel:can_raise", reduction)
+    )

@@ -6,6 +6,7 @@ from typing import Any
 import numba
 from numba import types
 
+from hpccoll_kernels import native
 from hpccoll_kernels.cpu.intrinsics import CpuLanes, keep_loops_rolled
 from hpccoll_kernels.float_control import enter_default_mode, restore_mode
 from hpccoll_kernels.reduction import Reduction
@@ -61,6 +62,12 @@ def build_for_user(reduction: Reduction) -> Any:
     compiled = numba.cfunc(SIGNATURE, debug=False)(kernel)
     compiled.callee = catching  # whose machine code lives only as long as it does
     return compiled
+
+
+def can_raise(reduction: Reduction) -> bool:
+    """A cfunc reports an exception by this function, which is dropped if nothing reaches it."""
+    module = native.optimised_module(build(reduction))
+    return any(function.name == "PyErr_WriteUnraisable" for function in module.functions)
 
 
 def pack_lengths(reduction: Reduction) -> tuple[int, int, int]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import config, cuda, types
+from numba.cuda.cudadrv import nvrtc
 
 from hpccoll_kernels.cuda import kernel
 from hpccoll_kernels.cuda.intrinsics import ElementLanes, PackLanes
@@ -20,9 +21,16 @@ from hpccoll_kernels.steps import steps_for
 
 
 def cubin(build: tuple[Any, ...], capability: Capability, name: str) -> bytes:
-    """Compile and assemble a `driver.Kernel`."""
+    """Compile a `driver.Kernel`. For a GPU that the toolkit does not know, the result is PTX."""
     function, *arguments = build
-    return assemble(pkgutil.resolve_name(function)(*arguments, capability, name), capability)
+    known = [each for each in nvrtc.get_supported_ccs() if each <= capability]
+    if not known:
+        raise RuntimeError(
+            "this GPU, of compute capability {}.{}, is too old for the installed CUDA toolkit: "
+            "install hpccoll with the extra cuda12 in place of cuda13".format(*capability)
+        )
+    ptx = pkgutil.resolve_name(function)(*arguments, max(known), name)
+    return assemble(ptx, capability) if capability in known else f"{ptx}\0".encode()
 
 
 def compile_ptx(reduction: Reduction, capacity: int, capability: Capability, name: str) -> str:

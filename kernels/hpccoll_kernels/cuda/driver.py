@@ -26,14 +26,22 @@ NO_SHARED_MEMORY = 0
 NO_EXTRA_OPTIONS = 0
 
 
-@cache
 def launcher(reduction: Reduction, capacity: int) -> Launch:
+    return _kernel(reduction, capacity).launch
+
+
+def function(reduction: Reduction, capacity: int) -> int:
+    return int(_kernel(reduction, capacity).function())
+
+
+@cache
+def _kernel(reduction: Reduction, capacity: int) -> "Kernel":
     name = f"{reduction.name}_from_{capacity}"
     build = (f"{__package__}.compiler:compile_ptx", reduction, capacity)
     if isinstance(reduction.op, UserOp):
         compile_here = partial(reduction.op.compile, reduction.source.name)
-        return Kernel(name, build, compile_here=compile_here).launch
-    return Kernel(name, build).launch
+        return Kernel(name, build, compile_here=compile_here)
+    return Kernel(name, build)
 
 
 @contextlib.contextmanager
@@ -71,7 +79,7 @@ class Kernel:
         # With a thread for each pack, the hardware's scheduler balances the load.
         grid = (min(-(-threads // THREADS_PER_BLOCK), MOST_BLOCKS), 1, 1)
         block = (THREADS_PER_BLOCK, 1, 1)
-        function = self._function()
+        function = self.function()
         parameters = _parameter_block(len(arguments))
         with parameters.lock:
             pointers = parameters.fill(arguments)
@@ -80,7 +88,7 @@ class Kernel:
             )
         _result(outcome)
 
-    def _function(self) -> Any:
+    def function(self) -> Any:
         context = int(_result(driver.cuCtxGetCurrent()))
         if context not in self._functions:
             if not context:

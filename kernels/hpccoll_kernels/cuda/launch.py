@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from hpccoll_kernels import elements
+from hpccoll_kernels import cpu, elements
 from hpccoll_kernels.cuda.packs import Packing
 from hpccoll_kernels.reduction import Reduction
+from hpccoll_kernels.user_op import UserOp
 
 # Source addresses travel as kernel parameters, padded to one of these numbers. The commonest
 # fan-ins need no padding, so that no branch keeps their loads from being in flight together.
@@ -25,6 +26,8 @@ class Runtime(Protocol):
     """All that reductions ask of a GPU."""
 
     def launcher(self, reduction: Reduction, capacity: int) -> Launch: ...
+
+    def function(self, reduction: Reduction, capacity: int) -> int: ...
 
     def scratch(self, size: int, stream: int) -> AbstractContextManager[int]: ...
 
@@ -56,6 +59,39 @@ def reduce(
     launch(threads, stream, (*sources, *padding, *scalars))
 
 
+class LoadedKernel(NamedTuple):
+    function: int  # a `CUfunction` of the current context
+    capacity: int
+    pack_length: int
+
+
+def load(op: str, source: np.dtype[Any], target: np.dtype[Any], source_count: int) -> LoadedKernel:
+    """Return the kernel for a caller that launches it by itself."""
+    if source_count > MOST_SOURCES:
+        raise ValueError(
+            f"a GPU reduces at most {MOST_SOURCES} arrays at once, and this algorithm has "
+            f"{source_count}; name another, or none"
+        )
+    reduction, capacity = _reduction_of(op, source, target), _capacity_for(source_count)
+    return LoadedKernel(
+        runtime().function(reduction, capacity), capacity, Packing(reduction).length
+    )
+
+
+def _reduction_of(op: str, source: np.dtype[Any], target: np.dtype[Any]) -> Reduction:
+    reduction = Reduction.of(op, source, target)
+    if isinstance(op, UserOp) and cpu.can_raise(reduction):
+        raise TypeError(
+            f"{op!r} can raise an exception on {source} numbers, which a GPU would ignore. "
+            "Take out any raise, assert or unchecked index, and guard each integer division"
+        )
+    return reduction
+
+
+def _capacity_for(source_count: int) -> int:
+    return min(capacity for capacity in CAPACITIES if capacity >= source_count)
+
+
 def runtime() -> Runtime:
     from hpccoll_kernels.cuda import driver  # needs the CUDA extras
 
@@ -68,8 +104,7 @@ def _prepare(
 ) -> tuple[Launch, Packing, tuple[int, ...]]:
     if source_count == 0:
         raise ValueError("a reduction needs at least one source")
-    reduction = Reduction.of(op, source, target)
-    capacity = min(capacity for capacity in CAPACITIES if capacity >= source_count)
+    reduction, capacity = _reduction_of(op, source, target), _capacity_for(source_count)
     padding = (0,) * (capacity - source_count)
     return runtime().launcher(reduction, capacity), Packing(reduction), padding
 

@@ -245,3 +245,31 @@ def test_a_tensor_that_moves_under_a_started_call_is_reported(world, torch):
     else:
         assert world.all_reduce(x)[0] == world.size
     assert world.all_reduce(1) == world.size
+
+
+@pytest.mark.parametrize("change", ["replaced", "freed"])
+def test_a_warm_call_touches_no_memory_that_its_tensor_has_lost(new_group, world, torch, change):
+    if world.size == 1:
+        pytest.skip("the call must have a peer to wait for")
+    group, length = new_group(), 1_000_000
+    for _ in range(3):
+        group.all_reduce(torch.ones(length))
+    x, is_culprit = torch.ones(length), world.rank == 0
+    if is_culprit:
+        work = group.all_reduce(x, async_op=True)
+        if change == "freed":
+            x.untyped_storage().resize_(0)
+        else:
+            x.data = torch.ones(length)
+        bystanders = [torch.full((length,), 7.0) for _ in range(4)]
+        world.barrier()
+        with pytest.raises(ValueError, match="storage was freed"):
+            work.wait()
+        assert all((each == 7).all() for each in bystanders)
+        return
+    world.barrier()
+    if change == "freed":
+        with pytest.raises(hpccoll.GroupBrokenError, match="storage was freed"):
+            group.all_reduce(x)
+    else:
+        assert (group.all_reduce(x) == world.size).all()

@@ -8,7 +8,7 @@ import pytest
 
 from hpccoll.group.calls.dispatch import Dispatcher
 from hpccoll.planning import planner
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.assembler import AssembledProgram
 from hpccoll.runtime import program_cache
 from support import memory
 from support.calls import BASIC_ALGORITHMS, BASIC_COLLECTIVES, Call, check
@@ -61,7 +61,7 @@ def test_a_root_that_changes_in_place_is_read_on_every_call(world):
 
 def live_programs():
     gc.collect()
-    return sum(type(thing) is HostProgram for thing in gc.get_objects())
+    return sum(type(thing) is AssembledProgram for thing in gc.get_objects())
 
 
 def test_plans_are_forgotten_and_made_again(new_group, monkeypatch):

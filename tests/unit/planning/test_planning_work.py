@@ -7,7 +7,7 @@ import pytest
 
 from hpccoll.cli.explain import equal_nodes, float32_task, protocol_on
 from hpccoll.config import CollectiveConfig
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.assembler import assemble
 from hpccoll.planning.selection import Selector
 from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.steps import Position
@@ -20,7 +20,7 @@ OTHERS_MOST_LINES_PER_RANK = 20
 def plan(collective, nodes):
     algorithm = Selector(CollectiveConfig(), nodes).select(collective, 2**26, on_device=False)
     task = float32_task(algorithm, Position(0, sum(map(len, nodes))))
-    return HostProgram(task, protocol_on(nodes, task), {peer: peer for peer in nodes[0][1:]})
+    return assemble(task, protocol_on(nodes, task), {peer: peer for peer in nodes[0][1:]})
 
 
 def lines_run_by(function):

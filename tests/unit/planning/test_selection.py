@@ -5,7 +5,7 @@ import pytest
 from hpccoll.cli.explain import equal_nodes, float32_task, protocol_on
 from hpccoll.config import CollectiveConfig
 from hpccoll.native.layout import STAGING_BYTES
-from hpccoll.planning.assembler import HostProgram
+from hpccoll.planning.assembler import assemble
 from hpccoll.planning.selection import Selector
 from hpccoll.schedules.steps import Position
 from hpccoll.schedules.verifier import verify
@@ -54,6 +54,6 @@ def test_one_small_node_does_not_give_a_short_all_gather_a_round_for_each_rank()
 def test_what_a_rank_deals_to_its_node_fits_a_staging(collective, layout):
     nodes = equal_nodes(*layout)
     task = float32_task(choose(collective, nodes, 2**30), Position(0, layout[0] * layout[1]))
-    program = HostProgram(task, protocol_on(nodes, task), {peer: peer for peer in nodes[0][1:]})
+    program = assemble(task, protocol_on(nodes, task), {peer: peer for peer in nodes[0][1:]})
     pieces = 1 + max(instruction.piece for instruction in program.instructions)
     assert pieces * protocol_on(nodes, task).segment_elements * task.dtype.itemsize <= STAGING_BYTES
