@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         CollectiveConfig,
         ReduceStrategy,
     )
+    from hpccoll.group.ghosts import Ghosts
     from hpccoll.group.mesh import Mesh, init_model_parallel
     from hpccoll.group.plan import Plan
     from hpccoll.group.process_group import ProcessGroup
@@ -32,6 +33,7 @@ else:
         "arrays.dtypes": ["reduction"],
         "config": ["AllReduceStrategy", "BroadcastStrategy", "CollectiveConfig", "ReduceStrategy"],
         "runtime.work": ["Work"],
+        "group.ghosts": ["Ghosts"],
         "group.mesh": ["Mesh", "init_model_parallel"],
         "group.plan": ["Plan"],
         "group.process_group": ["ProcessGroup"],
@@ -58,6 +60,7 @@ __all__ = [
     "CollectiveConfig",
     "CollectiveTimeout",
     "ConfigError",
+    "Ghosts",
     "GroupBrokenError",
     "HpccollError",
     "LaunchError",

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from hpccoll_kernels.pairs import EXACT_PAIR
 from hpccoll_kernels.user_op import UserOp
 
 DType: TypeAlias = np.dtype[Any]
@@ -63,6 +64,8 @@ DTYPES_OF_OP = {
     "lor": REDUCIBLE,
 }
 OPS = tuple(DTYPES_OF_OP)
+LOCATING_OPS = ("minloc", "maxloc")  # on records of a value and its index
+LOCATED_VALUES = INTEGERS + DTypes("float32", "float64")
 
 
 def native(dtype: DType) -> DType:
@@ -85,6 +88,12 @@ def _is_dense(dtype: DType) -> bool:
 
 def identity(op: str, dtype: DType) -> Any:
     """Return the value that `op` leaves others unchanged by."""
+    if op in LOCATING_OPS:
+        record: Any = np.zeros((), dtype)
+        first, index, *_ = dtype.names or ()
+        record[first] = identity(op.removesuffix("loc"), dtype[first])
+        record[index] = identity("min", dtype[index])
+        return record
     if op in ("min", "max"):
         lowest, highest = _extremes(dtype)
         return np.array(highest if op == "min" else lowest, dtype)
@@ -101,14 +110,31 @@ def _extremes(dtype: DType) -> tuple[float, float]:
 def op_name(op: object, dtype: DType) -> str:
     """Return the name of the op that `op` stands for, if it can reduce elements of `dtype`."""
     name = op if isinstance(op, UserOp) else _name_of(op)
+    if name in LOCATING_OPS:
+        _check_located(name, dtype)
+        return name
     if name not in DTYPES_OF_OP and not isinstance(op, UserOp):
-        raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
+        raise ValueError(f"op must be one of {', '.join(OPS + LOCATING_OPS)}, not {op!r}")
     if dtype in DTYPES_OF_OP.get(name, REDUCIBLE):
         return name
     if dtype not in REDUCIBLE:
         names = ", ".join(REDUCIBLE.names)
         raise TypeError(f"x has dtype {dtype}, which cannot be reduced; these can: {names}")
     raise TypeError(f"op {name!r} is not defined for x's dtype, {dtype}")
+
+
+def is_locating(op: object) -> bool:
+    return not isinstance(op, UserOp) and _name_of(op) in LOCATING_OPS
+
+
+def _check_located(op: str, dtype: DType) -> None:
+    fields = [dtype[name] for name in dtype.names or ()]
+    is_pair = len(fields) == 2 and fields[0] in LOCATED_VALUES and fields[1].kind in "iu"
+    if not (is_pair or dtype == EXACT_PAIR):
+        raise TypeError(
+            f"op {op!r} takes a (value, index) tuple, or a structured array whose two fields are "
+            f"an integer, float32 or float64 and then an integer; x has dtype {dtype}"
+        )
 
 
 def _name_of(op: object) -> str:
@@ -119,7 +145,7 @@ def _name_of(op: object) -> str:
     if mpi is None or not isinstance(op, mpi.Op):
         kind = type(op).__name__
         raise TypeError(f"op must be a name such as 'sum', an MPI.Op or a reduction(f), not {kind}")
-    for name in OPS:
+    for name in OPS + LOCATING_OPS:
         if op == getattr(mpi, name.upper(), None):
             return name
     raise ValueError(f"op is an MPI.Op that matches none of {', '.join(OPS)}")

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hpccoll.arrays.dtypes import OPS, REDUCIBLE, DType, named
+from hpccoll.arrays.dtypes import LOCATING_OPS, OPS, REDUCIBLE, DType, named
 from hpccoll.errors import MismatchError
 from hpccoll.native.post_layout import NUMBER, few_bits
 from hpccoll.schedules.collectives import COLLECTIVES
@@ -33,7 +33,7 @@ CALLS = (
     GPU_SET_UP,
 )
 _USER_OP = "reduction(f)"
-_OPS = (None, *OPS, _USER_OP)
+_OPS = (None, *OPS, _USER_OP, *LOCATING_OPS)
 _ALGORITHMS = (
     None,
     *sorted({algorithm.name for algorithm in ALGORITHMS}),

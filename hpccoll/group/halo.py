@@ -16,14 +16,24 @@ from hpccoll.arrays.buffer import Buffer, check_writable, dense_strides, host_bu
 from hpccoll.arrays.dtypes import BYTE, DType, native, travels_as_is
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.errors import MismatchError
+from hpccoll.group import cells
 from hpccoll.group.calls.call import Call
+from hpccoll.group.ghosts import on_all_ranks
 from hpccoll.group.mesh_layout import Shape, check_length, coordinates_of
 from hpccoll.group.plan import Plan
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 from hpccoll.native.layout import round_up
 from hpccoll.native.packer_layout import TURNS
-from hpccoll.runtime.neighbours import NeighbourExchange, Outboxes, Pairs, share_outboxes
+from hpccoll.runtime.neighbours import (
+    ALIGNMENT,
+    Lengths,
+    NeighbourExchange,
+    Outboxes,
+    Pairs,
+    share_outboxes,
+    table_for,
+)
 from hpccoll.runtime.operation import Job, only
 from hpccoll.runtime.post import Arguments
 from hpccoll.runtime.staging import Stage
@@ -93,12 +103,14 @@ class Block(NamedTuple):
     mesh: Shape
     halo: Halo
     fields: list[Field]
+    accumulates: bool
     is_copied_as_is: bool  # on the host, with no element to convert
 
     def shared_facts(self) -> dict[str, object]:
         return {
             "mesh": list(self.mesh.items()),
             **self.halo._asdict(),
+            "direction": "accumulate" if self.accumulates else "fill",
             "number of fields": len(self.fields),
             "dtypes": [field.dtype for field in self.fields],
             "numbers of axes": [len(field.shape) for field in self.fields],
@@ -138,10 +150,6 @@ def _check_flag(name: str, flag: object) -> bool:
 
 def check_block(block: Block) -> None:
     """Check what needs no other rank."""
-    if not block.fields:
-        raise ValueError("u is an empty list, but a halo needs at least one field")
-    if len({field.on_device for field in block.fields}) > 1:
-        raise TypeError("the fields must all be host arrays, or all be device arrays")
     for name, shape, *_ in block.fields:
         if len(shape) < len(block.mesh):
             raise ValueError(f"{name} has {len(shape)} axes, but the mesh has {len(block.mesh)}")
@@ -200,9 +208,6 @@ def _check_face(
         )
 
 
-ALIGNMENT = 16  # of each piece in a message, which suits every dtype
-
-
 class Border(NamedTuple):
     """The pieces that go to one neighbour and those that come from it, in their messages' order.
 
@@ -224,7 +229,7 @@ def _exchange_across(
     endpoint: Endpoint, borders: Sequence[Border], outboxes: dict[int, Outboxes], on_device: bool
 ) -> NeighbourExchange:
     host, entry = endpoint.host, endpoint.program_cache.entry
-    lengths = {border.peer: border.nbytes for border in borders if border.peer != host.rank}
+    lengths = {b.peer: Lengths(b.nbytes, b.nbytes) for b in borders if b.peer != host.rank}
     return NeighbourExchange(host, entry, endpoint.point_to_point, lengths, outboxes, on_device)
 
 
@@ -243,6 +248,7 @@ class CompiledHalo(Call):
     ) -> None:
         super().__init__(fields, lambda: u)
         self._exchange = exchange = _exchange_across(endpoint, borders, outboxes, on_device=False)
+        exchange.watch([field.array for field in fields])
         self.as_posted = Arguments("halo", exchange, u, exchange.address)
         packing: list[Pairs] = [[] for _ in range(TURNS)]
         unpacking: list[Pairs] = [[] for _ in range(TURNS)]
@@ -264,7 +270,9 @@ class CompiledHalo(Call):
                 packing[turn] += zip(packed[turn], edges, strict=False)
                 unpacking[turn] += zip(ghosts, landed[turn], strict=False)
         for turn in range(TURNS):
-            exchange.set_copies(turn, packing[turn], unpacking[turn])
+            exchange.set_tables(
+                turn, table_for(packing[turn], "source"), table_for(unpacking[turn], "target")
+            )
 
     def job(self) -> Job:
         return only(self._exchange)
@@ -343,43 +351,72 @@ def _places_in(message: Buffer, pieces: Sequence[Buffer]) -> list[Buffer]:
 
 @signals.deferred
 def plan_halo(
-    group: ProcessGroup, mesh: Shape, u: Any, width: object, periodic: object, corners: object
+    group: ProcessGroup,
+    mesh: Shape,
+    u: Any,
+    width: object,
+    periodic: object,
+    corners: object,
+    accumulate: Any,
 ) -> Plan:
     endpoint = group._state.endpoint
-    try:
-        halo = check_halo(mesh, width, periodic, corners)
-        buffers = _describe_fields(u)
-        fields = [Field(name, b.shape, native(b.dtype), b.on_device) for name, b in buffers.items()]
-        arrays = list(buffers.values())
-        as_is = all(not array.on_device and travels_as_is(array.dtype) for array in arrays)
-        block = Block(mesh, halo, fields, is_copied_as_is=as_is)
-        check_block(block)
-        Stage(endpoint.comm, arrays)  # refuses arrays on different GPUs
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        group.all_gather_object(kind(f"the halo was refused on rank {group.rank}: {error}"))
-        raise
-    blocks = group.all_gather_object(block)
-    for answer in blocks:
-        if isinstance(answer, Exception):
-            raise answer
-    check_fit(blocks)
 
-    borders = _find_borders(block, group.rank, arrays)
+    def check() -> tuple[Block, cells.Fields]:
+        halo, buffers = check_halo(mesh, width, periodic, corners), describe_fields(u, "u")
+        fields = [Field(name, b.shape, native(b.dtype), b.on_device) for name, b in buffers.items()]
+        as_is = all(not each.on_device and travels_as_is(each.dtype) for each in buffers.values())
+        block = Block(mesh, halo, fields, accumulate is not None, as_is)
+        check_block(block)
+        return block, cells.check_fields(group, buffers, len(mesh), accumulate)
+
+    block, fields = on_all_ranks(group, "the halo", check)
+    blocks = group.all_gather_object(block)
+    check_fit(blocks)
+    if accumulate is not None:
+        sides = [_cells_by_peer(block, group.rank, field.shape) for field in block.fields]
+        owned, ghosts = zip(*sides, strict=True)
+        return cells.plan_cells(group, fields, u, owned, ghosts, {})
+
+    borders = _find_borders(block, group.rank, fields.buffers)
     outboxes = _share_outboxes(group, blocks, borders)
     dispatcher = group._state.dispatcher
-    if as_is:
-        return Plan(group, dispatcher, CompiledHalo(endpoint, arrays, u, borders, outboxes))
-    return Plan(group, dispatcher, StagedHalo(endpoint, arrays, u, borders))
+    if block.is_copied_as_is:
+        return Plan(group, dispatcher, CompiledHalo(endpoint, fields.buffers, u, borders, outboxes))
+    return Plan(group, dispatcher, StagedHalo(endpoint, fields.buffers, u, borders))
 
 
-def _describe_fields(u: Any) -> dict[str, Buffer]:
-    is_list = isinstance(u, list | tuple)
-    arrays = {f"u[{index}]": array for index, array in enumerate(u)} if is_list else {"u": u}
-    buffers = {name: describe(array, name) for name, array in arrays.items()}
-    for name, buffer in buffers.items():
-        check_writable(buffer, name)
+def describe_fields(given: Any, name: str) -> dict[str, Buffer]:
+    arrays = {name: given}
+    if isinstance(given, list | tuple):
+        arrays = {f"{name}[{index}]": array for index, array in enumerate(given)}
+    if not arrays:
+        raise ValueError(f"{name} is an empty list, but a halo needs at least one field")
+    buffers = {each: describe(array, each) for each, array in arrays.items()}
+    for each, buffer in buffers.items():
+        check_writable(buffer, each)
+    if len({buffer.on_device for buffer in buffers.values()}) > 1:
+        raise TypeError("the fields must all be host arrays, or all be device arrays")
     return buffers
+
+
+def _cells_by_peer(
+    block: Block, rank: int, shape: Sequence[int]
+) -> tuple[cells.ByPeer, cells.ByPeer]:
+    """Return the flat indices of the edges that each neighbour has ghosts of, and of the ghosts."""
+    halo, owned, ghosts = block.halo, {}, {}
+
+    def flat(boxes: list[Box]) -> cells.Indices:
+        grids = (np.ix_(*(np.arange(*bounds) for bounds in box)) for box in boxes)
+        return np.concatenate(
+            [np.ravel_multi_index(each, shape[: len(block.mesh)]).ravel() for each in grids]
+        )
+
+    for peer, directions in halo.neighbours(block.mesh, rank).items():
+        edges = flat([halo.edge(shape, way) for way in directions])
+        if len(edges):
+            owned[peer] = edges
+            ghosts[peer] = flat([halo.ghosts(shape, way) for way in directions[::-1]])
+    return owned, ghosts
 
 
 def _find_borders(block: Block, rank: int, fields: Sequence[Buffer]) -> list[Border]:

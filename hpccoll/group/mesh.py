@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from hpccoll.errors import MismatchError
 from hpccoll.group import mesh_layout
@@ -12,6 +15,8 @@ from hpccoll.group.world import init
 
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
+
+    from numpy.typing import NDArray
 
     from hpccoll.group.plan import Plan
 
@@ -71,13 +76,29 @@ class Mesh:
             self._add_group(axes)
         return self._groups[axes]
 
-    def local_slices(self, global_shape: Sequence[int]) -> tuple[slice, ...]:
-        """Return this rank's block of an array, as a slice for each of its axes.
+    def rank_at(self, coords: Mapping[str, int] | Sequence[int]) -> int:
+        """Return the rank, in the mesh's group, that is at `coords`."""
+        return mesh_layout.rank_at(self._shape, coords)
+
+    def neighbour(self, axis: str | int, step: int = 1, periodic: bool = False) -> int | None:
+        """Return the rank that is `step` further along `axis`, or None beyond an edge."""
+        return mesh_layout.neighbour(self._shape, self._parent.rank, axis, step, periodic)
+
+    def owner(self, global_shape: Sequence[int], indices: Any) -> NDArray[np.int64]:
+        """Return the rank whose block holds each row of an `(n, axes)` array of cell indices."""
+        return mesh_layout.owners(self._shape, global_shape, indices)
+
+    def local_slices(
+        self, global_shape: Sequence[int], rank: int | None = None
+    ) -> tuple[slice, ...]:
+        """Return a rank's block of an array, as a slice for each axis. By default it is this one's.
 
         Axis i of the mesh divides axis i of the array, as `numpy.array_split` does. Further axes
         are whole.
         """
-        return mesh_layout.local_slices(self._shape, self._parent.rank, global_shape)
+        rank = self._parent.rank if rank is None else rank
+        rank = mesh_layout.check_below("rank", rank, self._parent.size)
+        return mesh_layout.local_slices(self._shape, rank, global_shape)
 
     def halo(
         self,
@@ -85,16 +106,18 @@ class Mesh:
         width: int | Sequence[int] | Mapping[str, int] = 1,
         periodic: bool | Sequence[bool] | Mapping[str, bool] = False,
         corners: bool = True,
+        accumulate: Any = None,
     ) -> Plan:
         """Return a plan that fills the ghost cells of `u`, or of a list of fields. Collective.
 
         `u` includes `width` ghosts at both ends of each axis that the mesh divides. Those beyond
-        an edge that is not `periodic` are untouched, as are corners without `corners`.
+        an edge that is not `periodic` are untouched, as are corners without `corners`. With an op
+        as `accumulate`, the plan instead combines the ghosts into the cells that they stand for.
         """
         from hpccoll.group.halo import plan_halo
 
         self._check_open()
-        return plan_halo(self._parent, self._shape, u, width, periodic, corners)
+        return plan_halo(self._parent, self._shape, u, width, periodic, corners, accumulate)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -159,11 +182,6 @@ def _require_agreement(group: ProcessGroup, request: str) -> None:
 
 def all_ranks_agree(group: ProcessGroup, text: str) -> bool:
     """Return whether every rank gave the same `text`. Collective, and not public."""
-    # `import hpccoll` would otherwise pay for these.
-    import hashlib
-
-    import numpy as np
-
     digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=DIGEST_BYTES).digest())
     highest, negated_lowest = group.all_reduce(np.array([digest, -digest], np.int64), "max")
     return bool(highest == -negated_lowest)

@@ -5,6 +5,13 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from hpccoll.arrays.adapt import from_list
+from hpccoll.arrays.counts import split_evenly
+from hpccoll.config.values import as_integer
+
 FREE = -1  # a size that is to be worked out
 
 Shape = Mapping[str, int]
@@ -46,8 +53,54 @@ def coordinates_of(shape: Shape, rank: int) -> dict[str, int]:
     return coordinates
 
 
-def local_slices(shape: Shape, rank: int, global_shape: Any) -> tuple[slice, ...]:
-    """Return the block of `rank`, with each axis divided as `numpy.array_split` divides it."""
+def rank_at(shape: Shape, coords: Any) -> int:
+    if isinstance(coords, Mapping):
+        if coords.keys() != shape.keys():
+            raise ValueError(
+                f"coords names the axes {list(coords)}, but the mesh has {list(shape)}"
+            )
+        coords = [coords[axis] for axis in shape]
+    if isinstance(coords, str) or not hasattr(coords, "__len__"):
+        raise TypeError(f"coords must be a dict or a sequence, not {type(coords).__name__}")
+    if len(coords) != len(shape):
+        raise ValueError(f"coords has {len(coords)} entries, but the mesh has {len(shape)} axes")
+    rank = 0
+    for (axis, size), coordinate in zip(shape.items(), coords, strict=True):
+        rank = rank * size + check_below(f"the coordinate along {axis!r}", coordinate, size)
+    return rank
+
+
+def neighbour(shape: Shape, rank: int, axis: Any, step: Any, periodic: bool) -> int | None:
+    if not isinstance(axis, str):
+        axis = list(shape)[check_below("axis", axis, len(shape))]
+    select_axes(shape, axis)
+    coords = coordinates_of(shape, rank)
+    coordinate = coords[axis] + as_integer("step", step)
+    if not (periodic or 0 <= coordinate < shape[axis]):
+        return None
+    return rank_at(shape, coords | {axis: coordinate % shape[axis]})
+
+
+def owners(shape: Shape, global_shape: Any, indices: Any) -> NDArray[np.int64]:
+    """`indices` may have columns for the axes that the mesh does not divide, too."""
+    lengths, cells = _check_global_shape(shape, global_shape), from_list(indices, "indices")
+    if cells.size and cells.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, not {cells.dtype}")
+    if cells.ndim == 1 and (len(shape) == 1 or not cells.size):
+        cells = cells.reshape(-1, len(shape))
+    if cells.ndim != 2 or not len(shape) <= cells.shape[1] <= len(lengths):
+        raise ValueError(f"indices must have shape (n, {len(shape)}), not {cells.shape}")
+    outside = ((cells < 0) | (cells >= lengths[: cells.shape[1]])).any(axis=1)
+    if outside.any():
+        raise ValueError(f"the cell {cells[outside][0].tolist()} is outside the shape {lengths}")
+    ranks = np.zeros(len(cells), np.int64)
+    for column, size, length in zip(cells.T, shape.values(), lengths, strict=False):
+        ends = np.cumsum(split_evenly(length, size))
+        ranks = ranks * size + ends.searchsorted(column, "right")
+    return ranks
+
+
+def _check_global_shape(shape: Shape, global_shape: Any) -> list[int]:
     try:
         lengths = list(global_shape)
     except TypeError:
@@ -55,6 +108,19 @@ def local_slices(shape: Shape, rank: int, global_shape: Any) -> tuple[slice, ...
     lengths = [check_length("each length of global_shape", length) for length in lengths]
     if len(lengths) < len(shape):
         raise ValueError(f"global_shape has {len(lengths)} axes, but the mesh has {len(shape)}")
+    return lengths
+
+
+def check_below(name: str, number: Any, limit: int) -> int:
+    checked = check_length(name, number)
+    if checked >= limit:
+        raise ValueError(f"{name} must be from 0 to {limit - 1}, not {checked}")
+    return checked
+
+
+def local_slices(shape: Shape, rank: int, global_shape: Any) -> tuple[slice, ...]:
+    """Return the block of `rank`, with each axis divided as `numpy.array_split` divides it."""
+    lengths = _check_global_shape(shape, global_shape)
     slices = [slice(0, length) for length in lengths]
     for index, (axis, coordinate) in enumerate(coordinates_of(shape, rank).items()):
         shortest, longer_blocks = divmod(lengths[index], shape[axis])

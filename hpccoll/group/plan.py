@@ -41,7 +41,8 @@ class Plan:
         self._placements = [_Placement(array) for array in given.values()]
         self._written_tensors = [b.array for b in call.targets if b and is_tensor(b.array)]
         # `post` reads where these are at each call, and declines any that no longer fit.
-        self._is_checked_by_post = not call.has_fixed_addresses
+        is_on_ndarrays = all(isinstance(array, np.ndarray) for array in given.values())
+        self._is_checked_by_post = is_on_ndarrays or not call.has_fixed_addresses
         if call.has_fixed_addresses and self._written_tensors:
             self._started = None  # a job looks after tensors that move
 

@@ -28,6 +28,7 @@ LINE_BYTES = 128
 # Chunks are multiples of this many elements, so that every one starts on a 128-bit boundary.
 CHUNK_GRANULE = 16
 HISTORY_LENGTH = 64
+MOST_LOOPS = 8  # of a box, from the innermost
 
 WINDOW_SLOTS = 1024
 GROUP_SLOT = 0  # each group's own shared memory is a window too, for the sake of its buckets
@@ -237,9 +238,21 @@ class Staging(ctypes.Structure):
 
 
 @struct
+class Box(ctypes.Structure):
+    """Runs of bytes in nested loops. With no loop, it is one run."""
+
+    address: int
+    run_bytes: int
+    loop_count: int
+    loops: ctypes.c_int64 * (2 * MOST_LOOPS)  # type: ignore[valid-type]  # length, then stride
+
+
+@struct
 class Span(ctypes.Structure):
     address: int
     nbytes: int
+    box: int  # the Box that it is a part of, unless it lies at `address` in one run
+    box_offset: int
     staging_offset: int  # where it goes in a staging buffer
     fingerprint: Fingerprint  # that its message carries
 
@@ -318,6 +331,8 @@ class Program(ctypes.Structure):
     output_bounds: int
     input_origin: int  # the bound at which this rank's array starts
     output_origin: int
+    input_boxes: int  # an array that says where each ragged block is, or 0 if they lie end to end
+    output_boxes: int
     agreed_bytes: int  # the length that all ranks know, for the fingerprint
     detail: int  # a hash of whatever else they must agree on
 

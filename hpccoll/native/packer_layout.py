@@ -9,7 +9,7 @@ TURNS = 2
 
 @struct
 class Line(ctypes.Structure):
-    """Evenly spaced runs of bytes to copy."""
+    """Runs of bytes to copy. On each side they are evenly spaced, or at listed offsets."""
 
     target: int
     source: int
@@ -17,6 +17,11 @@ class Line(ctypes.Structure):
     source_step: int
     runs: int
     run_bytes: int
+    target_offsets: int  # an array, or 0
+    source_offsets: int
+    kernel: int  # combines each run into its target, instead of copying it
+    itemsize: int
+    divisor: int  # if not 0, the kernel reads only the target, and divides it by this
 
 
 @struct
@@ -65,6 +70,9 @@ class Neighbourhood(ctypes.Structure):
     transfers: int  # to and from each of the others, in turn
     transfer_count: int
     stays: int  # as in a `Transfer`
+    # For each ndarray: its object, data, dtype and number of axes, then its shape and strides.
+    watched: int
+    watched_count: int
 
     runs: int  # that have begun
     is_under_way: int

@@ -35,6 +35,7 @@ RAGGED = layout.Cutting.RAGGED.value
 
 SHORT_COPY_BYTES = 2048
 
+box_at = accessor(layout.Box)
 engine_at = accessor(Engine)
 fingerprint_at = accessor(Fingerprint)
 program_at = accessor(layout.Program)
@@ -66,7 +67,12 @@ def resolve_span(engine: Engine, channel: Channel, instruction: Instruction) -> 
     if program.cutting == RAGGED:
         span.fingerprint.nbytes = (high - low) * itemsize
 
-    if is_input:
+    span.box, boxes = 0, program.input_boxes if is_input else program.output_boxes
+    if boxes != 0:
+        box = box_at(boxes, instruction.first_chunk)
+        span.address, span.box_offset = box.address + start - low, start - low
+        span.box = address_of(box) if box.loop_count > 0 else 0
+    elif is_input:
         span.address = engine.input + (start - program.input_origin) * itemsize
     elif instruction.place == OUTPUT:
         span.address = engine.output + (start - program.output_origin) * itemsize

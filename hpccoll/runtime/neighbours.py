@@ -8,14 +8,14 @@ which was filled after this one had been read. Other neighbours get point-to-poi
 """
 
 import ctypes
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from hpccoll.arrays.buffer import Buffer, host_buffer
+from hpccoll.arrays.buffer import Buffer, dense_strides, host_buffer
 from hpccoll.diagnostics import fingerprints
 from hpccoll.errors import MismatchError
 from hpccoll.native import machine_code
@@ -34,7 +34,7 @@ Side = Literal["target", "source"]
 Pairs = list[tuple[Buffer, Buffer]]  # each is a target and its source
 
 
-def lines_for(pairs: Pairs, in_order_of: Side) -> NDArray[Any]:
+def table_for(pairs: Pairs, in_order_of: Side) -> "Table":
     """Each pair has one shape and dtype, and is not empty.
 
     The lines of all pairs are taken in one pass over the side `in_order_of`. Opposite faces of an
@@ -42,7 +42,60 @@ def lines_for(pairs: Pairs, in_order_of: Side) -> NDArray[Any]:
     """
     tables = [_lines_of(target, source, in_order_of) for target, source in pairs]
     lines = np.concatenate([np.empty(0, Line), *tables])
-    return lines[np.argsort(lines[in_order_of], kind="stable")]
+    return Table(lines[np.argsort(lines[in_order_of], kind="stable")], pairs)
+
+
+class Cells(NamedTuple):
+    """Equal parts of an array, at listed offsets in bytes or else `step` apart."""
+
+    first: Buffer  # the part at offset 0
+    count: int  # type: ignore[assignment]
+    offsets: NDArray[np.int64] | None = None
+    step: int = 0
+
+    @classmethod
+    def at(cls, array: Buffer, axes: int, indices: NDArray[np.int64]) -> Self:
+        """`indices` count through the first `axes`, in C order."""
+        offsets = np.zeros(len(indices), np.int64)
+        coordinates = np.unravel_index(indices, array.shape[:axes])
+        for coordinate, stride in zip(coordinates, array.strides, strict=False):
+            offsets += coordinate * stride
+        first = array._replace(shape=array.shape[axes:], strides=array.strides[axes:])
+        return cls(first, len(indices), offsets)
+
+    def packed(self, address: int) -> "Cells":
+        strides = dense_strides(self.first.shape, self.first.dtype.itemsize)
+        first = self.first._replace(address=address, strides=strides)
+        return Cells(first, self.count, step=first.nbytes)
+
+
+class Table:
+    """Lines for the packer, which runs them in order, and what they point at."""
+
+    def __init__(self, lines: NDArray[Any] | None = None, kept: object = None) -> None:
+        self._parts = [np.empty(0, Line) if lines is None else lines]
+        self._kept = [kept]
+
+    def add(self, target: Cells, source: Cells | None, kernel: int = 0, divisor: int = 0) -> None:
+        """It takes a line for each run of bytes in a cell."""
+        source = source or target
+        if not target.first.nbytes:
+            return
+        in_cell = _lines_of(target.first, source.first, "target")
+        runs = np.tile(np.arange(in_cell["runs"][0]), len(in_cell))
+        lines = np.repeat(in_cell, in_cell["runs"])
+        for side, cells in (("target", target), ("source", source)):
+            lines[side] += runs * lines[f"{side}_step"]
+            lines[f"{side}_step"] = cells.step
+            lines[f"{side}_offsets"] = 0 if cells.offsets is None else cells.offsets.ctypes.data
+        lines["runs"], lines["kernel"], lines["divisor"] = target.count, kernel, divisor
+        lines["itemsize"] = target.first.dtype.itemsize
+        self._parts.append(lines)
+        self._kept += [target, source]
+
+    def joined(self) -> NDArray[Any]:
+        self._parts = [np.concatenate(self._parts)]
+        return self._parts[0]
 
 
 def _lines_of(target: Buffer, source: Buffer, in_order_of: Side) -> NDArray[Any]:
@@ -72,9 +125,17 @@ def _lines_of(target: Buffer, source: Buffer, in_order_of: Side) -> NDArray[Any]
 
 
 TAG = LAST_TAG + 1  # which no user can give
+ALIGNMENT = 16  # of each piece in a message, which suits every dtype
 LABELS_BYTES = LINE_BYTES
 
 _AdvanceFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
+
+
+class Lengths(NamedTuple):
+    """The bytes of the messages to and from a neighbour."""
+
+    sent: int
+    received: int
 
 
 class Outbox(NamedTuple):
@@ -98,25 +159,22 @@ def share_outboxes(
     comm: MPI.Intracomm, node: Node, lengths: Mapping[int, int]
 ) -> dict[int, Outboxes]:
     """Return outboxes of the given bytes for each partner, or on all ranks none. Collective."""
-    buffer_bytes = {peer: round_up(nbytes, LINE_BYTES) for peer, nbytes in lengths.items()}
-    offsets, end = {}, 0
-    for peer, nbytes in buffer_bytes.items():
-        offsets[peer] = end
-        end += LABELS_BYTES + TURNS * nbytes
-    all_offsets = comm.allgather(offsets)
+    places, end = {}, 0
+    for peer, nbytes in lengths.items():
+        places[peer] = end, round_up(nbytes, LINE_BYTES)
+        end += LABELS_BYTES + TURNS * round_up(nbytes, LINE_BYTES)
+    all_places = comm.allgather(places)
     # A node cannot map nothing, and it may have no partners where another node has some.
-    memory = share(comm, node, max(end, 1)) if any(all_offsets) else None
+    memory = share(comm, node, max(end, 1)) if any(all_places) else None
     if memory is None:
         return {}
 
-    def outbox(writer: int, reader: int, nbytes: int) -> Outbox:
+    def outbox(writer: int, reader: int) -> Outbox:
         part = memory.mapping.address + memory.offsets[node.ranks.index(writer)]
-        return Outbox(memory, part + all_offsets[writer][reader], nbytes)
+        offset, buffer_bytes = all_places[writer][reader]
+        return Outbox(memory, part + offset, buffer_bytes)
 
-    return {
-        peer: Outboxes(outbox(comm.rank, peer, nbytes), outbox(peer, comm.rank, nbytes))
-        for peer, nbytes in buffer_bytes.items()
-    }
+    return {peer: Outboxes(outbox(comm.rank, peer), outbox(peer, comm.rank)) for peer in lengths}
 
 
 class NeighbourExchange(CompiledOperation):
@@ -127,13 +185,13 @@ class NeighbourExchange(CompiledOperation):
         host: HostEngine,
         entry: Entry,
         point_to_point: PointToPoint,
-        lengths: Mapping[int, int],
+        lengths: Mapping[int, Lengths],
         outboxes: Mapping[int, Outboxes],
         on_device: bool = False,
     ) -> None:
-        """`lengths` are the bytes for each neighbour. Those without `outboxes` get messages."""
+        """`lengths` are by neighbour. Those without `outboxes` get messages."""
         self._host = host
-        self._outboxes = outboxes
+        self._outboxes, self._lengths = outboxes, lengths
         made_in = host.state.fingerprint.number
         self._name = f"the halo plan that was made in call {made_in}"
         partners = [
@@ -145,7 +203,8 @@ class NeighbourExchange(CompiledOperation):
         for index, transfer in enumerate(self._transfers):
             transfer.context = point_to_point.load()
             transfer.peer, transfer.tag = self._distant[index // 2], TAG
-            transfer.nbytes = transfer.stop = transfer.envelope.nbytes = lengths[transfer.peer]
+            nbytes = lengths[transfer.peer][index % 2]
+            transfer.nbytes = transfer.stop = transfer.envelope.nbytes = nbytes
             transfer.envelope.traits = Trait.ON_DEVICE if on_device else Trait.NONE
         self._turns = (Turn * TURNS)()
         self._tables: list[object] = []
@@ -161,7 +220,7 @@ class NeighbourExchange(CompiledOperation):
                 window_from=NEVER,
                 runs_elsewhere=True,
             ),
-            sent_bytes=sum(lengths.values()),
+            sent_bytes=sum(each.sent for each in lengths.values()),
             turns=ctypes.addressof(self._turns),
             partners=ctypes.addressof(self._partners),
             partner_count=len(partners),
@@ -175,10 +234,32 @@ class NeighbourExchange(CompiledOperation):
         index = 2 * self._distant.index(peer)
         self._transfers[index].address, self._transfers[index + 1].address = source, target
 
-    def set_copies(self, turn: int, packing: Pairs, unpacking: Pairs) -> None:
-        out, back = lines_for(packing, "source"), lines_for(unpacking, "target")
-        self._tables += [packing, unpacking, out, back]
+    def messages_for(self, peer: int) -> list[tuple[int, int]]:
+        """Return, for each turn, where to put what `peer` gets, and where to find what it sends."""
+        if peer in self._outboxes:
+            ours, theirs = self._outboxes[peer]
+            return [
+                (ours.buffer(turn).address, theirs.buffer(turn).address) for turn in range(TURNS)
+            ]
+        source, target = (np.zeros(nbytes, np.uint8) for nbytes in self._lengths[peer])
+        self._tables += [source, target]
+        self.aim(peer, source.ctypes.data, target.ctypes.data)
+        return [(source.ctypes.data, target.ctypes.data)] * TURNS
+
+    def set_tables(self, turn: int, packing: Table, unpacking: Table) -> None:
+        out, back = packing.joined(), unpacking.joined()
+        self._tables += [packing, unpacking]
         self._turns[turn] = Turn(out.ctypes.data, len(out), back.ctypes.data, len(back))
+
+    def watch(self, arrays: Sequence[Any]) -> None:
+        """Have `post` decline the exchange once one of NumPy's `arrays` has changed."""
+        watched, words = [array for array in arrays if isinstance(array, np.ndarray)], []
+        for array in watched:
+            words += [id(array), array.ctypes.data, id(array.dtype), array.ndim]
+            words += [*array.shape, *array.strides]
+        table = np.array(words, np.int64)
+        self._tables += [table, watched, [array.dtype for array in watched]]
+        self._state.watched, self._state.watched_count = table.ctypes.data, len(watched)
 
     def step(self, time_slice: int) -> int:
         if not self._state.is_under_way:

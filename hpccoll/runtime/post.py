@@ -369,7 +369,7 @@ class Post:
         For the group's GPU, it comes with the stream and the `Streams` of the call.
         An array that has no `name` here is declined instead of refused.
         """
-        if isinstance(given, SCALAR_TYPES):
+        if isinstance(given, (*SCALAR_TYPES, tuple)):
             self._array_types[type(given)] = False
             return None
         try:

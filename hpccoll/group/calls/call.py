@@ -21,7 +21,7 @@ from hpccoll.runtime.staging import Stage, on_unmoved_tensors
 class Call:
     """It can be run any number of times, on the same buffers."""
 
-    has_fixed_addresses = False  # even when it is posted, so `post` does not look at its arrays
+    has_fixed_addresses = False  # so `post` can check no arrays but NumPy's
 
     def __init__(self, buffers: Sequence[Buffer | None], result: Callable[[], Any]) -> None:
         self.buffers = buffers

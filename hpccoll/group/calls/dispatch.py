@@ -21,7 +21,15 @@ from hpccoll.arrays.libraries import is_tensor
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.group.calls.call import Resolution, job_of
 from hpccoll.group.calls.messages import Advance, Messaging
-from hpccoll.group.calls.numbers import KINDS, RECORD_DTYPES, NumberCall, is_number
+from hpccoll.group.calls.numbers import (
+    KINDS,
+    RECORD_DTYPES,
+    NumberCall,
+    decode_pair,
+    encode_pair,
+    is_number,
+    is_pair,
+)
 from hpccoll.group.calls.recipes import Recipes
 from hpccoll.native import signals
 from hpccoll.native.layout import Status
@@ -173,6 +181,14 @@ class Dispatcher:
             name = "x" if collective == "recv" else "out"
             return self._messaging.submit(x, op, out, root, algorithm, name, is_async)
         is_on_elements = form == Form.ELEMENTS
+        if (
+            is_on_elements
+            and out is None
+            and not is_async
+            and (pair := _as_pair(x, op)) is not None
+        ):
+            result = self.post(collective, pair, None, op, root, algorithm, False)
+            return None if result is None else decode_pair(result)
         if type(x) in KINDS and is_on_elements and not is_async:
             return self._run_number(collective, x, out, op, root, algorithm)
         if is_scalar and form != Form.BUCKETS:
@@ -233,6 +249,14 @@ class Dispatcher:
         except (TypeError, ValueError):
             with self._endpoint.refusing_on_error():
                 raise
+
+
+def _as_pair(x: Any, op: Any) -> Any:
+    """What is wrong with one is left for a job to find."""
+    try:
+        return encode_pair(x) if is_pair(x, op) else None
+    except (TypeError, ValueError):
+        return None
 
 
 def _is_short(x: Any) -> bool:

@@ -19,6 +19,7 @@ from hpccoll.arrays import adapt, dtypes
 from hpccoll.arrays.adapt import describe, note_write
 from hpccoll.arrays.buffer import check_output, host_buffer
 from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.config.values import as_integer
 from hpccoll.errors import MismatchError
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import Call, job_of
@@ -39,6 +40,7 @@ from hpccoll.native.post_layout import (
 from hpccoll.planning.request import Request, check_request
 from hpccoll.runtime.operation import Failed, Job, ResultError
 from hpccoll_kernels.float_mode import in_default_mode
+from hpccoll_kernels.pairs import EXACT_PAIR
 from hpccoll_kernels.user_op import UserOp
 
 Record: TypeAlias = NDArray[np.void]
@@ -59,6 +61,12 @@ KINDS: dict[type, int] = {
 }
 # `post` matches dtypes by identity. With one for each type, it knows which ops suit it.
 RECORD_DTYPES = {kind: copy.copy(NUMBER) for kind in KINDS}
+PAIR_TYPES: tuple[type, ...] = (
+    float,
+    int,
+    bool,
+    *(np.dtype(code).type for code in "?bhilqBHILQefd"),
+)
 
 
 class DoesNotFitError(ResultError, OverflowError, ValueError):
@@ -331,3 +339,25 @@ class NumberCall(Call):
         note_write(target.array)
         target.owner[...] = converted(value, dtypes.native(target.dtype), may_wrap)
         return target.array
+
+
+def is_pair(x: object, op: object) -> bool:
+    return isinstance(x, tuple) and op is not None and dtypes.is_locating(op)
+
+
+def encode_pair(x: tuple[Any, ...]) -> Record:
+    if len(x) != 2 or not isinstance(x[0], int | float | np.integer | np.floating | np.bool):
+        raise TypeError(f"x must be a tuple of a real number and an integer, not {x!r}")
+    value, index = x[0], as_integer("x's index", x[1])
+    kind = PAIR_TYPES.index(type(value) if type(value) in PAIR_TYPES else type(_plain(value)))
+    try:
+        rest = int(value) - int(float(value)) if isinstance(value, int | np.integer) else 0
+        return np.array((float(value), index, rest, kind), EXACT_PAIR)
+    except OverflowError:
+        raise ValueError(f"x has an integer that is too long: {x!r}") from None
+
+
+def decode_pair(record: Record) -> tuple[Any, int]:
+    value, index, rest, kind = record.item()
+    is_whole = issubclass(PAIR_TYPES[kind], int | np.integer)
+    return PAIR_TYPES[kind](int(value) + rest if is_whole else value), index

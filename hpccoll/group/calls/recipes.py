@@ -14,7 +14,14 @@ from hpccoll.diagnostics.fingerprints import GPU_SET_UP
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import Call, EngineCall, Resolution
 from hpccoll.group.calls.elementwise import Elementwise, FusedCall
-from hpccoll.group.calls.numbers import NumberCall, Numbers, is_number
+from hpccoll.group.calls.numbers import (
+    NumberCall,
+    Numbers,
+    decode_pair,
+    encode_pair,
+    is_number,
+    is_pair,
+)
 from hpccoll.group.calls.rows import Operands, Rows, Transposes
 from hpccoll.native.post_layout import (
     DESCRIPTION_WORDS,
@@ -68,9 +75,22 @@ class Recipes:
     def on_elements(
         self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
     ) -> Call:
+        if is_pair(x, op):
+            return self._on_pair(collective, x, out, op, root, algorithm)
         if is_number(x):
             return NumberCall(self.numbers, collective, x, out, op, root, algorithm)
         return self.elementwise.prepare(collective, x, out, op, root, algorithm)
+
+    def _on_pair(
+        self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
+    ) -> Call:
+        if out is not None:
+            raise TypeError("a (value, index) tuple gives a tuple, so out must be None")
+        record = encode_pair(x)
+        call = self.elementwise.prepare(collective, record, record.copy(), op, root, algorithm)
+        result_of, call.as_posted = call.result, None
+        call.result = lambda: None if (result := result_of()) is None else decode_pair(result)
+        return call
 
     def all_reduce(
         self,

@@ -2,17 +2,24 @@
 
 import contextlib
 import ctypes
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from hpccoll.arrays.buffer import NOTHING
 from hpccoll.arrays.dtypes import BYTE
-from hpccoll.errors import GroupBrokenError
+from hpccoll.errors import GroupBrokenError, MismatchError
 from hpccoll.group.state import GroupState
-from hpccoll.interop.mpi4py import layout
+from hpccoll.interop.mpi4py import datatypes, layout
 from hpccoll.interop.mpi4py.calls import (
+    COMPLEX_CODES,
+    GATHERS,
+    LOCATING,
+    SCATTERING,
+    SCATTERS,
     BufferCall,
     Element,
     Message,
@@ -20,15 +27,18 @@ from hpccoll.interop.mpi4py.calls import (
     is_refused_alias,
     list_elements,
 )
-from hpccoll.interop.mpi4py.layout import SCRATCH_BYTES, Interposition, Method, Region
+from hpccoll.interop.mpi4py.layout import SCRATCH_BYTES, VIEW_WORDS, Interposition, Method, Region
 from hpccoll.native import signals
-from hpccoll.native.layout import Status
-from hpccoll.planning.assembler import AssembledProgram
+from hpccoll.native.layout import Box, Status
+from hpccoll.planning.assembler import Adjustments, AssembledProgram, assemble, choose_protocol
 from hpccoll.planning.planner import meeting
 from hpccoll.planning.request import Request
 from hpccoll.runtime.program_cache import Key
+from hpccoll.schedules import registry
+from hpccoll.schedules.algorithms import direct
 
 DECLINED = Status.DECLINED.value
+ALREADY_READ = True
 PACKING_TAG = 32767  # for messages to this rank itself, on the group's own communicator
 COLLECTIVE_OF = {
     Method.Allreduce: "all_reduce",
@@ -36,6 +46,14 @@ COLLECTIVE_OF = {
     Method.Bcast: "broadcast",
     Method.Allgather: "all_gather",
     Method.Alltoall: "all_to_all",
+    Method.Scan: "scan",
+    Method.Exscan: "exclusive_scan",
+    **dict.fromkeys(SCATTERING, "reduce_scatter"),
+    **dict.fromkeys(GATHERS, "gather"),
+    **dict.fromkeys(SCATTERS, "scatter"),
+    Method.Allgatherv: "all_gather",
+    Method.Alltoallv: "all_to_all",
+    Method.Alltoallw: "all_to_all",
 }
 # MPICH cannot receive a long `PACKED` message as padded records, and `Unpack` may count in ints.
 UNPACKED_BYTES = range(8 * 1024, 2**31)
@@ -62,7 +80,11 @@ def thread_function() -> int:
 
 def _element_table() -> Any:
     rows = [
-        layout.Element(id(datatype), id(np.dtype(code)) if is_inferred else 0, itemsize)
+        layout.Element(
+            id(datatype), id(np.dtype(code)), ord(code) * (code not in COMPLEX_CODES), itemsize
+        )
+        if is_inferred
+        else layout.Element(id(datatype), 0, 0, itemsize)
         for datatype, code, itemsize, _, is_inferred in list_elements()
     ]
     return (layout.Element * len(rows))(*rows)
@@ -72,7 +94,9 @@ class Buffers:
     def __init__(self, group: GroupState) -> None:
         self.endpoint = endpoint = group.endpoint
         self.rank, self.size = endpoint.host.rank, endpoint.host.size
+        self.is_one_node = endpoint.links.shared_memory and not endpoint.links.mpi
         self._group = group
+        self._arrays: dict[int, NDArray[Any]] = {}  # by address
         self._regions = Region(), Region()
         self._scratch = np.empty(SCRATCH_BYTES, np.uint8)
         self._elements = _element_table()
@@ -85,17 +109,37 @@ class Buffers:
             list=id(list),
             tuple=id(tuple),
             elements=ctypes.addressof(self._elements),
+            dense_count=sum(each.ops != LOCATING for each in list_elements()),
             element_count=len(self._elements),
+            datatype_type=id(MPI.Datatype),
+            handle_mask=datatypes.HANDLE_MASK,
+            type_maps=id(datatypes.addresses),
+            is_one_node=self.is_one_node,
+            outgoing=self._new_blocks(),
+            incoming=self._new_blocks(),
+            counts=self._allocate(np.int64, self.size),
+            displacements=self._allocate(np.int64, self.size),
+            buffer_view=self._allocate(np.int64, VIEW_WORDS),
             sent=ctypes.addressof(self._regions[0]),
             received=ctypes.addressof(self._regions[1]),
             scratch=self._scratch.ctypes.data,
             thread_function=thread_function(),
             finish=id(self._finish),
         )
+        self.address = ctypes.addressof(self._interposition)
         self.enter = endpoint.program_cache.builtin(
-            "interop.mpi4py.compiled.buffers", "take_over", self._interposition
+            "interop.mpi4py.compiled.blocks", "take_over", self._interposition
         )
         self._in_use: BufferCall | None = None
+
+    def _allocate(self, dtype: Any, count: int) -> int:
+        array = np.zeros(count, dtype)
+        self._arrays[array.ctypes.data] = array
+        return array.ctypes.data
+
+    def _new_blocks(self) -> layout.Blocks:
+        count = self.size if self.is_one_node else 0  # only such a group has a use for boxes
+        return layout.Blocks(self._allocate(Box, count), self._allocate(np.int64, self.size + 1))
 
     def is_valid(self, call: BufferCall) -> bool:
         """Make the checks that only MPI can, such as whether a datatype has been committed."""
@@ -107,14 +151,20 @@ class Buffers:
         return False
 
     def run(self, call: BufferCall) -> None:
-        method, sent, received, root, op, element = call
         self._in_use = call  # after an interrupt, peers may still reach its memory
-        alignment = element.itemsize if element else 1
-        source: Any = None if sent is None else self._bytes_of(sent, alignment, is_read=True)
+        if call.method >= Method.Gather:
+            self._run_on_blocks(call)
+        else:
+            self._run(call)
+        self._in_use = None
+
+    def _run(self, call: BufferCall) -> None:
+        method, sent, received, root, op, element, counts, *_ = call
+        source: Any = None if sent is None else self._bytes_of(sent, element, is_read=True)
         target: Any = None
         if received is not None:
-            is_read = sent is None and method is not Method.Bcast
-            target = self._bytes_of(received, alignment, is_read)
+            is_read = method is Method.Exscan or (sent is None and method is not Method.Bcast)
+            target = self._bytes_of(received, element, is_read)
             if source is None and method is Method.Alltoall:
                 source = target
             if source is not None and np.may_share_memory(source, target):
@@ -125,18 +175,57 @@ class Buffers:
             sendbuf: object = [source, datatype]
         else:
             sendbuf = [target, datatype] if method is Method.Bcast else MPI.IN_PLACE
-        arguments = (method, sendbuf, [target, datatype], op and op.op, root)
+        recvbuf = sendbuf if counts and not target.size else [target, datatype]
+        arguments = (method, sendbuf, recvbuf, op and op.op, counts or root)
         status = self.enter(*arguments)
         if status == DECLINED:
-            self.prepare(method, call.block_bytes, root, op, element)
+            nbytes = call.messages[0].entries * element.itemsize if element else call.block_bytes
+            self.prepare(method, nbytes, root, op, element)
             status = self.enter(*arguments)
         self.finish(status)
-        if received is not None and not _is_usable(received, alignment):
-            if received.nbytes in UNPACKED_BYTES and not received.on_device:
-                _unpack(target, received)
-            else:
-                self._copy([target, MPI.PACKED], received.spec())
-        self._in_use = None
+        if received is not None:
+            self._write_back(target, received, element)
+
+    def _run_on_blocks(self, call: BufferCall) -> None:
+        """Datatypes go through MPI here. The next call has boxes for those that suit one."""
+        for each in call.messages:
+            datatypes.learn(each.datatype)
+        self._check_own_block(call)
+        incoming = [self._block_of(message, is_read=False) for message in call.incoming]
+        packed: dict[int, NDArray[np.uint8]] = {}  # an all-gather lists one message for all
+        for message in call.outgoing:
+            if id(message) not in packed:
+                block = self._block_of(message, is_read=True)
+                is_written = any(np.may_share_memory(block, other) for other in incoming)
+                packed[id(message)] = block.copy() if is_written else block
+        outgoing = [packed[id(message)] for message in call.outgoing]
+        self.prepare(call.method, 0, call.root)
+        self._set_blocks(self._interposition.outgoing, outgoing)
+        self._set_blocks(self._interposition.incoming, incoming)
+        self.finish(self.enter(call.method, outgoing, incoming, None, call.root, ALREADY_READ))
+        for block, message in zip(incoming, call.incoming, strict=True):
+            if message is not None:
+                self._write_back(block, message, None)
+
+    def _check_own_block(self, call: BufferCall) -> None:
+        sent, received = (
+            message.nbytes if (message := side[self.rank]) else 0
+            for side in (call.outgoing, call.incoming)
+        )
+        if sent != received:
+            with self.endpoint.refusing_on_error():
+                raise MismatchError(
+                    f"in {call.method.name}, rank {self.rank} sends itself {sent} bytes, "
+                    f"but expects {received}"
+                )
+
+    def _block_of(self, message: Message | None, is_read: bool) -> NDArray[np.uint8]:
+        return NOTHING if message is None else self._bytes_of(message, None, is_read)
+
+    def _set_blocks(self, blocks: layout.Blocks, arrays: Sequence[NDArray[np.uint8]]) -> None:
+        boxes = self._arrays[blocks.boxes]
+        boxes["address"], boxes["loop_count"] = [each.ctypes.data for each in arrays], 0
+        self._arrays[blocks.bounds][1:] = np.cumsum([each.size for each in arrays])
 
     def finish(self, status: int) -> None:
         """Complete a call that has been prepared, and the compiled entry left with `status`."""
@@ -158,14 +247,16 @@ class Buffers:
         """File the program for a call, and for those like it. Local."""
         self.endpoint.check_usable()
         planner = self._group.planner
-        dtype = np.dtype(element.code) if element else BYTE
+        dtype = _dtype_of(element) if element else BYTE
         count = block_bytes // dtype.itemsize
         counts, units, extent = range(count, count + 1), 1, None
         if method is Method.Barrier:
             program = planner.program(meeting("barrier"), 0)
+        elif method >= Method.Gather:
+            program = self._program_on_boxes(method, root)
         else:
             name = COLLECTIVE_OF[method]
-            request = Request(name, name, np.dtype(dtype.name), op.name if op else None, root)
+            request = Request(name, name, dtype, op.name if op else None, root)
             if method in (Method.Allgather, Method.Alltoall):
                 blocks = [block_bytes] * self.size
                 program, extent = self._group.recipes.rows.lay_out(request, (), blocks, blocks)
@@ -178,22 +269,57 @@ class Buffers:
         key = Key(method, op and op.op, None, element and element.datatype)
         self.endpoint.program_cache.add(key, root, counts, units, program, extent)
 
-    def _bytes_of(self, message: Message, alignment: int, is_read: bool) -> NDArray[np.uint8]:
-        if _is_usable(message, alignment):
+    def _program_on_boxes(self, method: Method, root: int | None) -> AssembledProgram:
+        """It is a direct all-to-all, less the edges that a root's call does not use."""
+        algorithm = registry.find("all_to_all", "direct")
+        if root is not None:
+            algorithm = algorithm._replace(
+                rounds=direct.to_root if method in GATHERS else direct.from_root
+            )
+        request = Request(COLLECTIVE_OF[method], "all_to_all", BYTE, None, root, algorithm)
+        task, host = self._group.planner.task(request, 0), self.endpoint.host
+        protocol = choose_protocol(task, self.endpoint.links, Adjustments(single_copy=False))
+        program = assemble(task, protocol, host.fifos.edge_of if host.fifos else {})
+        program.scratch_bytes += protocol.segment_elements  # this rank's own block passes through
+        return program
+
+    def _bytes_of(
+        self, message: Message, element: Element | None, is_read: bool
+    ) -> NDArray[np.uint8]:
+        """A reduction's elements are as in an array, and anything else is packed."""
+        if _is_usable(message, element):
             memory = MPI.buffer.fromaddress(message.address, message.nbytes)
             return np.frombuffer(cast(memoryview, memory), np.uint8)
-        packed = np.empty(message.nbytes, np.uint8)
-        if is_read:
-            self._copy(message.spec(), [packed, MPI.PACKED])
-        return packed
+        plain = np.empty(
+            message.entries * element.itemsize if element else message.nbytes, np.uint8
+        )
+        if is_read and plain.size:
+            self._copy(message.spec(), [plain, element.datatype if element else MPI.PACKED])
+        return plain
+
+    def _write_back(
+        self, plain: NDArray[np.uint8], message: Message, element: Element | None
+    ) -> None:
+        if _is_usable(message, element) or not plain.size:
+            return
+        if element is None and message.nbytes in UNPACKED_BYTES and not message.on_device:
+            _unpack(plain, message)
+        else:
+            self._copy([plain, element.datatype if element else MPI.PACKED], message.spec())
 
     def _copy(self, source: Any, target: Any) -> None:
         """MPI knows every datatype, and reaches device memory if the program's call would."""
         self.endpoint.comm.Sendrecv(source, self.rank, PACKING_TAG, target, self.rank, PACKING_TAG)
 
 
-def _is_usable(message: Message, alignment: int) -> bool:
-    return message.is_dense and message.address % alignment == 0
+def _dtype_of(element: Element) -> np.dtype[Any]:
+    if element.ops == LOCATING:
+        return np.dtype(",".join(element.code), align=True)
+    return np.dtype(np.dtype(element.code).name)
+
+
+def _is_usable(message: Message, element: Element | None) -> bool:
+    return message.is_dense and message.address % (element.itemsize if element else 1) == 0
 
 
 def _unpack(packed: NDArray[np.uint8], message: Message) -> None:

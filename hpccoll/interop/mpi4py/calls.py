@@ -5,9 +5,11 @@ or because it is invalid, and then MPI raises before it sends anything.
 """
 
 import contextlib
+import itertools
 import operator
 import struct
 import sys
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -37,6 +39,11 @@ class Message(NamedTuple):
     def is_dense(self) -> bool:
         """Whether its bytes lie in host memory just as they travel."""
         return bool(self.address) and not self.on_device and _is_dense(self.datatype)
+
+    def part(self, first: int, entries: int) -> "Message":
+        """Return one block, which starts at the entry `first`."""
+        address, nbytes = self.address + first * self.datatype.extent, entries * self.datatype.size
+        return self._replace(address=address, entries=entries, blocks=1, block_bytes=nbytes)
 
     def spec(self) -> list[Any]:
         """Describe all blocks to mpi4py."""
@@ -83,8 +90,11 @@ def read(spec: Any, *, must_write: bool, blocks: int = 1) -> Message:
     return Message(owner, address, count, blocks, datatype, count * datatype.size, on_device)
 
 
-def _fields(spec: Any) -> tuple[Any, Any, Any, Any]:
-    """Return the buffer, the count, the displacement and the datatype."""
+def _fields(spec: Any, pair: Any = list | tuple) -> tuple[Any, Any, Any, Any]:
+    """Return the buffer, the count, the displacement and the datatype.
+
+    A count of the type `pair` includes the displacement.
+    """
     if not isinstance(spec, list | tuple):
         return spec, None, None, None
     displacement = datatype = None
@@ -97,7 +107,7 @@ def _fields(spec: Any) -> tuple[Any, Any, Any, Any]:
     else:
         owner, count, displacement, datatype = spec
         return owner, count, displacement, datatype
-    if isinstance(count, list | tuple):
+    if isinstance(count, pair):
         count, displacement = count
     return owner, count, displacement, datatype
 
@@ -169,6 +179,14 @@ ORDERING = ("min", "max")
 BITWISE = ("band", "bor", "bxor")
 LOGICAL = ("land", "lor")
 ALL_OPS = ARITHMETIC + ORDERING + BITWISE + LOGICAL
+LOCATING = ("minloc", "maxloc")
+CODES_OF_PAIR = {
+    "DOUBLE_INT": "di",
+    "FLOAT_INT": "fi",
+    "LONG_INT": "li",
+    "TWOINT": "ii",
+    "SHORT_INT": "hi",
+}
 COMPLEX_CODES = "DF"
 OPS_OF_CODE = {
     "?": LOGICAL,
@@ -177,11 +195,12 @@ OPS_OF_CODE = {
 }
 CODE_OF_BITS = {8: "b", 16: "h", 32: "i", 64: "q"}
 
-REDUCING = (Method.Allreduce, Method.Reduce)
-ROOTED = (Method.Reduce, Method.Bcast)
+SCATTERING = (Method.Reduce_scatter, Method.Reduce_scatter_block)
+REDUCING = (Method.Allreduce, Method.Reduce, Method.Scan, Method.Exscan, *SCATTERING)
+GATHERS, SCATTERS = (Method.Gather, Method.Gatherv), (Method.Scatter, Method.Scatterv)
+ROOTED = (Method.Reduce, Method.Bcast, *GATHERS, *SCATTERS)
 INVALID = "invalid arguments"
-OTHER_OP = "the op is not supported"
-OTHER_DATATYPE = "the datatype is not supported with this op"
+NO_COUNTS = "no recvcounts, so mpi4py exchanges them itself"
 EMPTY = "nothing to send"
 
 
@@ -192,7 +211,7 @@ class Op(NamedTuple):
 
 class Element(NamedTuple):
     datatype: MPI.Datatype
-    code: str  # NumPy's, for the dtype
+    code: str  # NumPy's, for the dtype or for each field of a pair
     itemsize: int
     ops: tuple[str, ...]
     is_inferred: bool  # mpi4py gives arrays of that dtype this datatype
@@ -237,7 +256,12 @@ def list_elements() -> list[Element]:
         (MPI.REAL4, "f"),
     ]
     elements += [_element(datatype, False, code) for datatype, code in aliases]
-    return [e for e in elements if e.datatype and e.datatype.size == e.itemsize]
+    elements = [e for e in elements if e.datatype and e.datatype.size == e.itemsize]
+    for name, codes in CODES_OF_PAIR.items():
+        datatype, itemsize = getattr(MPI, name), struct.calcsize(f"{codes}0{codes[0]}")
+        if datatype and datatype.extent == itemsize:
+            elements.append(Element(datatype, codes, itemsize, LOCATING, is_inferred=False))
+    return elements
 
 
 @cache
@@ -245,7 +269,7 @@ def _elements_by_handle() -> dict[int, Element]:
     return {element.datatype.handle: element for element in reversed(list_elements())}
 
 
-_OPS = [Op(getattr(MPI, name.upper()), name) for name in ALL_OPS]
+_OPS = [Op(getattr(MPI, name.upper()), name) for name in ALL_OPS + LOCATING]
 _OP_OF_HANDLE = {entry.op.handle: entry for entry in _OPS}
 
 
@@ -264,14 +288,19 @@ class BufferCall(NamedTuple):
     root: int | None = None
     op: Op | None = None
     element: Element | None = None
+    counts: list[int] | None = None  # of a reduce-scatter
+    outgoing: Sequence[Message | None] = ()  # by rank, where only a block's ends know its length
+    incoming: Sequence[Message | None] = ()
 
     @property
     def messages(self) -> list[Message]:
-        return [message for message in (self.sent, self.received) if message is not None]
+        return list(filter(None, (self.sent, self.received, *self.outgoing, *self.incoming)))
 
     @property
     def block_bytes(self) -> int:
-        return self.messages[0].block_bytes if self.messages else 0
+        """A length that all ranks know."""
+        first = self.sent or self.received
+        return first.block_bytes if first else 0
 
 
 def examine(
@@ -280,22 +309,38 @@ def examine(
     """Return the call, or the reason for passing it on."""
     if method is Method.Barrier:
         return BufferCall(method)
-    known_op = find_op(op)
+    known_op, counts = find_op(op), root if method is Method.Reduce_scatter else None
     if method in REDUCING and known_op is None:
-        return OTHER_OP
+        return f"{_name_of(op)} is not supported" if isinstance(op, MPI.Op) else INVALID
+    if method is Method.Reduce_scatter and counts is None:
+        return NO_COUNTS
     try:
         root = check_root(root, size) if method in ROOTED else None
-        sent, received = _read(method, sendbuf, recvbuf, root == rank, size)
+        if method >= Method.Gather:
+            outgoing, incoming = _read_blocks(method, sendbuf, recvbuf, root, rank, size)
+            return BufferCall(method, root=root, outgoing=outgoing, incoming=incoming)
+        sent: Message | None
+        received: Message | None
+        if method in SCATTERING:
+            sent, received, counts = _read_scattering(sendbuf, recvbuf, counts, rank, size)
+        else:
+            sent, received = _read(method, sendbuf, recvbuf, root == rank, size)
     except Exception:
         return INVALID
     first = sent or received
     assert first is not None
     element = find_element(first.datatype)
     if known_op is not None and (element is None or known_op.name not in element.ops):
-        return OTHER_DATATYPE
+        name = first.datatype.name or "a derived datatype"
+        return f"{_name_of(known_op.op)} is not supported on {name}"
     if first.block_bytes == 0:
         return EMPTY
-    return BufferCall(method, sent, received, root, known_op, element if known_op else None)
+    return BufferCall(method, sent, received, root, known_op, element if known_op else None, counts)
+
+
+def _name_of(op: MPI.Op) -> str:
+    names = (name for name, each in vars(MPI).items() if isinstance(each, MPI.Op) and each == op)
+    return next((f"MPI_{name}" for name in names), "an op of the program's")
 
 
 def check_root(root: Any, size: int) -> int:
@@ -326,10 +371,100 @@ def _read(
     return sent, received
 
 
+def _read_scattering(
+    sendbuf: Any, recvbuf: Any, counts: Any, rank: int, size: int
+) -> tuple[Message, Message, list[int]]:
+    """Return all that this rank gives, its part of the result, and the counts."""
+    received = read(recvbuf, must_write=True)
+    if is_in_place(sendbuf):
+        whole = read(recvbuf, must_write=True, blocks=size if counts is None else 1)
+    else:
+        whole = read(sendbuf, must_write=False, blocks=size if counts is None else 1)
+    counts = [whole.entries] * size if counts is None else _integers(counts, size)
+    if whole.entries * whole.blocks != sum(counts) or whole.datatype != received.datatype:
+        raise ValueError("the buffers do not fit the counts")
+    if not is_in_place(sendbuf) and received.entries != counts[rank]:
+        raise ValueError("the result does not fit its count")
+    return whole.part(0, sum(counts)), received.part(0, counts[rank]), counts
+
+
+def _read_blocks(
+    method: Method, sendbuf: Any, recvbuf: Any, root: int | None, rank: int, size: int
+) -> tuple[list[Message | None], list[Message | None]]:
+    """Return what goes to each rank, and what comes from each."""
+    outgoing: list[Message | None] = [None] * size
+    incoming: list[Message | None] = [None] * size
+    if root is not None:
+        is_gather = method in GATHERS
+        own, whole = (sendbuf, recvbuf) if is_gather else (recvbuf, sendbuf)
+        ours, roots = (outgoing, incoming) if is_gather else (incoming, outgoing)
+        if root == rank:
+            roots[:] = _read_each(method, whole, is_gather, size)
+        if root == rank and is_in_place(own):
+            roots[rank] = None
+        else:
+            ours[root] = read(own, must_write=not is_gather)
+        return outgoing, incoming
+    incoming[:] = _read_each(method, recvbuf, True, size)
+    if method is Method.Allgatherv:
+        own = incoming[rank] if is_in_place(sendbuf) else read(sendbuf, must_write=False)
+        return [own] * size, incoming
+    outgoing[:] = incoming if is_in_place(sendbuf) else _read_each(method, sendbuf, False, size)
+    return outgoing, incoming
+
+
+def _read_each(method: Method, spec: Any, must_write: bool, size: int) -> list[Message]:
+    if method in (Method.Gather, Method.Scatter):
+        whole = read(spec, must_write=must_write, blocks=size)
+        return [whole.part(rank * whole.entries, whole.entries) for rank in range(size)]
+    if method is Method.Alltoallw:
+        return _read_with_types(spec, must_write, size)
+    owner, counts, displacements, datatype = _fields(spec, pair=tuple)
+    whole = read([owner, None if counts is None else 0, None, datatype], must_write=must_write)
+    if counts is None:
+        share, extra = divmod(whole.entries, size)
+        counts = [share + (rank < extra) for rank in range(size)]
+    counts = [operator.index(counts)] * size if _is_integer(counts) else _integers(counts, size)
+    if displacements is None:
+        displacements = list(itertools.accumulate(counts[:-1], initial=0))
+    elif _is_integer(displacements):
+        displacements = [rank * operator.index(displacements) for rank in range(size)]
+    starts = _integers(displacements, size, may_be_negative=True)
+    return list(map(whole.part, starts, counts))
+
+
+def _read_with_types(spec: Any, must_write: bool, size: int) -> list[Message]:
+    owner, *places, datatypes = spec
+    counts, offsets = places[0] if len(places) == 1 else places or (None, None)
+    if counts is None and offsets is None and owner is not MPI.BOTTOM:
+        counts, offsets = [1] * size, [0] * size
+    if owner is None or len(datatypes) != size:
+        raise ValueError("there must be a buffer, and a datatype for each rank")
+    whole, messages = read([owner, 0, MPI.BYTE], must_write=must_write), []
+    offsets = _integers(offsets, size, may_be_negative=True)
+    for count, offset, datatype in zip(_integers(counts, size), offsets, datatypes, strict=True):
+        if not isinstance(datatype, MPI.Datatype) or (count and not datatype):
+            raise TypeError("that is no datatype")
+        placed = whole._replace(address=whole.address + offset, datatype=datatype or MPI.BYTE)
+        messages.append(placed.part(0, count))
+    return messages
+
+
+def _is_integer(value: Any) -> bool:
+    return hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0
+
+
+def _integers(values: Any, size: int, may_be_negative: bool = False) -> list[int]:
+    integers = [int(value) for value in values]
+    if len(integers) != size or (min(integers) < 0 and not may_be_negative):
+        raise ValueError("there must be a count for each rank")
+    return integers
+
+
 def is_refused_alias(call: BufferCall, rank: int) -> bool:
     """MPI forbids giving one buffer twice, but some libraries allow it, and programs rely on it."""
     sent, received = call.sent, call.received
-    if sent is None or received is None or not sent.address:
+    if sent is None or received is None or not sent.address or call.method in SCATTERING:
         return False
     own_block = rank * received.block_bytes if call.method is Method.Allgather else 0
     if sent.address != received.address + own_block:
@@ -341,7 +476,7 @@ def is_refused_alias(call: BufferCall, rank: int) -> bool:
 def _refuses_alias(method: Method, is_single: bool) -> bool:
     both = [bytearray(1 if is_single else 2), MPI.UNSIGNED_CHAR]
     try:
-        getattr(MPI.Comm, method.name)(MPI.COMM_SELF, both, both)
+        getattr(MPI.Intracomm, method.name)(MPI.COMM_SELF, both, both)
     except MPI.Exception:
         return True
     return False

@@ -14,12 +14,23 @@ from typing import Any, TypeVar, cast
 from mpi4py import MPI
 
 from hpccoll.diagnostics.world_ranks import world_ranks_of
-from hpccoll.interop.mpi4py.layout import Method
+from hpccoll.interop.mpi4py.layout import Method, Pickling
 from hpccoll.interop.mpi4py.pickling import NO_RESULT
 from hpccoll.interop.mpi4py.state import UNATTACHED, states_of
 
 ALLREDUCE, REDUCE, BCAST = Method.Allreduce, Method.Reduce, Method.Bcast
 ALLGATHER, ALLTOALL, BARRIER = Method.Allgather, Method.Alltoall, Method.Barrier
+SCAN, EXSCAN = Method.Scan, Method.Exscan
+REDUCE_SCATTER, REDUCE_SCATTER_BLOCK = Method.Reduce_scatter, Method.Reduce_scatter_block
+GATHER, GATHERV, SCATTER, SCATTERV = Method.Gather, Method.Gatherv, Method.Scatter, Method.Scatterv
+ALLGATHERV, ALLTOALLV, ALLTOALLW = Method.Allgatherv, Method.Alltoallv, Method.Alltoallw
+ALLREDUCE_OBJECTS, REDUCE_OBJECTS, BCAST_OBJECTS = (
+    Pickling.allreduce,
+    Pickling.reduce,
+    Pickling.bcast,
+)
+ALLGATHER_OBJECTS, GATHER_OBJECTS = Pickling.allgather, Pickling.gather
+SCATTER_OBJECTS = Pickling.scatter
 
 Comm = TypeVar("Comm", bound=MPI.Comm)
 
@@ -65,6 +76,44 @@ class Accelerated(MPI.Comm):
         if self._hpccoll.enter(ALLTOALL, sendbuf, recvbuf, None, None):
             _attached(self)._hpccoll.call(self, ALLTOALL, sendbuf, recvbuf, None, None)
 
+    def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
+        if self._hpccoll.enter(REDUCE_SCATTER_BLOCK, sendbuf, recvbuf, op, None):
+            _attached(self)._hpccoll.call(self, REDUCE_SCATTER_BLOCK, sendbuf, recvbuf, op, None)
+
+    def Reduce_scatter(
+        self, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: MPI.Op = MPI.SUM
+    ) -> None:
+        if self._hpccoll.enter(REDUCE_SCATTER, sendbuf, recvbuf, op, recvcounts):
+            _attached(self)._hpccoll.call(self, REDUCE_SCATTER, sendbuf, recvbuf, op, recvcounts)
+
+    def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        if self._hpccoll.enter(GATHER, sendbuf, recvbuf, None, root):
+            _attached(self)._hpccoll.call(self, GATHER, sendbuf, recvbuf, None, root)
+
+    def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        if self._hpccoll.enter(GATHERV, sendbuf, recvbuf, None, root):
+            _attached(self)._hpccoll.call(self, GATHERV, sendbuf, recvbuf, None, root)
+
+    def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        if self._hpccoll.enter(SCATTER, sendbuf, recvbuf, None, root):
+            _attached(self)._hpccoll.call(self, SCATTER, sendbuf, recvbuf, None, root)
+
+    def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+        if self._hpccoll.enter(SCATTERV, sendbuf, recvbuf, None, root):
+            _attached(self)._hpccoll.call(self, SCATTERV, sendbuf, recvbuf, None, root)
+
+    def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
+        if self._hpccoll.enter(ALLGATHERV, sendbuf, recvbuf, None, None):
+            _attached(self)._hpccoll.call(self, ALLGATHERV, sendbuf, recvbuf, None, None)
+
+    def Alltoallv(self, sendbuf: Any, recvbuf: Any) -> None:
+        if self._hpccoll.enter(ALLTOALLV, sendbuf, recvbuf, None, None):
+            _attached(self)._hpccoll.call(self, ALLTOALLV, sendbuf, recvbuf, None, None)
+
+    def Alltoallw(self, sendbuf: Any, recvbuf: Any) -> None:
+        if self._hpccoll.enter(ALLTOALLW, sendbuf, recvbuf, None, None):
+            _attached(self)._hpccoll.call(self, ALLTOALLW, sendbuf, recvbuf, None, None)
+
     def Barrier(self) -> None:
         if self._hpccoll.enter(BARRIER, None, None, None, None):
             _attached(self)._hpccoll.call(self, BARRIER, None, None, None, None)
@@ -74,15 +123,56 @@ class Accelerated(MPI.Comm):
         Accelerated.Barrier(self)
 
     def allreduce(self, sendobj: Any, op: Any = MPI.SUM) -> Any:
-        result = self._hpccoll_allreduce.exchange(ALLGATHER, sendobj, op, None)
+        result = self._hpccoll_allreduce.exchange(ALLREDUCE_OBJECTS, self, sendobj, op, None)
         if result is not NO_RESULT:
             return result
-        return _attached(self)._hpccoll_allreduce.allreduce(self, sendobj, op)
+        return _attached(self)._hpccoll_allreduce.on_objects(
+            self, ALLREDUCE_OBJECTS, sendobj, op, None
+        )
+
+    def reduce(self, sendobj: Any, op: Any = MPI.SUM, root: int = 0) -> Any:
+        result = self._hpccoll_allreduce.exchange(REDUCE_OBJECTS, self, sendobj, op, root)
+        if result is not NO_RESULT:
+            return result
+        return _attached(self)._hpccoll_allreduce.on_objects(
+            self, REDUCE_OBJECTS, sendobj, op, root
+        )
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
-        if (result := self._hpccoll.exchange(BCAST, obj, None, root)) is not NO_RESULT:
+        result = self._hpccoll.exchange(BCAST_OBJECTS, self, obj, None, root)
+        if result is not NO_RESULT:
             return result
-        return _attached(self)._hpccoll.bcast(self, obj, root)
+        return _attached(self)._hpccoll.on_objects(self, BCAST_OBJECTS, obj, None, root)
+
+    def allgather(self, sendobj: Any) -> Any:
+        result = self._hpccoll.exchange(ALLGATHER_OBJECTS, self, sendobj, None, None)
+        if result is not NO_RESULT:
+            return result
+        return _attached(self)._hpccoll.on_objects(self, ALLGATHER_OBJECTS, sendobj, None, None)
+
+    def gather(self, sendobj: Any, root: int = 0) -> Any:
+        result = self._hpccoll.exchange(GATHER_OBJECTS, self, sendobj, None, root)
+        if result is not NO_RESULT:
+            return result
+        return _attached(self)._hpccoll.on_objects(self, GATHER_OBJECTS, sendobj, None, root)
+
+    def scatter(self, sendobj: Any, root: int = 0) -> Any:
+        result = self._hpccoll.exchange(SCATTER_OBJECTS, self, sendobj, None, root)
+        if result is not NO_RESULT:
+            return result
+        return _attached(self)._hpccoll.on_objects(self, SCATTER_OBJECTS, sendobj, None, root)
+
+
+class WithScans(MPI.Intracomm, Accelerated):
+    """Only an intracommunicator has them."""
+
+    def Scan(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
+        if self._hpccoll.enter(SCAN, sendbuf, recvbuf, op, None):
+            _attached(self)._hpccoll.call(self, SCAN, sendbuf, recvbuf, op, None)
+
+    def Exscan(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
+        if self._hpccoll.enter(EXSCAN, sendbuf, recvbuf, op, None):
+            _attached(self)._hpccoll.call(self, EXSCAN, sendbuf, recvbuf, op, None)
 
 
 def _attached(comm: Accelerated) -> Accelerated:
@@ -136,7 +226,8 @@ def _subclass_of(original: Any) -> type:
     members.update(__module__=original.__module__, __doc__=original.__doc__)
     if original.__reduce__ is MPI.Comm.__reduce__:
         members["__reduce__"] = _reduce
-    bases = (Accelerated,) if original is MPI.Comm else (original, Accelerated)
+    ours: type = WithScans if issubclass(original, MPI.Intracomm) else Accelerated
+    bases = (ours,) if issubclass(ours, original) else (original, ours)
     return type(original.__name__, bases, members)
 
 

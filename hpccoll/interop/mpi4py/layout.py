@@ -3,7 +3,7 @@
 import ctypes
 from enum import IntEnum
 
-from hpccoll.native.layout import WORD_BYTES, struct
+from hpccoll.native.layout import WORD_BYTES, Box, Program, struct
 
 ARRAY_F_CONTIGUOUS = 0x2
 OBJECT_HEADER_BYTES = 2 * WORD_BYTES  # a float's or a NumPy scalar's value follows it
@@ -12,13 +12,8 @@ PAYLOAD_HEADER_BYTES = 2 * WORD_BYTES  # a short pickle follows it
 PAYLOAD_BYTES = 80  # as much as travels inside a shared-memory cell
 SCRATCH_BYTES = 256 * 1024
 NOT_A_NUMBER = -1  # in place of a kind
-UNANNOUNCED = -1  # in place of a pickle's length
+VIEW_WORDS = 10  # of a Py_buffer
 SEMAPHORE_WORDS = 8  # more than any libc needs
-
-
-def is_leaf(rank: int, size: int) -> bool:
-    """Return whether `rank` receives nothing in mpi4py's binomial tree."""
-    return rank % 2 == 1 or rank == size - 1
 
 
 class Method(IntEnum):
@@ -30,6 +25,29 @@ class Method(IntEnum):
     Allgather = 3
     Alltoall = 4
     Barrier = 5
+    Scan = 6
+    Exscan = 7
+    Reduce_scatter = 8
+    Reduce_scatter_block = 9
+    # From here on, each block's length is known only at its two ends.
+    Gather = 10
+    Gatherv = 11
+    Scatter = 12
+    Scatterv = 13
+    Allgatherv = 14
+    Alltoallv = 15
+    Alltoallw = 16
+
+
+class Pickling(IntEnum):
+    """The same for the methods on objects."""
+
+    allreduce = 0
+    reduce = 1
+    bcast = 2
+    allgather = 3
+    gather = 4
+    scatter = 5
 
 
 class PythonKind(IntEnum):
@@ -55,7 +73,25 @@ class Element(ctypes.Structure):
 
     datatype: int
     dtype: int
+    code: int  # of that dtype in the buffer protocol, or 0
     itemsize: int
+
+
+@struct
+class TypeMap(ctypes.Structure):
+    """Where one element of a datatype has its bytes. The box's address is an offset."""
+
+    size: int
+    extent: int
+    box: Box
+
+
+@struct
+class Blocks(ctypes.Structure):
+    """What a rank sends to each rank, or receives from each."""
+
+    boxes: int
+    bounds: int  # of their packed bytes, as in a `Program`
 
 
 @struct
@@ -76,7 +112,19 @@ class Interposition(ctypes.Structure):
     list: int
     tuple: int
     elements: int
+    dense_count: int  # of those that have no gaps. The pairs of `MINLOC` follow
     element_count: int
+    elements_in_use: int  # one of the two
+    datatype_type: int
+    handle_mask: int
+    type_maps: int  # a dict from a datatype's handle to the address of its TypeMap
+    is_one_node: int
+    outgoing: Blocks
+    incoming: Blocks
+    counts: int  # an array with a word for each rank
+    displacements: int
+    header: Program
+    buffer_view: int  # room for a Py_buffer
     sent: int  # a Region to work in
     received: int  # another
     scratch: int  # for the input of an `Alltoall` in place
@@ -90,7 +138,7 @@ class InterpositionArguments(ctypes.Structure):
     sendbuf: int
     recvbuf: int
     op: int
-    root: int
+    root: int  # or the counts of a `Reduce_scatter`
 
 
 @struct
@@ -136,7 +184,6 @@ class Numbers(ctypes.Structure):
     standard_pickle: int
     own: int  # this rank's Payload in an all-gather
     payloads: int  # every rank's, or the one that is broadcast
-    payload_bytes: int  # of each in an all-gather
     values: int  # a list that has, for each kind, the payloads' values as a sequence of that kind
 
 
@@ -152,14 +199,20 @@ class Turns(ctypes.Structure):
 @struct
 class Objects(ctypes.Structure):
     entry: int
+    interposition: int
     numbers: Numbers
     turns: Turns
     reduces_by_tree: int  # otherwise mpi4py has been set to another order
     thread_function: int  # see `compiled/buffers.py`
     is_deferring: int  # the call under way came with signals deferred, and needs no such thread
+    has_passed_on: int  # the last reduction was of other objects than numbers
+    lengths: int  # of the pickles for each rank, and then of those from each
 
-    allgather: int  # the `Method`
+    allgather: int  # the `Method`s under which programs are filed
     bcast: int
+    allgatherv: int
+    gatherv: int
+    scatterv: int
     declined: int
 
     dumps: int  # this and the rest are Python functions
@@ -167,13 +220,14 @@ class Objects(ctypes.Structure):
     prepare: int
     finish: int
     fold: int
-    send: int
-    receive: int
+    mpi_allreduce: int
+    mpi_reduce: int
 
 
 @struct
 class ObjectArguments(ctypes.Structure):
     method: int
+    comm: int
     value: int
     op: int
     root: int

@@ -1,4 +1,4 @@
-"""The pickling `allreduce` and `bcast` on a group: what their compiled entry needs from Python."""
+"""mpi4py's methods on objects: what their compiled entry needs from Python."""
 
 import ctypes
 import functools
@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import BYTE
-from hpccoll.group.state import GroupState
 from hpccoll.interop.mpi4py import layout
 from hpccoll.interop.mpi4py.buffers import Buffers, thread_function
 from hpccoll.interop.mpi4py.layout import (
@@ -19,13 +17,11 @@ from hpccoll.interop.mpi4py.layout import (
     OBJECT_HEADER_BYTES,
     PAYLOAD_BYTES,
     SEMAPHORE_WORDS,
-    UNANNOUNCED,
     Kind,
     Method,
     Numbers,
     PickleHeader,
     Turns,
-    is_leaf,
 )
 from hpccoll.interop.mpi4py.pickling import NO_RESULT, PICKLE, REDUCES_BY_TREE
 from hpccoll.native.layout import WORD_BYTES
@@ -36,9 +32,6 @@ from hpccoll_kernels.float_mode import in_default_mode
 PYTHON_TYPES = (float, int, bool, type(None))
 OP_NAMES = ("SUM", "MIN", "MAX", "PROD", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR")
 NUMPY_TYPES = tuple(np.dtype(code).type for code in "dlfi?DFehbLIHB")
-# Among more ranks, gathering room for pickles would slow the reduction of numbers.
-MOST_RANKS_WITH_WIDE_PAYLOADS = 16
-TAG = 0
 
 _STANDARD_PICKLE = MPI.Pickle()
 _OPS = (ctypes.c_int64 * len(OP_NAMES))(*(id(getattr(MPI, name)) for name in OP_NAMES))
@@ -64,26 +57,31 @@ def _objects_are_as_expected() -> bool:
 class Objects:
     """Owns all that `exchange` points at. See `compiled/objects.py` for its arguments."""
 
-    def __init__(self, buffers: Buffers, group: GroupState) -> None:
+    def __init__(self, buffers: Buffers) -> None:
         self._payloads = _Payloads(buffers.rank, buffers.size)
         self._semaphore = (ctypes.c_int64 * SEMAPHORE_WORDS)()
         ctypes.CDLL(None).sem_init(self._semaphore, False, 0)
-        branches = _Branches(group, buffers.rank, buffers.size)
+        self._lengths = np.zeros(2 * buffers.size, np.int64)
         self._held = {
             "allgather": Method.Allgather,
             "bcast": Method.Bcast,
+            "allgatherv": Method.Allgatherv,
+            "gatherv": Method.Gatherv,
+            "scatterv": Method.Scatterv,
             "declined": NO_RESULT,
             "dumps": PICKLE.dumps,
             "custom_loads": _custom_loads,
             "prepare": functools.partial(_prepare, buffers),
             "finish": buffers.finish,
             "fold": _fold,
-            "send": branches.send,
-            "receive": branches.receive,
+            "mpi_allreduce": MPI.Comm.allreduce,
+            "mpi_reduce": MPI.Comm.reduce,
         }
         program_cache = buffers.endpoint.program_cache
         self._objects = layout.Objects(
             entry=ctypes.addressof(program_cache.entry),
+            interposition=buffers.address,
+            lengths=self._lengths.ctypes.data,
             numbers=self._payloads.numbers,
             turns=Turns(semaphore=ctypes.addressof(self._semaphore)),
             reduces_by_tree=REDUCES_BY_TREE,
@@ -94,17 +92,20 @@ class Objects:
             "interop.mpi4py.compiled.objects", "exchange", self._objects
         )
 
+    @property
+    def has_passed_on(self) -> bool:
+        return bool(self._objects.has_passed_on)
+
 
 class _Payloads:
     """A number travels as a kind and a value."""
 
     def __init__(self, rank: int, size: int) -> None:
-        payload_bytes = PAYLOAD_BYTES if size <= MOST_RANKS_WITH_WIDE_PAYLOADS else NUMBER_BYTES
-        self._own = np.zeros(payload_bytes, BYTE)
-        self._all = np.zeros(max(size * payload_bytes, PAYLOAD_BYTES), BYTE)
+        self._own = np.zeros(NUMBER_BYTES, BYTE)
+        self._all = np.zeros(max(size * NUMBER_BYTES, PAYLOAD_BYTES), BYTE)
 
         def column(dtype: Any) -> Any:
-            return np.ndarray(size, dtype, self._all, WORD_BYTES, payload_bytes)
+            return np.ndarray(size, dtype, self._all, WORD_BYTES, NUMBER_BYTES)
 
         self._values: list[Sequence[Any]] = [column(kind).data for kind in (float, int, bool)]
         self._values += [[None] * size, *map(column, NUMPY_TYPES)]
@@ -119,7 +120,6 @@ class _Payloads:
             standard_pickle=id(_STANDARD_PICKLE),
             own=self._own.ctypes.data,
             payloads=self._all.ctypes.data,
-            payload_bytes=payload_bytes,
             values=id(self._values),
         )
 
@@ -135,38 +135,9 @@ def _fold(op: Any, values: list[Any]) -> Any:
     return values[0]
 
 
-class _Branches:
-    """Carries up the tree the pickles that no payload holds."""
-
-    def __init__(self, group: GroupState, rank: int, size: int) -> None:
-        self._group = group
-        self._parent = rank & (rank - 1)
-        self._is_leaf = is_leaf(rank, size)
-        self._length = np.zeros(1, np.int64)
-
-    def send(self, content: bytes) -> None:
-        if not self._is_leaf:
-            self._length[0] = len(content)
-            self._transfer(self._length, self._parent, None, None)
-        self._transfer(np.frombuffer(content, BYTE), self._parent, None, None)
-
-    def receive(self, child: int, length: int) -> NDArray[np.uint8]:
-        if length == UNANNOUNCED:
-            self._transfer(None, None, self._length, child)
-            length = self._length.item()
-        content: NDArray[np.uint8] = np.empty(length, BYTE)
-        self._transfer(None, None, content, child)
-        return content
-
-    def _transfer(self, x: Any, dest: int | None, out: Any, source: int | None) -> None:
-        self._group.dispatcher.post("sendrecv", x, out, dest, source, TAG, False)
-
-
-def _prepare(buffers: Buffers, nbytes: int, root: int) -> None:
-    if root == NO_ROOT:
-        buffers.prepare(Method.Allgather, nbytes)
-    else:
-        buffers.prepare(Method.Bcast, nbytes, root)
+def _prepare(buffers: Buffers, method: Method, shape: tuple[int, int]) -> None:
+    nbytes, root = shape
+    buffers.prepare(method, nbytes, None if root == NO_ROOT else root)
 
 
 def _custom_loads(content: Any) -> Any:

@@ -184,7 +184,7 @@ def _load_engine() -> str:
             from hpccoll.runtime.program_cache import array_header_is_as_expected
 
             machine_code.run_address()
-            machine_code.address_of("interop.mpi4py.compiled.buffers", "take_over")
+            machine_code.address_of("interop.mpi4py.compiled.blocks", "take_over")
             machine_code.address_of("interop.mpi4py.compiled.objects", "exchange")
             return NO_OBJECTION if array_header_is_as_expected() else NO_ENGINE
     except CompileError:

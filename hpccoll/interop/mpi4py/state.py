@@ -5,6 +5,7 @@ Until a communicator is set up, NumPy is not imported: a program may yet set OMP
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mpi4py import MPI
 
 from hpccoll.interop.mpi4py import calls, setup, tally
-from hpccoll.interop.mpi4py.layout import Method
+from hpccoll.interop.mpi4py.layout import Method, Pickling
 from hpccoll.interop.mpi4py.pickling import NO_RESULT, REDUCES_BY_TREE, can_pickle
 from hpccoll.native import signals
 from hpccoll.native.layout import Status
@@ -29,16 +30,28 @@ WARMING_UP = "not yet used enough to repay the set-up"
 ONE_RANK = "the communicator has one rank"
 INTERCOMMUNICATOR = "an intercommunicator"
 NOT_OPEN = "the communicator is null or freed, or MPI is not running"
+SEVERAL_NODES = "the ranks are not all on one node's shared memory"
+NOT_NUMBERS = "the op is the program's own, or the objects are no plain numbers"
 OTHER_ORDER = "mpi4py.rc.fast_reduce is off"
+ROOTED_ON_OBJECTS = (Pickling.reduce, Pickling.bcast, Pickling.gather, Pickling.scatter)
 
-IN_MPI: dict[Method, Callable[[MPI.Comm, Any, Any, Any, Any], None]] = {
-    Method.Allreduce: lambda comm, x, out, op, _: MPI.Comm.Allreduce(comm, x, out, op),
-    Method.Reduce: MPI.Comm.Reduce,
-    Method.Bcast: lambda comm, x, _out, _op, root: MPI.Comm.Bcast(comm, x, root),
-    Method.Allgather: lambda comm, x, out, _op, _root: MPI.Comm.Allgather(comm, x, out),
-    Method.Alltoall: lambda comm, x, out, _op, _root: MPI.Comm.Alltoall(comm, x, out),
-    Method.Barrier: lambda comm, *_: MPI.Comm.Barrier(comm),
-}
+
+def in_mpi(comm: MPI.Comm, method: Method, x: Any, out: Any, op: Any, root: Any) -> None:
+    arguments: tuple[Any, ...] = (x, out)
+    if method is Method.Barrier:
+        arguments = ()
+    elif method is Method.Bcast:
+        arguments = (x,)
+    elif method is Method.Reduce_scatter:
+        arguments = (x, out, root)  # its counts
+    arguments += (op,) * (method in calls.REDUCING) + (root,) * (method in calls.ROOTED)
+    owner = MPI.Intracomm if method in (Method.Scan, Method.Exscan) else MPI.Comm
+    getattr(owner, method.name)(comm, *arguments)
+
+
+def objects_in_mpi(comm: MPI.Comm, method: Pickling, obj: Any, op: Any, root: Any) -> Any:
+    arguments = (op,) * (method <= Pickling.reduce) + (root,) * (method in ROOTED_ON_OBJECTS)
+    return getattr(MPI.Comm, method.name)(comm, obj, *arguments)
 
 
 def _decline(*_arguments: object) -> int:
@@ -64,15 +77,16 @@ class State:
         self._turn = threading.RLock()
         self._rank, self._size = rank, size
         self._use, self._use_needed = 0, setup.FIRST_USE
-        self._has_device_buffers = False
+        self._has_device_buffers = self._is_one_node = False
         self._group: GroupState | None = None
         self._buffers: Buffers
         self._objects: Objects
 
     def call(self, comm: MPI.Comm, method: Method, x: Any, out: Any, op: Any, root: Any) -> None:
-        if self.reason and self.reason is not WARMING_UP:
-            tally.count(method.name, self.reason)
-            IN_MPI[method](comm, x, out, op, root)
+        reason = self.reason or SEVERAL_NODES * (method >= Method.Gather and not self._is_one_node)
+        if reason and reason is not WARMING_UP:
+            tally.count(method.name, reason)
+            in_mpi(comm, method, x, out, op, root)
         else:
             self._call(comm, method, x, out, op, root)
 
@@ -89,28 +103,48 @@ class State:
             reason = calls.INVALID
         if tally.is_enabled:
             tally.count(method.name, reason)
-        IN_MPI[method](comm, x, out, op, root)
+        in_mpi(comm, method, x, out, op, root)
         if call is not None and reason is WARMING_UP:
             self._has_device_buffers |= any(message.on_device for message in call.messages)
             self._note_use(comm, call.block_bytes)
         return None
 
-    @signals.deferred_to_end
-    def bcast(self, comm: MPI.Comm, obj: Any, root: Any) -> Any:
-        reason = self._reason_now()
+    def on_objects(self, comm: MPI.Comm, method: Pickling, obj: Any, op: Any, root: Any) -> Any:
+        reason = self._reason_for(method)
         if not reason or reason is WARMING_UP:
-            try:
-                root = calls.check_root(root, self._size)
-            except (TypeError, ValueError, OverflowError):
-                reason = calls.INVALID
-        if reason is WARMING_UP:
-            with self._turn:
-                if (reason := self._reason_now()) is WARMING_UP:
-                    return self._bcast_and_count(comm, obj, root)
-        tally.count("bcast", reason)
-        if reason:
-            return MPI.Comm.bcast(comm, obj, root)
-        return self._exchange(Method.Bcast, obj, None, root)
+            return self._on_objects(comm, method, obj, op, root)
+        tally.count(method.name, reason)
+        return objects_in_mpi(comm, method, obj, op, root)
+
+    def _reason_for(self, method: Pickling) -> str:
+        needs_one_node = method > Pickling.bcast and not self._is_one_node
+        return self._reason_now() or SEVERAL_NODES * needs_one_node
+
+    @signals.deferred_to_end
+    def _on_objects(self, comm: MPI.Comm, method: Pickling, obj: Any, op: Any, root: Any) -> Any:
+        try:
+            root = calls.check_root(root, self._size) if method in ROOTED_ON_OBJECTS else None
+        except (TypeError, ValueError, OverflowError):
+            tally.count(method.name, calls.INVALID)
+            return objects_in_mpi(comm, method, obj, op, root)
+        if method is Pickling.scatter and root == self._rank:
+            obj = [None] * self._size if obj is None else list(obj)
+            if len(obj) != self._size:
+                tally.count(method.name, calls.INVALID)
+                return objects_in_mpi(comm, method, obj, op, root)
+        with self._turn if self.reason is WARMING_UP else contextlib.nullcontext():
+            if self.reason is WARMING_UP:
+                tally.count(method.name, WARMING_UP)
+                return self._pass_on_and_count(comm, method, obj, op, root)
+        if reason := self._reason_for(method):
+            tally.count(method.name, reason)
+            return objects_in_mpi(comm, method, obj, op, root)
+        result = self._objects.exchange(method, comm, obj, op, root, SIGNALS_ARE_DEFERRED)
+        if result is NO_RESULT:
+            self._buffers.finish(DECLINED)
+        has_passed_on = method <= Pickling.reduce and self._objects.has_passed_on
+        tally.count(method.name, NOT_NUMBERS * has_passed_on)
+        return result
 
     def release(self) -> None:
         group, self._group = self._group, None
@@ -125,18 +159,14 @@ class State:
             return NOT_OPEN
         return self.reason
 
-    def _exchange(self, method: Method, obj: Any, op: Any, root: int | None) -> Any:
-        result: Any = self._objects.exchange(method, obj, op, root, SIGNALS_ARE_DEFERRED)
-        if result is NO_RESULT:
-            self._buffers.finish(DECLINED)
-        return result
-
-    def _bcast_and_count(self, comm: MPI.Comm, obj: Any, root: int) -> Any:
-        tally.count("bcast", WARMING_UP)
+    def _pass_on_and_count(
+        self, comm: MPI.Comm, method: Pickling, obj: Any, op: Any, root: int | None
+    ) -> Any:
         try:
-            result = MPI.Comm.bcast(comm, obj, root)
+            result = objects_in_mpi(comm, method, obj, op, root)
         except Exception:
-            if root != self._rank or can_pickle(obj):  # it has travelled, but cannot be unpickled
+            sends = root == self._rank or method in (Pickling.allgather, Pickling.gather)
+            if not sends or can_pickle(obj):  # it has travelled, but cannot be unpickled
                 self._note_use(comm)
             raise
         self._note_use(comm)
@@ -165,7 +195,8 @@ class State:
         from hpccoll.interop.mpi4py.objects import Objects
 
         self._buffers = Buffers(group)
-        self._objects = Objects(self._buffers, group)
+        self._objects = Objects(self._buffers)
+        self._is_one_node = self._buffers.is_one_node
         self._group = group
         if tally.is_enabled:  # pickling calls are counted on the way that declined ones take
             self.enter = _counting(self._buffers.enter)
@@ -174,29 +205,24 @@ class State:
 
 
 class AllreduceState(State):
-    """mpi4py keeps `allreduce` apart from other collectives, so a thread may call it beside them.
+    """mpi4py keeps `allreduce` and `reduce` apart, so a thread may call them beside other calls.
 
-    So it has a count of its own here, and a group of its own. That is set up on a private
+    So they have a count of their own here, and a group. That is set up on a private
     communicator, made in the first call, when mpi4py makes its own.
     """
 
     _private: MPI.Intracomm | None = None
 
-    @signals.deferred_to_end
-    def allreduce(self, comm: MPI.Comm, sendobj: Any, op: Any) -> Any:
-        if self.reason is WARMING_UP and REDUCES_BY_TREE:
-            with self._turn:
-                if self.reason is WARMING_UP:
-                    tally.count("allreduce", WARMING_UP)
-                    try:
-                        return MPI.Comm.allreduce(comm, sendobj, op)
-                    finally:
-                        self._warm_up(comm)  # on all ranks, though only some may fail to unpickle
-        reason = self._reason_now() if REDUCES_BY_TREE else OTHER_ORDER
-        tally.count("allreduce", reason)
-        if reason:
-            return MPI.Comm.allreduce(comm, sendobj, op)
-        return self._exchange(Method.Allgather, sendobj, op, None)
+    def _reason_for(self, method: Pickling) -> str:
+        return self._reason_now() if REDUCES_BY_TREE else OTHER_ORDER
+
+    def _pass_on_and_count(
+        self, comm: MPI.Comm, method: Pickling, obj: Any, op: Any, root: int | None
+    ) -> Any:
+        try:
+            return objects_in_mpi(comm, method, obj, op, root)
+        finally:
+            self._warm_up(comm)  # on all ranks, though only some may fail to unpickle
 
     def release(self) -> None:
         super().release()

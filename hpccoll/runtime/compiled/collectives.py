@@ -24,6 +24,7 @@ from hpccoll.native.intrinsics import (
 from hpccoll.native.layout import BUCKET_BYTES, WORD_BYTES, Program
 from hpccoll.native.packer_layout import Neighbourhood
 from hpccoll.native.post_layout import (
+    ARRAY_WRITEABLE,
     C_INT_MASK,
     DESCRIPTION_WORDS,
     DTYPE_WORD,
@@ -113,6 +114,7 @@ REAL_OFFSET = Number.real.offset  # type: ignore[attr-defined]
 OBJECT_HEADER_BYTES = object.__basicsize__  # a float's value follows it
 GPU_ACQUIRE, GPU_RESTORE = layout.Opcode.GPU_ACQUIRE.value, layout.Opcode.GPU_RESTORE.value
 PER_THREAD_STREAM = 2  # it names another stream in the thread that may end an exchange
+WATCHED_WORDS = 4  # before the shape
 MOST_BYTES = 2.0**60
 
 collective_at = accessor(PostedKind)
@@ -367,12 +369,29 @@ def describe_buckets(request: PostedRequest) -> int:
 
 
 @compiled
+def have_stayed(plan: Neighbourhood) -> bool:
+    """Return whether the arrays are still those that the plan's tables were made for."""
+    words = plan.watched
+    for _ in range(plan.watched_count):
+        array, ndim = array_at(load(words, 0)), load(words, 3)
+        is_same = array.data == load(words, 1) and array.dtype == load(words, 2)
+        if not (is_same and array.ndim & C_INT_MASK == ndim and array.flags & ARRAY_WRITEABLE):
+            return False
+        shape = words + WATCHED_WORDS * WORD_BYTES
+        strides = shape + ndim * WORD_BYTES
+        if not (are_equal(array.shape, shape, ndim) and are_equal(array.strides, strides, ndim)):
+            return False
+        words = strides + ndim * WORD_BYTES
+    return True
+
+
+@compiled
 def describe_neighbours(request: PostedRequest) -> int:
     """`op` is the address of a `Neighbourhood`, `x` is its owner, and `out` is the result."""
     request.step, request.program = ON_ARRAYS, long_as_address(request.given.op)
     request.nbytes = neighbourhood_at(request.program).sent_bytes
     request.result, request.has_begun = request.given.out, False
-    return WAITING
+    return WAITING if have_stayed(neighbourhood_at(request.program)) else DECLINED
 
 
 @compiled

@@ -19,13 +19,13 @@ from hpccoll.native.layout import (
     Instruction,
     Program,
 )
+from hpccoll.native.packer import read_span, write_span
 from hpccoll.native.spans import (
     DONE,
     EVEN,
     OUTPUT,
     RAGGED,
     WAITING,
-    copy_payload,
     engine_at,
     fingerprint_at,
     program_at,
@@ -169,9 +169,7 @@ def reduce(engine: Engine, channel: Channel, instruction: Instruction) -> int:
                 OP_RAISED  # with no remote reduction handed back, so that no peer takes the targets
             )
     else:
-        copy_payload(
-            span.address, load(operands.items, 0), span.nbytes, streams(engine, instruction)
-        )
+        write_span(span, load(operands.items, 0), streams(engine, instruction))
     operands.count = 0
     targets.count = 0
     return DONE
@@ -221,7 +219,9 @@ def execute(engine: Engine, channel: Channel, instruction: Instruction) -> int:
     if opcode == MPI_AWAIT_RECEIVES:
         return mpi_link.complete(engine, channel, channel.receives)
     if opcode == OPERAND:
-        push(channel.operands, channel.span.address)
+        if channel.span.box != 0:
+            read_span(channel.span, channel.scratch, False)
+        push(channel.operands, channel.scratch if channel.span.box else channel.span.address)
         return DONE
     if opcode == REDUCE:
         return reduce(engine, channel, instruction)

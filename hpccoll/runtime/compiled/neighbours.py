@@ -9,13 +9,15 @@ from hpccoll.native.intrinsics import (
     load_acquire,
     store_release,
 )
-from hpccoll.native.layout import ONE_TRY, ONLY_SPIN, Engine
+from hpccoll.native.layout import ONE_TRY, ONLY_SPIN, Engine, Status
+from hpccoll.native.packer import run_table
 from hpccoll.native.packer_layout import TURNS, Label, Neighbourhood, Partner, Turn
 from hpccoll.native.spans import DONE, MISMATCH, WAITING, engine_at
 from hpccoll.runtime.compiled.entry import entry_at
-from hpccoll.runtime.compiled.packer import copy_lines
 from hpccoll.transport.compiled_messages import HELD, TO_RECEIVE, TO_SEND, context_at, transfer_at
 from hpccoll.transport.mpi.compiled_link import deadline_after, should_go_on
+
+OP_RAISED = Status.OP_RAISED.value
 
 label_at = accessor(Label)
 neighbourhood_at = accessor(Neighbourhood)
@@ -33,7 +35,7 @@ def begin(plan: Neighbourhood, engine: Engine) -> None:
     plan.arrived = 0
     plan.is_under_way = True
     turn, digest = turn_at(plan.turns, plan.runs % TURNS), engine.fingerprint.digest
-    copy_lines(turn.packing, turn.packing_count)
+    run_table(turn.packing, turn.packing_count)
     for index in range(plan.partner_count):
         label = label_at(partner_at(plan.partners, index).our_labels, plan.runs % TURNS)
         label.digest = digest
@@ -97,7 +99,8 @@ def advance(address: int, time_slice: int) -> int:
         if status != WAITING or not should_go_on(engine, fruitless, deadline):
             return status
     turn = turn_at(plan.turns, plan.runs % TURNS)
-    copy_lines(turn.unpacking, turn.unpacking_count)
+    if not run_table(turn.unpacking, turn.unpacking_count):
+        return OP_RAISED
     plan.is_under_way = False
     if engine.trace != 0:
         trace_numbered(engine, CALL_END, 0)

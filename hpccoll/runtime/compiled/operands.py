@@ -14,6 +14,7 @@ from hpccoll.native.intrinsics import (
     two_stack_words,
 )
 from hpccoll.native.layout import WORD_BYTES
+from hpccoll.native.packer import copy_box, plan_loops
 from hpccoll.native.post_layout import (
     ARRAY_WRITEABLE,
     C_INT_MASK,
@@ -55,7 +56,6 @@ from hpccoll.runtime.compiled.entry import (
     new_long,
     release_gil,
 )
-from hpccoll.runtime.compiled.packer import copy_box, plan_loops
 
 UNSUITED = 1  # in place of an object's address, as is RAISED
 HAS_RAISED = -1  # in place of a status

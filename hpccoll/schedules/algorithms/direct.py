@@ -167,6 +167,22 @@ def all_to_all(position: Position) -> Iterator[Round]:
     yield [*sends, _keep_own_chunk(position), *_receive_their_chunks(position)]
 
 
+def to_root(position: Position) -> Iterator[Round]:
+    """The part of `all_to_all` that ends at the root: a gather of blocks that it alone knows."""
+    if position.rank == position.root:
+        yield [_keep_own_chunk(position), *_receive_their_chunks(position)]
+    else:
+        yield [Send(position.root, chunk(position.root))]
+
+
+def from_root(position: Position) -> Iterator[Round]:
+    """The part of `all_to_all` that starts at the root."""
+    if position.rank == position.root:
+        yield [*_send_their_chunks(position), _keep_own_chunk(position)]
+    else:
+        yield [Receive(position.root, chunk(position.root))]
+
+
 def blocks_complexity(size: int, arity: int) -> Complexity:
     """Of the four algorithms that only move blocks."""
     return Complexity(rounds=1, traffic=others_share(size))

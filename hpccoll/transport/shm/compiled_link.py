@@ -30,6 +30,7 @@ from hpccoll.native.layout import (
     Instruction,
     Stack,
 )
+from hpccoll.native.packer import read_span, write_span
 from hpccoll.native.spans import (
     DONE,
     INPUT,
@@ -188,12 +189,12 @@ def send(engine: Engine, channel: Channel, edge: Edge, instruction: Instruction)
     source = channel.span.address
     if form == INLINE:
         edge.remote_reduction = address_of(cell) + INLINE_OFFSET
-        copy(edge.remote_reduction, source, nbytes)
+        read_span(channel.span, edge.remote_reduction, False)
     elif form == STAGING:
         edge.remote_reduction = staging.address + channel.span.staging_offset
         if not instruction.flags & REPEAT:
             is_long = nbytes >= program_at(engine.program).stream_from
-            copy_payload(edge.remote_reduction, source, nbytes, is_long and is_distant(edge))
+            read_span(channel.span, edge.remote_reduction, is_long and is_distant(edge))
         cell.payload = edge.remote_reduction - engine.shared
         add_claim(staging.readers, edge)
     else:
@@ -270,7 +271,7 @@ def receive(engine: Engine, channel: Channel, edge: Edge, past_cache: bool) -> i
             engine.culprit = edge.rank
             return SINGLE_COPY_FAILED
     elif form != WITHDRAWN:
-        copy_payload(span.address, payload_address(engine, cell, form), span.nbytes, past_cache)
+        write_span(span, payload_address(engine, cell, form), past_cache)
     return release(channel, edge)
 
 

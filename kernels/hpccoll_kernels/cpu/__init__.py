@@ -30,6 +30,10 @@ def reduction_kernel(op: str, source: np.dtype[Any], target: np.dtype[Any]) -> i
     It returns 1. If a user's function raises, it prints the exception, leaves the targets half
     written, and returns 0. The thread's floating-point mode has no effect on it, and is kept.
     """
+    if op in ("minloc", "maxloc"):
+        fields = (f"{kind.name}_at_{offset}" for kind, offset, *_ in (source.fields or {}).values())
+        name = "_".join([op, *fields, f"of_{source.itemsize}"])
+        return native.load(name, [Path(__file__).parent], "hpccoll_kernels.pairs:build", op, source)
     reduction = Reduction.of(op, source, target)
     if isinstance(op, UserOp):
         build = f"{__name__}.kernel:build_for_user"

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -64,3 +65,16 @@ def keep_loops_rolled(typing: Any) -> Definition:
         return context.get_dummy_value()
 
     return types.none(), emit
+
+
+def record_at(dtype: Any) -> Any:
+    """Make an intrinsic that views the memory at an address as a record of `dtype`."""
+    record = numba.from_dtype(dtype)
+
+    def typer(_typing_context: Any, _address: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+            return builder.inttoptr(values[0], context.get_value_type(record))
+
+        return record(types.int64), generate
+
+    return intrinsic(typer)

@@ -1,4 +1,4 @@
-"""The compiled entry of an accelerated communicator, which reads buffers as mpi4py does.
+"""Reads buffers as mpi4py does, for the calls in which all ranks know all lengths.
 
 It knows arrays, `[array, datatype]`, `[array, count, datatype]` and `IN_PLACE`. It declines all
 other forms, and whatever might be an error.
@@ -17,7 +17,15 @@ from hpccoll.interop.mpi4py.layout import (
     Method,
     Region,
 )
-from hpccoll.native.intrinsics import accessor, c_function, compiled, copy, load, two_stack_words
+from hpccoll.native.intrinsics import (
+    accessor,
+    c_function,
+    compiled,
+    copy,
+    load,
+    store,
+    two_stack_words,
+)
 from hpccoll.native.post_layout import (
     ARRAY_ALIGNED,
     ARRAY_C_CONTIGUOUS,
@@ -28,15 +36,12 @@ from hpccoll.native.references import (
     RAISED,
     call_with_tuple,
     drop,
-    has_succeeded,
     hold,
     new_list,
     set_list_item,
-    single,
     tuple_item,
     tuple_size,
 )
-from hpccoll.native.spans import DONE
 from hpccoll.runtime.compiled.entry import (
     DECLINED,
     acquire_gil,
@@ -45,13 +50,9 @@ from hpccoll.runtime.compiled.entry import (
     element_count,
     entry_at,
     find_cached_program,
-    is_free,
-    keep_if_unfinished,
     list_item,
     list_size,
-    long_as_address,
     long_as_long,
-    new_long,
     release_gil,
     root_of,
     run,
@@ -63,6 +64,9 @@ BCAST = Method.Bcast.value
 ALLGATHER = Method.Allgather.value
 ALLTOALL = Method.Alltoall.value
 BARRIER = Method.Barrier.value
+ON_ELEMENTS = (ALLREDUCE, REDUCE, Method.Scan.value, Method.Exscan.value)
+VIEW_WRITABLE, VIEW_FLAGS = 0x1, 0x9C  # PyBUF_ANY_CONTIGUOUS | PyBUF_FORMAT
+VIEW_LENGTH, VIEW_FORMAT = 2, 5  # words of a Py_buffer
 CONTIGUOUS = ARRAY_C_CONTIGUOUS | ARRAY_F_CONTIGUOUS
 UNKNOWN = -1
 NO_LIST, WITH_DATATYPE, WITH_COUNT = -1, 2, 3  # lengths of a buffer's list
@@ -70,13 +74,17 @@ NO_LIST, WITH_DATATYPE, WITH_COUNT = -1, 2, 3  # lengths of a buffer's list
 arguments_at = accessor(InterpositionArguments)
 element_at = accessor(layout.Element)
 region_at = accessor(Region)
+clear_error = c_function("PyErr_Clear")
+get_buffer = c_function("PyObject_GetBuffer")
+has_buffer = c_function("PyObject_CheckBuffer")
+release_buffer = c_function("PyBuffer_Release")
 is_subtype = c_function("PyType_IsSubtype")
 interposition_at = accessor(Interposition)
 
 
 @compiled
 def find_element(interposition: Interposition, datatype: int, dtype: int) -> int:
-    for index in range(interposition.element_count):
+    for index in range(interposition.elements_in_use):
         element = element_at(interposition.elements, index)
         if element.datatype == datatype or element.dtype == dtype:
             return index
@@ -84,22 +92,38 @@ def find_element(interposition: Interposition, datatype: int, dtype: int) -> int
 
 
 @compiled
-def read_array(interposition: Interposition, given: int, must_write: bool, region: Region) -> bool:
-    array = array_at(given)
-    ndarray = entry_at(interposition.entry).ndarray
-    if array.type != ndarray and not is_subtype(array.type, ndarray) & C_INT_MASK:
+def read_view(interposition: Interposition, given: int, must_write: bool, region: Region) -> bool:
+    """The view is given back at once. Its owner stays with the caller."""
+    view = interposition.buffer_view
+    flags = VIEW_FLAGS | VIEW_WRITABLE if must_write else VIEW_FLAGS
+    if given == interposition.in_place or not has_buffer(given) & C_INT_MASK:
         return False
-    needed = ARRAY_ALIGNED | ARRAY_WRITEABLE if must_write else ARRAY_ALIGNED
-    if array.flags & needed != needed or not array.flags & CONTIGUOUS:
+    if get_buffer(given, view, flags) & C_INT_MASK != 0:
+        clear_error()
         return False
-    region.element = find_element(interposition, UNKNOWN, array.dtype)
-    if region.element == UNKNOWN:
-        return False
-    region.address = array.data
-    region.nbytes = (
-        element_count(array) * element_at(interposition.elements, region.element).itemsize
-    )
+    region.address, region.nbytes, region.element = load(view, 0), load(view, VIEW_LENGTH), UNKNOWN
+    code = two_stack_words()
+    store(code, 0, 0)
+    copy(code, load(view, VIEW_FORMAT), 2 if load(view, VIEW_FORMAT) else 0)
+    for index in range(interposition.dense_count):
+        if element_at(interposition.elements, index).code == load(code, 0) != 0:
+            region.element = index
+    release_buffer(view)
     return True
+
+
+@compiled
+def read_array(interposition: Interposition, given: int, must_write: bool, region: Region) -> bool:
+    """Its element is UNKNOWN if mpi4py's choice of datatype is not plain."""
+    array, ndarray = array_at(given), entry_at(interposition.entry).ndarray
+    is_ndarray = array.type == ndarray or is_subtype(array.type, ndarray) & C_INT_MASK != 0
+    region.element = find_element(interposition, UNKNOWN, array.dtype) if is_ndarray else UNKNOWN
+    if region.element == UNKNOWN:
+        return read_view(interposition, given, must_write, region)
+    needed = ARRAY_ALIGNED | ARRAY_WRITEABLE if must_write else ARRAY_ALIGNED
+    itemsize = element_at(interposition.elements, region.element).itemsize
+    region.address, region.nbytes = array.data, element_count(array) * itemsize
+    return array.flags & needed == needed and array.flags & CONTIGUOUS != 0
 
 
 @compiled
@@ -141,8 +165,8 @@ def read(
         region.element = find_element(
             interposition, item_of(interposition, given, length - 1), UNKNOWN
         )
-        if region.element == UNKNOWN:
-            return False
+    if region.element == UNKNOWN:
+        return False
     itemsize = element_at(interposition.elements, region.element).itemsize
     count = region.nbytes // (itemsize * blocks)
     if length == WITH_COUNT:
@@ -162,7 +186,7 @@ def read(
 def read_both(interposition: Interposition, method: int, sendbuf: int, recvbuf: int) -> bool:
     sent, received = region_at(interposition.sent), region_at(interposition.received)
     sent_blocks = interposition.size if method == ALLTOALL else 1
-    is_reduction = method in (ALLREDUCE, REDUCE)
+    is_reduction = method in ON_ELEMENTS
     received_blocks = 1 if is_reduction else interposition.size
     if not read(interposition, recvbuf, True, received_blocks, received):
         return False
@@ -188,11 +212,8 @@ def read_both(interposition: Interposition, method: int, sendbuf: int, recvbuf: 
 
 
 @compiled
-def try_call(interposition: Interposition, given: InterpositionArguments) -> int:
+def try_call(interposition: Interposition, given: InterpositionArguments, method: int) -> int:
     entry = entry_at(interposition.entry)
-    if not is_free(entry):
-        return DECLINED
-    method = long_as_address(given.method)
     root = root_of(entry, given.root)
     is_root = root == interposition.rank
     sent, received = region_at(interposition.sent), region_at(interposition.received)
@@ -207,7 +228,7 @@ def try_call(interposition: Interposition, given: InterpositionArguments) -> int
 
     # Calls that only move data match by their bytes, whatever each rank's datatype.
     datatype, count = entry.none, sent.nbytes
-    if method in (ALLREDUCE, REDUCE):
+    if method in ON_ELEMENTS:
         element = element_at(interposition.elements, sent.element)
         datatype, count = element.datatype, sent.nbytes // element.itemsize
     found = find_cached_program(entry, given.method, given.op, root, entry.none, datatype, count)
@@ -215,20 +236,7 @@ def try_call(interposition: Interposition, given: InterpositionArguments) -> int
         return DECLINED
     cached_program = cached_program_at(found)
     units = count * cached_program.units_per_element
-    status = run(entry, cached_program.program, sent.address, received.address, units)
-    return keep_if_unfinished(entry, status, given.sendbuf, given.recvbuf)
-
-
-def take_over(bound_to: int, arguments: int, _count: int) -> int:
-    """take_over(method, sendbuf, recvbuf, op, root) makes the whole call, or declines it."""
-    interposition = interposition_at(long_as_address(bound_to))
-    status = try_call(interposition, arguments_at(arguments))
-    if status in (DONE, DECLINED):
-        return new_long(status)
-    result = apply_shielded(
-        interposition.thread_function, interposition.finish, single(new_long(status))
-    )
-    return new_long(DONE) if has_succeeded(result) else RAISED
+    return run(entry, cached_program.program, sent.address, received.address, units)
 
 
 NO_THREAD = 0  # in place of a thread's function

@@ -1,28 +1,36 @@
-"""The compiled entry for mpi4py's pickling `allreduce` and `bcast`.
+"""The compiled entry for mpi4py's methods on objects.
 
-Each begins by exchanging payloads, which hold numbers and short pickles whole. Other objects are
-pickled, unpickled and combined just as often as in mpi4py, in its order and on the same ranks.
+Numbers are reduced and broadcast as they are, in inline payloads. Other objects are pickled and
+unpickled just as often as in mpi4py, and on the same ranks. If the payloads of a reduction show
+that some rank has another object, all pass the call on to mpi4py, which runs ops where they lie.
 See `native/references.py` for who owns an object.
 """
 
 from hpccoll.interop.mpi4py import layout
-from hpccoll.interop.mpi4py.compiled.buffers import NO_THREAD, apply_shielded
+from hpccoll.interop.mpi4py.compiled.blocks import exchange_blocks, set_plain
+from hpccoll.interop.mpi4py.compiled.buffers import (
+    NO_THREAD,
+    apply_shielded,
+    interposition_at,
+    length_of,
+)
 from hpccoll.interop.mpi4py.layout import (
     NOT_A_NUMBER,
+    NUMBER_BYTES,
     OBJECT_HEADER_BYTES,
     PAYLOAD_BYTES,
     PAYLOAD_HEADER_BYTES,
-    UNANNOUNCED,
     Fold,
     Numbers,
     ObjectArguments,
     Objects,
+    Pickling,
     PythonKind,
     Turns,
-    is_leaf,
 )
 from hpccoll.native.intrinsics import (
     accessor,
+    address_of,
     c_function,
     compiled,
     copy,
@@ -33,9 +41,11 @@ from hpccoll.native.intrinsics import (
 from hpccoll.native.layout import WORD_BYTES, State
 from hpccoll.native.post_layout import C_INT_MASK, NO_ROOT
 from hpccoll.native.references import (
+    NO_KEYWORDS,
     RAISED,
     apply,
     apply_to_pair,
+    call_with_many,
     drop,
     has_succeeded,
     hold,
@@ -55,7 +65,9 @@ from hpccoll.runtime.compiled.entry import (
     find_cached_program,
     is_free,
     keep_if_unfinished,
+    list_append,
     list_item,
+    list_size,
     long_as_address,
     long_as_long,
     new_long,
@@ -83,7 +95,7 @@ sequence_item = c_function("PySequence_GetItem")
 
 @compiled
 def payload_of(numbers: Numbers, rank: int) -> int:
-    return numbers.payloads + rank * numbers.payload_bytes
+    return numbers.payloads + rank * NUMBER_BYTES
 
 
 @compiled
@@ -179,6 +191,8 @@ def fold(numbers: Numbers, op: int) -> None:
 
 
 NOBODY = 0
+REDUCE, BCAST = Pickling.reduce.value, Pickling.bcast.value
+ALLGATHER, GATHER, SCATTER = Pickling.allgather.value, Pickling.gather.value, Pickling.scatter.value
 
 this_thread = c_function("PyThread_get_thread_ident")
 wait_for_semaphore = c_function("sem_wait")
@@ -193,7 +207,6 @@ objects_at = accessor(Objects)
 bytes_address = c_function("PyBytes_AsString")
 bytes_length = c_function("PyBytes_Size")
 new_bytes = c_function("PyBytes_FromStringAndSize")
-is_a_leaf = compiled(is_leaf)
 
 
 @compiled
@@ -227,35 +240,37 @@ def call_back(objects: Objects, function: int, operands: int) -> int:
 
 
 @compiled
-def find_program(objects: Objects, root: int, nbytes: int) -> int:
+def try_move(
+    objects: Objects, method: int, root: int, source: int, target: int, nbytes: int
+) -> int:
     entry = entry_at(objects.entry)
     if not is_free(entry):
-        return 0
-    method = objects.allgather if root == NO_ROOT else objects.bcast
-    return find_cached_program(entry, method, entry.none, root, entry.none, entry.none, nbytes)
+        return DECLINED
+    if method not in (objects.allgather, objects.bcast):
+        return exchange_blocks(interposition_at(objects.interposition), method, root)
+    found = find_cached_program(entry, method, entry.none, root, entry.none, entry.none, nbytes)
+    if found == 0:
+        return DECLINED
+    cached = cached_program_at(found)
+    return run(entry, cached.program, source, target, nbytes * cached.units_per_element)
 
 
 @compiled
-def move(objects: Objects, root: int, source: int, target: int, nbytes: int, kept: int) -> int:
-    """Broadcast, or with no root all-gather. Return `kept`, which may own the memory."""
+def move(
+    objects: Objects, method: int, root: int, ends: tuple[int, int], nbytes: int, kept: int
+) -> int:
+    """`ends` are the source and the target. Return `kept`, which may own the memory."""
     if kept == RAISED:
         return RAISED
-    entry = entry_at(objects.entry)
-    found = find_program(objects, root, nbytes)
-    if found == 0:
-        operands = pair(new_long(nbytes), new_long(root))
+    status = try_move(objects, method, root, ends[0], ends[1], nbytes)
+    if status == DECLINED:
+        operands = pair(hold(method), pair(new_long(nbytes), new_long(root)))
         if not has_succeeded(call_back(objects, objects.prepare, operands)):
             return keep_if(False, kept)
-        found = find_program(objects, root, nbytes)
-    status = DECLINED
-    if found != 0:
-        cached_program = cached_program_at(found)
-        status = run(
-            entry, cached_program.program, source, target, nbytes * cached_program.units_per_element
-        )
-        keep_if_unfinished(entry, status, kept, kept)
+        status = try_move(objects, method, root, ends[0], ends[1], nbytes)
     if status == DONE:
         return kept
+    keep_if_unfinished(entry_at(objects.entry), status, kept, kept)
     outcome = call_back(objects, objects.finish, single(new_long(status)))
     return keep_if(has_succeeded(outcome), kept)
 
@@ -299,7 +314,7 @@ def broadcast(objects: Objects, value: int, root: int) -> int:
     is_root = root == numbers.rank
     if is_root and value != RAISED and not wrap(numbers, value, address):
         value = pack(objects, value, address, PAYLOAD_BYTES)
-    content = move(objects, root, address, address, PAYLOAD_BYTES, value)
+    content = move(objects, objects.bcast, root, (address, address), PAYLOAD_BYTES, value)
     if content == RAISED:
         return RAISED
     if payload_at(address).kind != NOT_A_NUMBER:
@@ -315,90 +330,151 @@ def broadcast(objects: Objects, value: int, root: int) -> int:
         drop(ignored)
     if not has_arrived and content != RAISED:
         memory = bytes_address(content)
-        content = move(objects, root, memory, memory, length, content)
+        content = move(objects, objects.bcast, root, (memory, memory), length, content)
     return loads(objects, content)
 
 
 @compiled
-def operand_from(objects: Objects, child: int) -> int:
-    numbers = objects.numbers
-    length = UNANNOUNCED
-    if is_a_leaf(child, numbers.size):
-        address = payload_of(numbers, child)
-        if payload_at(address).kind != NOT_A_NUMBER:
-            return unwrap(numbers, child)
-        length = payload_at(address).value
-        if fits(length, numbers.payload_bytes):
-            return loads(objects, new_bytes(address + PAYLOAD_HEADER_BYTES, length))
-    operands = pair(new_long(child), new_long(length))
-    return loads(objects, call_back(objects, objects.receive, operands))
+def reduce_in_mpi(objects: Objects, given: ObjectArguments, is_rooted: bool) -> int:
+    """The arguments from `comm` on are those of mpi4py's methods."""
+    objects.has_passed_on = True
+    function, count = (objects.mpi_reduce, 4) if is_rooted else (objects.mpi_allreduce, 3)
+    return call_with_many(function, address_of(given) + WORD_BYTES, count, NO_KEYWORDS)
 
 
 @compiled
-def reduce_to_first(objects: Objects, value: int, op: int) -> int:
-    """Go up mpi4py's binomial tree. A leaf's `value` is what its payload has announced."""
-    numbers = objects.numbers
-    rank = numbers.rank
-    if is_a_leaf(rank, numbers.size):
-        own = payload_at(numbers.own)
-        has_gone = own.kind != NOT_A_NUMBER or fits(own.value, numbers.payload_bytes)
-        return value if has_gone else call_back(objects, objects.send, single(value))
-    distance = 1
-    while rank & distance == 0 and rank + distance < numbers.size and value != RAISED:
-        value = apply_to_pair(op, value, operand_from(objects, rank + distance))
-        distance *= 2
-    return value if rank == 0 else call_back(objects, objects.send, single(dumps(objects, value)))
-
-
-@compiled
-def allreduce(objects: Objects, value: int, op: int) -> int:
-    numbers = objects.numbers
-    known_op = find_op(numbers, op)
-    if known_op == UNKNOWN_OP or not wrap(numbers, value, numbers.own):
-        if not objects.is_deferring:  # the tree calls back too often to start a thread each time
-            drop(value)
-            return hold(objects.declined)
-        value = loads(objects, dumps(objects, value))  # an op may change its operands
+def reduce(objects: Objects, given: ObjectArguments, root: int) -> int:
+    """With no root, it is an `allreduce`."""
+    numbers, none = objects.numbers, entry_at(objects.entry).none
+    known_op, objects.has_passed_on = find_op(numbers, given.op), False
+    if known_op == UNKNOWN_OP or not wrap(numbers, given.value, numbers.own):
         payload_at(numbers.own).kind = NOT_A_NUMBER
-        if is_a_leaf(numbers.rank, numbers.size):
-            value = pack(objects, value, numbers.own, numbers.payload_bytes)
-    value = move(objects, NO_ROOT, numbers.own, numbers.payloads, numbers.payload_bytes, value)
-    if value == RAISED:
+    ends = numbers.own, numbers.payloads
+    if not has_succeeded(move(objects, objects.allgather, NO_ROOT, ends, NUMBER_BYTES, hold(none))):
         return RAISED
+    if not are_all_numbers(numbers):
+        return reduce_in_mpi(objects, given, root != NO_ROOT)
+    if root not in (NO_ROOT, numbers.rank):
+        return hold(none)
     if can_fold(numbers, known_op):
-        drop(value)
         fold(numbers, known_op)
         return unwrap(numbers, 0)
-    if are_all_numbers(numbers):
-        drop(value)
-        values = new_list(numbers.size)  # a signal's handler may reuse the payloads from now on
-        for rank in range(numbers.size):
-            set_list_item(values, rank, unwrap(numbers, rank))
-        return apply_to_pair(objects.fold, hold(op), values)
-    return broadcast(objects, reduce_to_first(objects, value, op), 0)
+    values = new_list(numbers.size)  # a signal's handler may reuse the payloads from now on
+    for rank in range(numbers.size):
+        set_list_item(values, rank, unwrap(numbers, rank))
+    return apply_to_pair(objects.fold, hold(given.op), values)
 
 
 @compiled
-def try_exchange(objects: Objects, given: ObjectArguments, is_deferring: bool) -> int:
-    entry = entry_at(objects.entry)
-    is_bcast = given.method == objects.bcast
-    root = root_of(entry, given.root)
-    is_ours = 0 <= root < objects.numbers.size if is_bcast else objects.reduces_by_tree != 0
-    if not is_ours or engine_at(entry.engine).state == RETIRED:
-        return hold(objects.declined)
-    is_outermost = take_turn(objects.turns)
-    objects.is_deferring = is_deferring
-    value = hold(given.value)
-    result = broadcast(objects, value, root) if is_bcast else allreduce(objects, value, given.op)
-    if is_outermost:
-        end_turn(objects.turns)
+def pickles_for_ranks(objects: Objects, method: int, value: int, root: int) -> int:
+    """Return a list with the pickle for each rank, or None for one that gets nothing."""
+    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
+    shared = hold(none) if method == SCATTER else dumps(objects, hold(value))
+    pickles = new_list(0) if shared != RAISED else RAISED
+    for rank in range(interposition.size):
+        if pickles == RAISED:
+            break
+        if method == SCATTER and root == interposition.rank:
+            item = sequence_item(value, rank)
+            content = dumps(objects, item)
+        else:
+            content = hold(none if method == GATHER and rank != root else shared)
+        if content != RAISED:
+            list_append(pickles, content)
+        drop(content)
+        pickles = keep_if(content != RAISED, pickles)
+    drop(shared)
+    return pickles
+
+
+@compiled
+def is_heard_from(objects: Objects, method: int, root: int, rank: int) -> bool:
+    return rank == root if method == SCATTER else root in (NO_ROOT, objects.numbers.rank)
+
+
+@compiled
+def exchange_pickles(objects: Objects, method: int, root: int, pickles: int) -> int:
+    """Send first their lengths and then them. Return a list of those that have come."""
+    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
+    outgoing, incoming, size = interposition.outgoing, interposition.incoming, interposition.size
+    key = objects.gatherv if method == GATHER else objects.scatterv
+    key = objects.allgatherv if method == ALLGATHER else key
+    for rank in range(size):
+        content, length = list_item(pickles, rank), objects.lengths + rank * WORD_BYTES
+        store(length, 0, 0 if content == none else bytes_length(content))
+        set_plain(outgoing, rank, length, 0 if content == none else WORD_BYTES)
+        expected = WORD_BYTES if is_heard_from(objects, method, root, rank) else 0
+        set_plain(incoming, rank, length + size * WORD_BYTES, expected)
+    if move(objects, key, root, (0, 0), 0, pickles) == RAISED:
+        return RAISED
+
+    arrivals = new_list(0)
+    list_append(pickles, arrivals)  # so that one object keeps all the memory
+    for rank in range(size):
+        content, length = list_item(pickles, rank), load(objects.lengths, rank)
+        set_plain(outgoing, rank, 0 if content == none else bytes_address(content), length)
+        set_plain(incoming, rank, 0, 0)
+        if is_heard_from(objects, method, root, rank):
+            arrival = new_bytes(UNFILLED, load(objects.lengths, size + rank))
+            if arrival == RAISED:
+                drop(pickles)
+                return keep_if(False, arrivals)
+            list_append(arrivals, arrival)
+            set_plain(incoming, rank, bytes_address(arrival), bytes_length(arrival))
+            drop(arrival)
+    return keep_if(has_succeeded(move(objects, key, root, (0, 0), 0, pickles)), arrivals)
+
+
+@compiled
+def deal_or_gather(objects: Objects, method: int, value: int, root: int) -> int:
+    pickles = pickles_for_ranks(objects, method, value, root)
+    arrivals = exchange_pickles(objects, method, root, pickles) if pickles != RAISED else RAISED
+    count = list_size(arrivals) if arrivals != RAISED else 0
+    for index in range(count):
+        item = loads(objects, hold(list_item(arrivals, index)))
+        if item == RAISED:
+            return keep_if(False, arrivals)
+        set_list_item(arrivals, index, item)
+    if arrivals == RAISED or (method != SCATTER and count > 0):
+        return arrivals
+    result = hold(list_item(arrivals, 0) if count else entry_at(objects.entry).none)
+    drop(arrivals)
     return result
 
 
+@compiled
+def is_ours(objects: Objects, given: ObjectArguments, method: int, root: int) -> bool:
+    interposition = interposition_at(objects.interposition)
+    has_root = method in (REDUCE, BCAST, GATHER, SCATTER)
+    if engine_at(entry_at(objects.entry).engine).state == RETIRED:
+        return False
+    if has_root and not 0 <= root < interposition.size:
+        return False
+    deals = method == SCATTER and root == interposition.rank
+    if deals and length_of(interposition, given.value) != interposition.size:
+        return False
+    if method <= REDUCE:
+        return objects.reduces_by_tree != 0
+    return method == BCAST or interposition.is_one_node != 0
+
+
 def exchange(bound_to: int, arguments: int, count: int) -> int:
-    """exchange(method, value, op, root) returns the call's result, or else `Objects.declined`.
+    """exchange(method, comm, value, op, root) returns the call's result, or `Objects.declined`.
 
     One more argument says that the caller has deferred signals.
     """
-    objects = objects_at(long_as_address(bound_to))
-    return try_exchange(objects, arguments_at(arguments), count > PLAIN_ARGUMENTS)
+    objects, given = objects_at(long_as_address(bound_to)), arguments_at(arguments)
+    method, root = long_as_address(given.method), root_of(entry_at(objects.entry), given.root)
+    if not is_ours(objects, given, method, root):
+        return hold(objects.declined)
+    is_outermost = take_turn(objects.turns)
+    objects.is_deferring = count > PLAIN_ARGUMENTS
+    if method <= REDUCE:
+        result = reduce(objects, given, root)
+    elif method == BCAST:
+        result = broadcast(objects, hold(given.value), root)
+    else:
+        result = deal_or_gather(objects, method, given.value, root)
+    if is_outermost:
+        end_turn(objects.turns)
+    return result

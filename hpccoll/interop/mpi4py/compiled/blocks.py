@@ -1,0 +1,486 @@
+"""The compiled entry of an accelerated communicator, and its calls on a block for each rank.
+
+Each block becomes a box, which the loop packs straight into shared memory and unpacks from there.
+It declines a datatype that Python has not made a `TypeMap` for, and whatever might be an error.
+"""
+
+import ctypes
+
+from hpccoll.interop.mpi4py.compiled.buffers import (
+    NO_LIST,
+    ON_ELEMENTS,
+    UNKNOWN,
+    apply_shielded,
+    arguments_at,
+    clear_error,
+    element_at,
+    interposition_at,
+    is_in_place,
+    is_subtype,
+    item_of,
+    length_of,
+    read,
+    read_array,
+    region_at,
+    try_call,
+)
+from hpccoll.interop.mpi4py.layout import (
+    OBJECT_HEADER_BYTES,
+    SCRATCH_BYTES,
+    Blocks,
+    Interposition,
+    InterpositionArguments,
+    Method,
+    TypeMap,
+)
+from hpccoll.native import post_layout
+from hpccoll.native.intrinsics import accessor, address_of, c_function, compiled, copy, load, store
+from hpccoll.native.layout import Box, Cutting, Program
+from hpccoll.native.packer import LOOPS_OFFSET
+from hpccoll.native.post_layout import C_INT_MASK, NO_ROOT
+from hpccoll.native.references import RAISED, drop, has_succeeded, single
+from hpccoll.native.spans import DONE, box_at
+from hpccoll.runtime.compiled.entry import (
+    DECLINED,
+    array_at,
+    cached_program_at,
+    entry_at,
+    find_cached_program,
+    is_free,
+    keep_if_unfinished,
+    long_as_address,
+    new_long,
+    root_of,
+    run,
+)
+
+REDUCE_SCATTER, REDUCE_SCATTER_BLOCK = (
+    Method.Reduce_scatter.value,
+    Method.Reduce_scatter_block.value,
+)
+GATHER, GATHERV = Method.Gather.value, Method.Gatherv.value
+SCATTER, SCATTERV = Method.Scatter.value, Method.Scatterv.value
+ALLGATHERV, ALLTOALLW = Method.Allgatherv.value, Method.Alltoallw.value
+WINDOW = Cutting.WINDOW.value
+BOX_BYTES, PROGRAM_BYTES = ctypes.sizeof(Box), ctypes.sizeof(Program)
+MOST_ENTRIES = 2**40  # so that no product with an extent overflows
+ALREADY_READ = len(InterpositionArguments.__annotations__) + 1  # arguments
+
+type_map_at = accessor(TypeMap)
+mix = compiled(post_layout.mix)
+few_bits = compiled(post_layout.few_bits)
+as_integer = c_function("PyLong_AsLongLong")
+dict_item = c_function("PyDict_GetItem")
+error_is_set = c_function("PyErr_Occurred")
+sequence_item = c_function("PySequence_GetItem")
+sequence_size = c_function("PySequence_Size")
+
+
+@compiled
+def is_datatype(interposition: Interposition, given: int) -> bool:
+    return is_subtype(array_at(given).type, interposition.datatype_type) & C_INT_MASK != 0
+
+
+@compiled
+def type_map_of(interposition: Interposition, datatype: int) -> int:
+    if not is_datatype(interposition, datatype):
+        return 0
+    handle = new_long(load(datatype + OBJECT_HEADER_BYTES, 0) & interposition.handle_mask)
+    found = dict_item(interposition.type_maps, handle)
+    drop(handle)
+    return long_as_address(found) if found != 0 else 0
+
+
+@compiled
+def read_integers(interposition: Interposition, given: int, words: int) -> bool:
+    """Read one for each rank. None may be negative."""
+    is_ndarray = array_at(given).type == entry_at(interposition.entry).ndarray
+    if length_of(interposition, given) == NO_LIST and not is_ndarray:
+        return False
+    is_read = sequence_size(given) == interposition.size
+    for rank in range(interposition.size if is_read else 0):
+        item = sequence_item(given, rank)
+        store(words, rank, as_integer(item) if item != RAISED else -1)
+        drop(item)
+        if not 0 <= load(words, rank) < MOST_ENTRIES:
+            is_read = False
+            break
+    if not is_read and error_is_set() != 0:
+        clear_error()
+    return is_read
+
+
+@compiled
+def set_plain(blocks: Blocks, rank: int, address: int, nbytes: int) -> None:
+    """Blocks must be set in rank order."""
+    box = box_at(blocks.boxes, rank)
+    box.address, box.run_bytes, box.loop_count = address, nbytes, 0
+    store(blocks.bounds, rank + 1, load(blocks.bounds, rank) + nbytes)
+
+
+@compiled
+def set_block(blocks: Blocks, rank: int, address: int, count: int, type_map: TypeMap) -> None:
+    set_plain(blocks, rank, address + type_map.box.address, count * type_map.size)
+    is_dense = type_map.box.loop_count == 0 and (type_map.size == type_map.extent or count == 1)
+    if is_dense or count * type_map.size == 0:
+        return
+    box = box_at(blocks.boxes, rank)
+    copy(address_of(box), address_of(type_map.box), BOX_BYTES)
+    box.address += address
+    store(address_of(box) + LOOPS_OFFSET, 2 * box.loop_count, count)  # it has left room
+    store(address_of(box) + LOOPS_OFFSET, 2 * box.loop_count + 1, type_map.extent)
+    box.loop_count += 1
+
+
+@compiled
+def clear(interposition: Interposition, blocks: Blocks) -> None:
+    for rank in range(interposition.size):
+        set_plain(blocks, rank, 0, 0)
+
+
+@compiled
+def read_memory(interposition: Interposition, given: int, datatype: int, must_write: bool) -> int:
+    """Fill in the region `sent`. Return the `TypeMap` of `datatype` or else the inferred one."""
+    region = region_at(interposition.sent)
+    is_listed = length_of(interposition, given) != NO_LIST
+    array = item_of(interposition, given, 0) if is_listed else given
+    if not read_array(interposition, array, must_write, region):
+        return 0
+    if datatype == 0 and region.element != UNKNOWN:
+        datatype = element_at(interposition.elements, region.element).datatype
+    return type_map_of(interposition, datatype) if datatype != 0 else 0
+
+
+@compiled
+def fields_of(interposition: Interposition, given: int) -> tuple[int, int, int]:
+    """Return the counts, the displacements and the datatype of a buffer's list, or 0 for each."""
+    length, none = length_of(interposition, given), entry_at(interposition.entry).none
+    counts = displacements = datatype = 0
+    if length == 2 and is_datatype(interposition, item_of(interposition, given, 1)):
+        datatype = item_of(interposition, given, 1)
+    elif length >= 2:
+        counts = item_of(interposition, given, 1)
+        datatype = item_of(interposition, given, length - 1) if length > 2 else 0
+    if length == 4:
+        displacements = item_of(interposition, given, 2)
+    elif counts != 0 and array_at(counts).type == interposition.tuple:
+        if length_of(interposition, counts) != 2:
+            return 0, 0, none  # which is no datatype
+        counts, displacements = item_of(interposition, counts, 0), item_of(interposition, counts, 1)
+    return (
+        0 if counts == none else counts,
+        0 if displacements == none else displacements,
+        0 if datatype == none else datatype,
+    )
+
+
+@compiled
+def is_well_formed(interposition: Interposition, given: int) -> bool:
+    length = length_of(interposition, given)
+    return length == NO_LIST or 2 <= length <= 4
+
+
+@compiled
+def read_equal(
+    interposition: Interposition, given: int, must_write: bool, ranks: tuple[int, int], parts: int
+) -> bool:
+    """Give each of the `ranks`, from and to, one of `parts` equal blocks, or all the same one."""
+    if not is_well_formed(interposition, given):
+        return False
+    counts, displacements, datatype = fields_of(interposition, given)
+    found = read_memory(interposition, given, datatype, must_write)
+    if found == 0 or displacements != 0:
+        return False
+    type_map, region = type_map_at(found), region_at(interposition.sent)
+    count, left_over = divmod(region.nbytes, type_map.extent * parts)
+    if counts != 0:
+        count, left_over = root_of(entry_at(interposition.entry), counts), 0
+    if left_over != 0 or not 0 <= count < MOST_ENTRIES:
+        return False
+    blocks = interposition.incoming if must_write else interposition.outgoing
+    for rank in range(interposition.size):
+        address = region.address + (rank if parts > 1 else 0) * count * type_map.extent
+        set_block(blocks, rank, address, count if ranks[0] <= rank < ranks[1] else 0, type_map)
+    return True
+
+
+@compiled
+def read_vector(interposition: Interposition, given: int, must_write: bool) -> bool:
+    if not is_well_formed(interposition, given):
+        return False
+    counts, displacements, datatype = fields_of(interposition, given)
+    found = read_memory(interposition, given, datatype, must_write)
+    if found == 0:
+        return False
+    type_map, region, size = type_map_at(found), region_at(interposition.sent), interposition.size
+    entries, left_over = divmod(region.nbytes, type_map.extent)
+    for rank in range(size):
+        store(interposition.counts, rank, entries // size + (entries % size > rank))
+    if not (
+        read_integers(interposition, counts, interposition.counts) if counts else not left_over
+    ):
+        return False
+    if displacements and not read_integers(
+        interposition, displacements, interposition.displacements
+    ):
+        return False
+    blocks, following = interposition.incoming if must_write else interposition.outgoing, 0
+    for rank in range(size):
+        first = load(interposition.displacements, rank) if displacements else following
+        count = load(interposition.counts, rank)
+        set_block(blocks, rank, region.address + first * type_map.extent, count, type_map)
+        following += count
+    return True
+
+
+@compiled
+def read_with_types(interposition: Interposition, given: int, must_write: bool) -> bool:
+    """That of an `Alltoallw`, whose displacements are in bytes."""
+    length, region = length_of(interposition, given), region_at(interposition.sent)
+    if not 2 <= length <= 4:
+        return False
+    datatypes = item_of(interposition, given, length - 1)
+    if length_of(interposition, datatypes) != interposition.size:
+        return False
+    if length > 2:
+        pair, first = (given, 1) if length == 4 else (item_of(interposition, given, 1), 0)
+        if length == 3 and length_of(interposition, pair) != 2:
+            return False
+        counts, offsets = (
+            item_of(interposition, pair, first),
+            item_of(interposition, pair, first + 1),
+        )
+        if not read_integers(interposition, counts, interposition.counts):
+            return False
+        if not read_integers(interposition, offsets, interposition.displacements):
+            return False
+    if not read_array(interposition, item_of(interposition, given, 0), must_write, region):
+        return False
+    blocks = interposition.incoming if must_write else interposition.outgoing
+    for rank in range(interposition.size):
+        found = type_map_of(interposition, item_of(interposition, datatypes, rank))
+        if found == 0:
+            return False
+        count = load(interposition.counts, rank) if length > 2 else 1
+        offset = load(interposition.displacements, rank) if length > 2 else 0
+        set_block(blocks, rank, region.address + offset, count, type_map_at(found))
+    return True
+
+
+@compiled
+def bytes_of(blocks: Blocks, rank: int) -> int:
+    return load(blocks.bounds, rank + 1) - load(blocks.bounds, rank)
+
+
+@compiled
+def keep_in_place(interposition: Interposition, blocks: Blocks) -> None:
+    """Take this rank's own block out."""
+    own_bytes = bytes_of(blocks, interposition.rank)
+    for rank in range(interposition.rank, interposition.size):
+        store(blocks.bounds, rank + 1, load(blocks.bounds, rank + 1) - own_bytes)
+
+
+@compiled
+def read_rooted(
+    interposition: Interposition, given: InterpositionArguments, method: int, root: int
+) -> bool:
+    is_gather, size = method in (GATHER, GATHERV), interposition.size
+    own, whole = (given.sendbuf, given.recvbuf) if is_gather else (given.recvbuf, given.sendbuf)
+    roots = interposition.incoming if is_gather else interposition.outgoing
+    clear(interposition, interposition.incoming)
+    clear(interposition, interposition.outgoing)
+    if root == interposition.rank:
+        if method in (GATHERV, SCATTERV):
+            is_read = read_vector(interposition, whole, is_gather)
+        else:
+            is_read = read_equal(interposition, whole, is_gather, (0, size), size)
+        if not is_read:
+            return False
+        if is_in_place(interposition, own):
+            keep_in_place(interposition, roots)
+            return True
+    return read_equal(interposition, own, not is_gather, (root, root + 1), 1)
+
+
+@compiled
+def read_all_gather(interposition: Interposition, given: InterpositionArguments) -> bool:
+    incoming, outgoing, own = interposition.incoming, interposition.outgoing, interposition.rank
+    if not read_vector(interposition, given.recvbuf, True):
+        return False
+    if not is_in_place(interposition, given.sendbuf):
+        return read_equal(interposition, given.sendbuf, False, (0, interposition.size), 1)
+    for rank in range(interposition.size):
+        set_plain(outgoing, rank, 0, bytes_of(incoming, own))
+        copy(outgoing.boxes + rank * BOX_BYTES, incoming.boxes + own * BOX_BYTES, BOX_BYTES)
+    keep_in_place(interposition, incoming)
+    keep_in_place(interposition, outgoing)
+    return True
+
+
+@compiled
+def read_all_to_all(
+    interposition: Interposition, given: InterpositionArguments, method: int
+) -> bool:
+    addresses = 0
+    for must_write in (False, True):
+        side = given.recvbuf if must_write else given.sendbuf
+        if method == ALLTOALLW:
+            is_read = read_with_types(interposition, side, must_write)
+        else:
+            is_read = read_vector(interposition, side, must_write)
+        if not is_read:
+            return False
+        addresses ^= region_at(interposition.sent).address
+    return addresses != 0  # one buffer for both has to be copied first
+
+
+@compiled
+def copy_header(interposition: Interposition, found: int) -> Program:
+    header = interposition.header
+    copy(address_of(header), cached_program_at(found).program, PROGRAM_BYTES)
+    header.input_bounds = interposition.outgoing.bounds
+    header.output_bounds = interposition.incoming.bounds
+    return header
+
+
+@compiled
+def exchange_blocks(interposition: Interposition, method: int, root: int) -> int:
+    """Send `outgoing` and receive `incoming`. `method` is the object that the program is under."""
+    entry, outgoing, incoming = (
+        entry_at(interposition.entry),
+        interposition.outgoing,
+        interposition.incoming,
+    )
+    found = find_cached_program(entry, method, entry.none, root, entry.none, entry.none, 0)
+    if found == 0 or bytes_of(outgoing, interposition.rank) != bytes_of(
+        incoming, interposition.rank
+    ):
+        return DECLINED
+    header, longest = copy_header(interposition, found), 0
+    header.input_boxes, header.output_boxes = outgoing.boxes, incoming.boxes
+    for rank in range(interposition.size):
+        longest = max(longest, bytes_of(outgoing, rank), bytes_of(incoming, rank))
+    return run(entry, address_of(header), 0, 0, longest)
+
+
+@compiled
+def try_blocks(
+    interposition: Interposition, given: InterpositionArguments, method: int, count: int
+) -> int:
+    is_rooted = method in (GATHER, GATHERV, SCATTER, SCATTERV)
+    root = root_of(entry_at(interposition.entry), given.root)
+    if not interposition.is_one_node or (is_rooted and not 0 <= root < interposition.size):
+        return DECLINED
+    if count == ALREADY_READ:
+        is_read = True
+    elif is_rooted:
+        is_read = read_rooted(interposition, given, method, root)
+    elif method == ALLGATHERV:
+        is_read = read_all_gather(interposition, given)
+    else:
+        is_read = read_all_to_all(interposition, given, method)
+    return exchange_blocks(interposition, given.method, root) if is_read else DECLINED
+
+
+@compiled
+def read_reduce_scatter(
+    interposition: Interposition, given: InterpositionArguments, method: int
+) -> bool:
+    """Fill in both regions, and the counts."""
+    sent, received, size = (
+        region_at(interposition.sent),
+        region_at(interposition.received),
+        interposition.size,
+    )
+    is_one_buffer, parts = (
+        is_in_place(interposition, given.sendbuf),
+        size if method == REDUCE_SCATTER_BLOCK else 1,
+    )
+    if not read(
+        interposition, given.recvbuf if is_one_buffer else given.sendbuf, is_one_buffer, parts, sent
+    ):
+        return False
+    itemsize = element_at(interposition.elements, sent.element).itemsize
+    total = 0
+    if method == REDUCE_SCATTER and not read_integers(
+        interposition, given.root, interposition.counts
+    ):
+        return False
+    for rank in range(size):
+        if method == REDUCE_SCATTER_BLOCK:
+            store(interposition.counts, rank, sent.nbytes // itemsize)
+        total += load(interposition.counts, rank) * itemsize
+    own_bytes = load(interposition.counts, interposition.rank) * itemsize
+    if total != sent.nbytes * parts:
+        return False
+    if is_one_buffer and total <= SCRATCH_BYTES:
+        copy(interposition.scratch, sent.address, total)
+        received.address, sent.address = sent.address, interposition.scratch
+        return True
+    if own_bytes == 0 and not is_one_buffer:  # Python checks an empty buffer, and then gives this
+        return given.recvbuf == given.sendbuf
+    if is_one_buffer or not read(interposition, given.recvbuf, True, 1, received):
+        return False
+    is_apart = (
+        sent.address + total <= received.address or received.address + own_bytes <= sent.address
+    )
+    return is_apart and received.nbytes == own_bytes and received.element == sent.element
+
+
+@compiled
+def try_reduce_scatter(
+    interposition: Interposition, given: InterpositionArguments, method: int
+) -> int:
+    if not read_reduce_scatter(interposition, given, method):
+        return DECLINED
+    entry, bounds, detail, longest = (
+        entry_at(interposition.entry),
+        interposition.outgoing.bounds,
+        1,
+        0,
+    )
+    for rank in range(interposition.size):
+        count = load(interposition.counts, rank)
+        store(bounds, rank + 1, load(bounds, rank) + count)
+        detail, longest = mix(detail, count), max(longest, count)
+    sent, total = region_at(interposition.sent), load(bounds, interposition.size)
+    datatype = element_at(interposition.elements, sent.element).datatype
+    found = find_cached_program(entry, given.method, given.op, NO_ROOT, entry.none, datatype, total)
+    if found == 0:
+        return DECLINED
+    header = copy_header(interposition, found)
+    header.output_bounds, header.output_origin = bounds, load(bounds, interposition.rank)
+    header.agreed_bytes = total * header.itemsize
+    header.signature ^= few_bits(detail)
+    header.detail ^= detail
+    covered = total if header.cutting == WINDOW else longest
+    target = region_at(interposition.received).address
+    return run(entry, address_of(header), sent.address, target, covered)
+
+
+def take_over(bound_to: int, arguments: int, count: int) -> int:
+    """take_over(method, sendbuf, recvbuf, op, root) makes the whole call, or declines it.
+
+    One more argument says that Python has filled in the blocks.
+    """
+    interposition, given = interposition_at(long_as_address(bound_to)), arguments_at(arguments)
+    entry, method = entry_at(interposition.entry), long_as_address(given.method)
+    is_reduction = method in ON_ELEMENTS or method in (REDUCE_SCATTER, REDUCE_SCATTER_BLOCK)
+    interposition.elements_in_use = (
+        interposition.element_count if is_reduction else interposition.dense_count
+    )
+    if not is_free(entry):
+        status = DECLINED
+    elif method >= GATHER:
+        status = try_blocks(interposition, given, method, count)
+    elif method >= REDUCE_SCATTER:
+        status = try_reduce_scatter(interposition, given, method)
+    else:
+        status = try_call(interposition, given, method)
+    if status in (DONE, DECLINED):
+        return new_long(status)
+    keep_if_unfinished(entry, status, given.sendbuf, given.recvbuf)
+    result = apply_shielded(
+        interposition.thread_function, interposition.finish, single(new_long(status))
+    )
+    return new_long(DONE) if has_succeeded(result) else RAISED
