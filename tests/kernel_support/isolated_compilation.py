@@ -7,6 +7,7 @@ import numba
 import numpy as np
 import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
+from numba.cuda.cudadrv import nvrtc
 
 from hpccoll_kernels.cuda import compiler
 from hpccoll_kernels.cuda.launch import CAPACITIES
@@ -113,6 +114,35 @@ def test_a_users_op_has_the_values_of_when_it_was_made():
     ptx = op.compile("int64", f"{compiler.__name__}:compile_ptx", reduction, 2, (9, 0), "kernel")
     assert "1234567" in ptx
     assert "7654321" in ptx
+
+
+def cubin_for(capability, dtype="float32"):
+    reduction = Reduction.of("sum", *[np.dtype(dtype)] * 2)
+    return compiler.cubin((f"{compiler.__name__}:compile_ptx", reduction, 2), capability, "kernel")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_toolkits_oldest_gpu_gets_a_cubin(dtype):
+    assert cubin_for(min(nvrtc.get_supported_ccs()), dtype).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("capability", nvrtc.get_supported_ccs(), ids=str)
+def test_every_gpu_that_nvrtc_lists_gets_a_kernel_even_if_nvvm_is_older(capability):
+    image = cubin_for(capability)
+    assert image.startswith(b"\x7fELF") or b".entry kernel(" in image
+
+
+def test_a_gpu_that_is_too_old_is_told_the_extra():
+    with pytest.raises(RuntimeError, match=r"capability 3\.5, is too old .* the extra cuda12"):
+        cubin_for((3, 5))
+
+
+def test_a_gpu_that_is_too_new_gets_ptx_for_its_driver_to_compile():
+    newest = max(nvrtc.get_supported_ccs())
+    *ptx, terminator = image = cubin_for((newest[0] + 1, 0))
+    assert terminator == 0
+    assert b".entry kernel(" in image
+    assert compiler.assemble(bytes(ptx).decode(), newest).startswith(b"\x7fELF")
 
 
 def check_exact_kernel(*dtypes):

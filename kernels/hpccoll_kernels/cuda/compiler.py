@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from cuda.bindings import nvvm
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import config, cuda, types
 from numba.cuda.cudadrv import nvrtc
@@ -23,14 +24,20 @@ from hpccoll_kernels.steps import steps_for
 def cubin(build: tuple[Any, ...], capability: Capability, name: str) -> bytes:
     """Compile a `driver.Kernel`. For a GPU that the toolkit does not know, the result is PTX."""
     function, *arguments = build
-    known = [each for each in nvrtc.get_supported_ccs() if each <= capability]
-    if not known:
-        raise RuntimeError(
-            "this GPU, of compute capability {}.{}, is too old for the installed CUDA toolkit: "
-            "install hpccoll with the extra cuda12 in place of cuda13".format(*capability)
-        )
-    ptx = pkgutil.resolve_name(function)(*arguments, max(known), name)
-    return assemble(ptx, capability) if capability in known else f"{ptx}\0".encode()
+    candidates = [each for each in nvrtc.get_supported_ccs() if each <= capability]
+    for target in sorted(candidates, reverse=True):
+        try:
+            ptx = pkgutil.resolve_name(function)(*arguments, target, name)
+        except nvvm.nvvmError as error:
+            # The list is NVRTC's, which pip may install in a later version than NVVM.
+            if error.status != nvvm.Result.ERROR_INVALID_OPTION:
+                raise
+        else:
+            return assemble(ptx, capability) if target == capability else f"{ptx}\0".encode()
+    raise RuntimeError(
+        "this GPU, of compute capability {}.{}, is too old for the installed CUDA toolkit: "
+        "install hpccoll with the extra cuda12 in place of cuda13".format(*capability)
+    )
 
 
 def compile_ptx(reduction: Reduction, capacity: int, capability: Capability, name: str) -> str:
