@@ -34,6 +34,7 @@ CU_MEMHOSTALLOC_PORTABLE = 1
 CU_MEMORYTYPE_DEVICE = 2
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+CU_STREAM_NON_BLOCKING = 1
 NO_FLAGS = 0
 
 
@@ -59,6 +60,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemFreeHost": (c_void_p,),
     "cuMemcpyAsync": (c_uint64, c_uint64, c_size_t, c_void_p),
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuStreamCreate": (POINTER(c_void_p), c_uint),
+    "cuStreamDestroy_v2": (c_void_p,),
     "cuStreamQuery": (c_void_p,),
     "cuStreamSynchronize": (c_void_p,),
     "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
@@ -79,7 +82,7 @@ class CudaError(HpccollError):
 
 
 class Resource:
-    """Memory or an event, which is released with this object."""
+    """Memory, a stream or an event, which is released with this object."""
 
     def __init__(self, address: int, nbytes: int = 0) -> None:
         self.address = address
@@ -162,6 +165,12 @@ class Cuda:
         address = self.result("cuMemHostAlloc", max(nbytes, 1), CU_MEMHOSTALLOC_PORTABLE)
         return self.owning(address, "cuMemFreeHost", nbytes)
 
+    def new_stream(self) -> Resource:
+        """It waits for no other. CuPy would destroy its own in whichever context is current."""
+        return self.owning(
+            self.result("cuStreamCreate", CU_STREAM_NON_BLOCKING), "cuStreamDestroy_v2"
+        )
+
     def new_event(self, is_shared: bool = False) -> Resource:
         flags = CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS * is_shared
         return self.owning(self.result("cuEventCreate", flags), "cuEventDestroy_v2")
@@ -200,7 +209,7 @@ class Cuda:
             self.call("cuMemcpyAsync", target, source, nbytes, stream)
 
     def copy_strided(self, target: Buffer, source: Buffer, stream: Any) -> None:
-        """`stream` is from `new_stream`."""
+        """`stream` is from `new_cupy_stream`."""
         offsets = (target.address, source.address, *target.strides, *source.strides)
         word_bytes = math.gcd(WIDEST_WORD_BYTES, source.dtype.itemsize, *offsets)
         with stream:
@@ -228,7 +237,7 @@ def _cupy() -> Any:
     return importlib.import_module("cupy")
 
 
-def new_stream() -> Any:
+def new_cupy_stream() -> Any:
     """Return a CuPy stream that waits for no other. Its `ptr` is the driver's handle."""
     return _cupy().cuda.Stream(non_blocking=True)
 

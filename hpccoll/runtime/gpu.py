@@ -45,7 +45,7 @@ from hpccoll.planning.planner import Memo
 from hpccoll.runtime import scheduler
 from hpccoll.runtime.host import HostEngine
 from hpccoll.runtime.operation import Job, Stepped, Steps
-from hpccoll.transport.cuda_ipc import AllGather, IpcLink
+from hpccoll.transport.cuda_ipc import AllGather, IpcLink, window_bytes
 from hpccoll.transport.links import Links
 
 # A larger temporary array is freed after its call.
@@ -119,8 +119,8 @@ class GroupGpu:
         state.driver = Driver(**{name: cuda.addresses[name] for name, *_ in Driver._fields_})
         state.streams = ctypes.addressof(self._streams)
         for each in self._streams:
-            stream, event = driver.new_stream(), cuda.new_event()
-            each.stream, each.event = stream.ptr, event.address
+            stream, event = cuda.new_stream(), cuda.new_event()
+            each.stream, each.event = stream.address, event.address
             self._kept += [stream, event]
         parameters = np.zeros(MOST_PARAMETERS, np.int64)
         pointers = parameters.ctypes.data + parameters.itemsize * np.arange(MOST_PARAMETERS)
@@ -200,7 +200,7 @@ class GroupGpu:
         cuda = driver.load()
         yield from self.set_up(cuda.current_device())
         with self._on_device():
-            memory = cuda.allocate(nbytes)
+            memory = cuda.allocate(window_bytes(nbytes) if self.state.has_ipc else nbytes)
             self._synchronise()
         if self._ipc is not None and self.state.has_ipc:
             memory = yield from self._ipc.share(memory, self.all_gather)
@@ -246,7 +246,7 @@ class Pool:
         try:
             return self.idle_streams.pop()
         except IndexError:
-            return driver.new_stream()
+            return driver.new_cupy_stream()
 
     def borrow_memory(self, nbytes: int, pinned: bool) -> Resource:
         idle = self._temporaries[pinned]

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hpccoll.native import cuda as driver
 from hpccoll.native.cuda import (
     CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS,
     NO_FLAGS,
@@ -27,11 +26,13 @@ from hpccoll.native.gpu_layout import (
     ARENA_SLOT,
     GPU_STREAMS,
     GPU_WINDOW_SLOTS,
+    MIB,
     NO_READER,
     GpuState,
 )
 from hpccoll.native.message_layout import RINGS
 
+ALLOCATION_BLOCK_BYTES = 2 * MIB
 PATTERN_BYTES = 4096
 TEST_SECONDS = 20.0  # a peer that shares this GPU may have long kernels queued
 
@@ -81,12 +82,12 @@ class IpcLink:
     def connect(self, all_gather: AllGather, wait_until: WaitUntil) -> Steps:
         """The test has a stream of its own, which a failure may leave waiting."""
         with self._cuda.on_device(self._device):
-            stream = driver.new_stream()
-            offer = self._attempt("export its memory", self._offer, stream.ptr)
+            stream = self._cuda.new_stream()
+            offer = self._attempt("export its memory", self._offer, stream.address)
         offers = yield from all_gather(offer)
         verdict = next((each for each in offers if isinstance(each, str)), "")
         if not verdict:
-            verdict = yield from self._test(offers, stream, wait_until)
+            verdict = yield from self._test(offers, stream.address, wait_until)
         verdicts = yield from all_gather(verdict)
         self.obstacle = next(filter(None, verdicts), "")
         self._state.has_ipc = not self.obstacle
@@ -115,17 +116,19 @@ class IpcLink:
         events = [cuda.result("cuIpcGetEventHandle", event.address) for event in self.events]
         return Offer(cuda.result("cuIpcGetMemHandle", arena.address), events, seed)
 
-    def _test(self, offers: Sequence[Offer], stream: Any, wait_until: WaitUntil) -> Steps:
+    def _test(self, offers: Sequence[Offer], stream: int, wait_until: WaitUntil) -> Steps:
         """Return the obstacle, if there is one."""
         cuda, deadline = self._cuda, time.monotonic() + TEST_SECONDS
         for index, peer in self._peers.items():
             purpose = f"read the memory of rank {peer}"
             with cuda.on_device(self._device):
-                read = self._attempt(purpose, self._read, index, offers[peer], stream.ptr)
+                read = self._attempt(purpose, self._read, index, offers[peer], stream)
             if isinstance(read, str):
                 return read
-            yield from wait_until(lambda: cuda.is_idle(stream.ptr) or time.monotonic() > deadline)
-            if not cuda.is_idle(stream.ptr):
+            yield from wait_until(lambda: cuda.is_idle(stream) or time.monotonic() > deadline)
+            with cuda.on_device(self._device):
+                has_arrived = cuda.is_idle(stream)
+            if not has_arrived:
                 return f"rank {self._rank} cannot {purpose} within {TEST_SECONDS:g} s"
             if ctypes.string_at(read.address, PATTERN_BYTES) != _pattern(offers[peer].seed):
                 return f"rank {self._rank} does not see what rank {peer} has written"
@@ -192,6 +195,11 @@ class IpcLink:
         """All ranks must have called `close_peers`."""
         self._own.clear()
         self.events = []
+
+
+def window_bytes(nbytes: int) -> int:
+    """The driver packs smaller allocations into one block, and a handle would export all of it."""
+    return max(-(-nbytes // ALLOCATION_BLOCK_BYTES), 1) * ALLOCATION_BLOCK_BYTES
 
 
 def _note_dropped(dropped: set[int], slot: int, _kept_until_now: Resource) -> None:

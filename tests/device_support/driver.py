@@ -44,15 +44,7 @@ CODES = {
 }
 NAME_OF_CODE = {code: name.encode() for name, code in CODES.items()}
 NOT_READY = CODES["CUDA_ERROR_NOT_READY"]
-NEEDS_NO_CONTEXT = (
-    "cuInit",
-    "cuGet",
-    "cuDevice",
-    "cuCtx",
-    "cuPointer",
-    "cuEventQuery",
-    "cuStreamQuery",
-)
+NEEDS_NO_CONTEXT = ("cuInit", "cuGet", "cuDevice", "cuCtx", "cuPointer", "cuEventQuery")
 
 
 class Event(NamedTuple):
@@ -120,6 +112,7 @@ class StandInDriver:
         self._table_descriptor, table = new_shared(MOST_EVENTS * 3 * 8)
         self._table = table.view(np.int64).reshape(-1, 3)
         self._callbacks = {name: self._callback(name) for name in cuda.SIGNATURES}
+        self._is_working = True
         threading.Thread(target=self._serve_peers, daemon=True).start()
 
     def address_of(self, name):
@@ -152,6 +145,8 @@ class StandInDriver:
         return next(self._handles)
 
     def enqueue(self, stream, work):
+        if not self._is_working:
+            return
         with self._lock:
             self._queues[stream or LEGACY_STREAM].append(work)
             while self.dice.random() < self.eagerness:
@@ -186,7 +181,7 @@ class StandInDriver:
 
     def _serve_peers(self):
         """A real GPU works on while its host is elsewhere."""
-        while True:
+        while self._is_working:
             time.sleep(0.0003)
             with self._lock:
                 for queue in list(self._queues.values()):
@@ -221,8 +216,19 @@ class StandInDriver:
                 assert time.monotonic() < deadline, "a stream waits for work that never comes"
                 time.sleep(0.0001)
 
+    def stop_working(self):
+        """Drop all later work, and end the thread that would disturb a timing."""
+        self.synchronise()
+        self._is_working = False
+
     def queued_work(self):
         return sum(map(len, self._queues.values()))
+
+    def cuStreamCreate(self, result, _flags):
+        result[0] = self.new_stream()
+
+    def cuStreamDestroy_v2(self, _stream):
+        """Its queued work goes on."""
 
     def cuStreamQuery(self, stream):
         return 0 if self._is_idle(stream) else NOT_READY
@@ -301,6 +307,10 @@ class StandInDriver:
                 )
             self._in_use.append(block)
         return array
+
+    def all_memory(self):
+        with self._lock:
+            return list(self._blocks.values())
 
     def device_of(self, address):
         with self._lock:
