@@ -195,6 +195,8 @@ class DistributedExpertManager:
                 expert._check_parameters()
 
     def _start_executing(self, tokens: Any, routing: RoutingDecision) -> Work:
+        from hpccoll.experts.memory import memory_of  # which loads llvmlite
+
         dispatcher = self._async_dispatcher
         with lockstep.refusing_on_error(self._group):
             dispatching = dispatcher.dispatch_steps(*_without_history(tokens, routing))
@@ -209,7 +211,7 @@ class DistributedExpertManager:
                 outputs[id_], _ = expert._forward(batches[id_], detached(expert.parameters))
             return (yield from dispatcher.combine_steps(outputs, handle))
 
-        return self._chain.start(legs())
+        return self._chain.start(memory_of(tokens, "tokens").on_this_stream(legs()))
 
 
 def _check_routing(routing: object) -> None:

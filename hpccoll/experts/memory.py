@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays.adapt import describe
+from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import BYTE, FLOAT32, FLOATS, HALVES, DType, named
 from hpccoll.arrays.libraries import copy_of, device_of, is_tensor, library_of
 from hpccoll.native import cuda as driver
@@ -22,6 +23,7 @@ from hpccoll_kernels.routing import address_of
 from hpccoll_kernels.rows import cpu
 
 Addresses = NDArray[np.int64]
+Steps = Generator[Any, Any, Any]
 Weights = NDArray[np.floating[Any]] | None  # in the dtype of the sum, or None for all ones
 
 # The pool of host arrays.
@@ -104,6 +106,10 @@ class Memory(ABC):
     def export(self, array: Any) -> Any:
         """Return the array of some `Rows`, or a slice of it, as the user's library has it."""
         return array
+
+    def on_this_stream(self, steps: Steps) -> Steps:
+        """Keep `steps` on the stream that is current now, whichever thread resumes them."""
+        return steps
 
     @abstractmethod
     def upload(self, values: NDArray[np.float64], like: Any) -> Any:
@@ -275,6 +281,21 @@ class DeviceMemory(Memory):
                 return self.adopt(copy_of(array))
         count, width = buffer.shape
         return Rows(array, buffer.address, count, width, buffer.dtype)
+
+    def on_this_stream(self, steps: Steps) -> Steps:
+        return self._resumed_on(Streams.current(self._index), steps)
+
+    def _resumed_on(self, streams: Streams, steps: Steps) -> Steps:
+        result = None
+        while True:
+            with self._selected(), streams.made_current(self.is_torch):
+                try:
+                    awaited = steps.send(result)
+                except StopIteration as end:
+                    # A `Work`'s result is valid on any stream.
+                    (streams.of_torch if self.is_torch else streams.of_cupy).synchronize()
+                    return end.value
+            result = yield awaited
 
     def gather(self, target: Rows, sources: Addresses) -> None:
         if target.count and target.width:

@@ -42,7 +42,9 @@ class SimulatedGpu:
             return launch
 
         def queued(kernel, *arguments):
-            driver.enqueue(arguments[-1], lambda: kernel(*arguments))
+            # The kernel follows tables, and a real pool reuses no block ahead of queued work.
+            kept = driver.all_memory()
+            driver.enqueue(arguments[-1], lambda _kept=kept: kernel(*arguments))
 
         launch.runtime, exact_launch.launcher = Runtime, queueing_launcher
         for name in row_kernels.__all__:

@@ -6,6 +6,7 @@ queued on other streams, as on a GPU.
 
 import ctypes
 import functools
+import math
 import sys
 import threading
 from types import ModuleType, SimpleNamespace
@@ -48,6 +49,7 @@ class Device:
 
     def __init__(self, device=None):
         self.id = driver.current_device() if device is None else device
+        self.pci_bus_id = f"{self.id} of rank {driver.rank}"
 
     def use(self):
         driver.set_device(self.id)
@@ -89,6 +91,12 @@ class Array(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
         result = _computing(getattr(ufunc, method))(*inputs, **options)
         return options["out"][0] if "out" in options else result
+
+    def __array_function__(self, function, _types, arguments, options):
+        return _computing(function)(*arguments, **options)
+
+    def __deepcopy__(self, _memo):
+        return self.copy()
 
     def __getattr__(self, name):
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -180,6 +188,10 @@ def _numpys(name):
     return value if isinstance(value, type) or not callable(value) else _computing(value)
 
 
+def _erf(x):
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
 def install(stand_in):
     global driver
     driver = stand_in
@@ -194,7 +206,11 @@ def install(stand_in):
         get_current_stream=get_current_stream,
         UnownedMemory=lambda _address, _nbytes, owner, _device: owner,
         MemoryPointer=lambda memory, offset: (memory, offset),
-        runtime=SimpleNamespace(getDevice=stand_in.current_device),
+        runtime=SimpleNamespace(
+            getDevice=stand_in.current_device,
+            getDeviceProperties=lambda _device: {"name": b"simulated GPU"},
+        ),
     )
     sys.modules["cupy"] = cupy
+    sys.modules["cupyx.scipy.special"] = SimpleNamespace(erf=_computing(_erf))
     return cupy
