@@ -1,14 +1,18 @@
 """These tests run on every rank, on a real GPU or with NUMBA_ENABLE_CUDASIM=1 on the stand-in."""
 
 import pytest
+from mpi4py import MPI
 
 import hpccoll
 from device_support.backends import IS_SIMULATED, RealGpu, SimulatedGpu
+from hpccoll.bootstrap import topology
 from hpccoll.planning import device_program, planner
 
 # So small that short arrays take several segments on every channel.
 SHORT_SEGMENT_BYTES = 512
 EAGERNESS = 0.5
+ON_ONE_NODE = ["ipc", "direct", "staged", "host"]
+ON_TWO_NODES = ["ipc+direct", "ipc+staged", "host+staged"]  # inside nodes of two, and between them
 
 
 @pytest.fixture(scope="session")
@@ -31,25 +35,32 @@ def _checked_driver(request, gpu):
     assert not gpu.driver.faults
 
 
-@pytest.fixture(params=["ipc", "direct", "staged", "host"])
+@pytest.fixture(params=ON_ONE_NODE + (ON_TWO_NODES if MPI.COMM_WORLD.size > 2 else []))
 def route(request, gpu, monkeypatch):
-    """Only on the last do short calls go through the host, as they do by default."""
+    """Only where it says "host" do short calls go through the host, as they do by default."""
     from hpccoll.transport import links
 
+    inside, _, between = request.param.partition("+")
     if IS_SIMULATED:  # its memory is the host's, so any MPI can take it
         monkeypatch.setattr(links, "mpi_is_cuda_aware", lambda: True)
-    if request.param == "direct" and not links.mpi_is_cuda_aware():
+    if "direct" in request.param and not links.mpi_is_cuda_aware():
         pytest.skip("this MPI is not CUDA-aware")
-    if request.param != "host":
+    if inside != "host":
         monkeypatch.setattr(planner, "THROUGH_HOST_BYTES", -1)
+    if between:
+        monkeypatch.setattr(topology, "_first_rank_on_node", lambda comm: comm.rank // 2 * 2)
     return request.param
 
 
 @pytest.fixture
-def group(route):
-    config = hpccoll.CollectiveConfig(
-        cuda_aware=route == "direct", shared_memory=route in ("ipc", "host"), timeout=120
+def config(route):
+    return hpccoll.CollectiveConfig(
+        cuda_aware="direct" in route, shared_memory=route not in ("direct", "staged"), timeout=120
     )
+
+
+@pytest.fixture
+def group(config):
     with hpccoll.ProcessGroup(hpccoll.init().comm, config) as group:
         yield group
 

@@ -130,7 +130,7 @@ def test_an_absent_rank_is_a_timeout(gpu):
 def test_explain_names_the_route(gpu, group, route):
     names = {"ipc": "CUDA IPC", "direct": "CUDA-aware MPI", "staged": "pinned", "host": "the host"}
     text = str(group.explain("all_reduce", gpu.put(np.ones(4, np.float32))))
-    assert names[route] in text
+    assert all(names[part] in text for part in route.split("+"))
 
 
 def test_a_users_op(gpu, group):

@@ -15,14 +15,13 @@ DTYPE = ml_dtypes.bfloat16
 
 
 @pytest.fixture
-def in_pairs(gpu, route, short_segments, monkeypatch):
+def in_pairs(gpu, config, short_segments, monkeypatch):
     world = hpccoll.init()
     if world.size < 3:
         pytest.skip("needs two nodes, one of them with two ranks")
     monkeypatch.setattr(topology, "_first_rank_on_node", lambda comm: comm.rank - comm.rank % 2)
     for rule in ("blocks_take_two_levels", "scan_takes_two_levels"):
         monkeypatch.setattr(selection, rule, lambda *facts: True)
-    config = hpccoll.CollectiveConfig(cuda_aware=route == "direct", timeout=120)
     with hpccoll.ProcessGroup(world.comm, config) as group:
         yield group
 

@@ -1,5 +1,7 @@
 """The collectives on rows, fused calls, overlap and point-to-point, on device arrays."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -106,8 +108,8 @@ def test_async_calls_and_plans_see_the_work_queued_before_them(gpu, group):
         assert_array_equal(gpu.get(x), total(group.size, 100))
 
 
-def test_the_progress_thread_runs_device_calls(gpu, route):
-    config = hpccoll.CollectiveConfig(cuda_aware=route == "direct", progress_thread=True)
+def test_the_progress_thread_runs_device_calls(gpu, config):
+    config = replace(config, progress_thread=True)
     x = gpu.put(whole_numbers(hpccoll.init().rank, 100))
     with hpccoll.ProcessGroup(hpccoll.init().comm, config) as group:
         work = group.all_reduce(x, async_op=True)
@@ -117,12 +119,11 @@ def test_the_progress_thread_runs_device_calls(gpu, route):
         assert_array_equal(gpu.get(work.wait()), total(group.size, 100))
 
 
-def test_two_levels(gpu, route, short_segments, monkeypatch):
+def test_two_levels(gpu, config, short_segments, monkeypatch):
     world = hpccoll.init()
     if world.size < 3:
         pytest.skip("needs two nodes, one of them with two ranks")
     monkeypatch.setattr(topology, "_first_rank_on_node", lambda comm: comm.rank % 2)
-    config = hpccoll.CollectiveConfig(cuda_aware=route == "direct")
     with hpccoll.ProcessGroup(world.comm, config) as group:
         x = group.all_reduce(gpu.put(whole_numbers(group.rank, 601)))
         assert group.explain("all_reduce", x).algorithm == "two_level"

@@ -74,6 +74,15 @@ INSTRUCTIONS = [
 ]
 
 
+def test_work_on_the_default_stream_comes_first(gpu, group):
+    """Its handle is 0, which must not be taken for no stream."""
+    gpu.driver.eagerness = 0
+    for _ in range(3):
+        x = gpu.put(np.zeros(8, np.float32))
+        gpu.cupy.copyto(x, gpu.put(whole_numbers(group.rank, 8)))
+        assert_array_equal(gpu.get(group.all_reduce(x)), total(group.size, 8))
+
+
 def test_with_every_synchronisation_all_is_right(gpu, group, short_segments):
     assert is_always_right(gpu, group)
 
@@ -182,7 +191,8 @@ def test_only_the_direct_route_gives_mpi_device_memory(gpu, group, route, given_
     y = group.sendrecv(x, (group.rank + 1) % group.size, None, (group.rank - 1) % group.size)
     assert (gpu.get(y) == group.size).all()
     on_device = {gpu.driver.device_of(address) is not None for address in given_to_mpi}
-    assert on_device == {"direct": {True, False}, "staged": {False}}.get(route, set())
+    assert group.all_reduce(True in on_device, "lor") == ("direct" in route)
+    assert group.all_reduce(bool(on_device), "lor") == (route not in ("ipc", "host"))
 
 
 @pytest.mark.parametrize("algorithm", ["ring", "rabenseifner", "double_tree", None])
@@ -341,7 +351,7 @@ def test_the_cuda_array_interface_names_its_stream(gpu, group):
         assert_array_equal(gpu.get(x), total(group.size, 8))
 
 
-def test_a_call_makes_no_context_on_another_gpu(gpu, route, monkeypatch):
+def test_a_call_makes_no_context_on_another_gpu(gpu, config, monkeypatch):
     """It runs in a thread that has selected none, for which the runtime would take GPU 0."""
     monkeypatch.setattr(gpu.driver, "contexts", set())
     monkeypatch.setattr(links.cuda, "is_selected", lambda: False)
@@ -355,7 +365,7 @@ def test_a_call_makes_no_context_on_another_gpu(gpu, route, monkeypatch):
         for x in (on(3), on(3)[::2], on(3), on(2 + group.rank % 2)):
             results.append(gpu.get(group.all_gather(group.all_reduce(x))))
 
-    with new_group(shared_memory=route in ("ipc", "host"), cuda_aware=route == "direct") as group:
+    with hpccoll.ProcessGroup(hpccoll.init().comm, config) as group:
         thread = threading.Thread(target=make_calls, args=[group])
         thread.start()
         thread.join()

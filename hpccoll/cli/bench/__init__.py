@@ -80,8 +80,6 @@ def _check(options: argparse.Namespace) -> None:
     dtype = dtypes.named(options.datatype)
     if options.minbytes > options.maxbytes:
         raise ValueError(f"-b is {options.minbytes} bytes, more than -e, {options.maxbytes}")
-    if options.empty and options.device != "cpu":
-        raise ValueError("--empty gives host arrays, so it cannot go with --device cuda")
     benchmark = BENCHMARKS[options.collective]
     if options.algorithm != "auto":
         if benchmark.collective is None:
@@ -151,7 +149,8 @@ def _benchmark(world: hpccoll.ProcessGroup, options: argparse.Namespace) -> int:
 
 
 def _setting(world: hpccoll.ProcessGroup, workload: Workload) -> dict[str, Any]:
-    host_arrays = "empty()" if workload.use_empty else "NumPy"
+    ordinary = "CuPy" if workload.on_device else "NumPy"
+    arrays = "empty()" if workload.use_empty else ordinary
     endpoint = world._state.endpoint
     return {
         "hpccoll": hpccoll.__version__,
@@ -160,7 +159,7 @@ def _setting(world: hpccoll.ProcessGroup, workload: Workload) -> dict[str, Any]:
         "nodes": world.num_nodes,
         "mpi": library_name(),
         "links": (endpoint.gpu if workload.on_device else endpoint.links).describe(),
-        "arrays": describe_gpus(world) if workload.on_device else host_arrays,
+        "arrays": f"{arrays}, {describe_gpus(world)}" if workload.on_device else arrays,
     }
 
 

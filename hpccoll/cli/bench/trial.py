@@ -6,7 +6,7 @@ Importing it does not start MPI, so a command can first check its options and pi
 import importlib
 import time
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -136,7 +136,8 @@ class Trial:
         ordinary = self._input.copy(), blank
         arrays = ordinary
         if workload.use_empty:
-            arrays = group.empty(inputs, workload.dtype), group.empty(outputs, workload.dtype)
+            empty = partial(group.empty, device="cuda" if workload.on_device else "cpu")
+            arrays = empty(inputs, workload.dtype), empty(outputs, workload.dtype)
         call = our_call(group, workload.collective, *arrays, workload.op, workload.algorithm)
         self.ours = Contender(*arrays, call)
         self.mpi = Contender(
@@ -346,4 +347,4 @@ def describe_gpus(world: ProcessGroup) -> str:
     properties = cuda.runtime.getDeviceProperties(cuda.Device().id)
     gpus = len(set(world.comm.allgather((world.node, cuda.Device().pci_bus_id))))
     relation = "sharing" if gpus < world.size else "on"
-    return f"CuPy, {world.size} ranks {relation} {gpus} x {properties['name'].decode()}"
+    return f"{world.size} ranks {relation} {gpus} x {properties['name'].decode()}"
