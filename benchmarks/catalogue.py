@@ -111,5 +111,13 @@ FIGURES = {
     "pricing_error": Figure("pricing_error.py", ranks=None, mpis=FIRST),
     "auto_at_scale": Figure("auto_at_scale.py", ranks=None, mpis=FIRST),
     "planning": Figure("planning.py", ranks=None, mpis=FIRST),
+    "gpu_host_cost": Figure(
+        "gpu_host_cost.py",
+        mpis=FIRST,
+        targets=(
+            Target("", "host us", most=10),
+            Target(r"\| [^|]+ \| through the host", "driver calls", most=8),
+        ),
+    ),
     "gpu": Figure("../tests/run.py gpu", ranks=None, mpis=("openmpi",), needs_gpu=True),
 }

@@ -14,8 +14,14 @@ IN_PARALLEL = ("--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder")
 SECONDS_IN_ONE_PROCESS = 1200
 SECONDS_ON_RANKS = 600
 RANKS_TESTED_IN_FULL = 2  # p ranks beyond that share cores, and run one case in p of each test
-DEVICE_RANKS = (2, 3)
-GPU_BENCH = "-m hpccoll bench --device cuda -b 1M -e 256M -f 4 -n 15 -w 3".split()  # noqa: SIM905
+DEVICE_RANKS = (2, 3, 4)
+DEVICE_CASES_ONE_IN = {2: 1, 3: 7, 4: 7}  # by ranks. From three on, there are seven routes
+SIMULATED = {"NUMBA_ENABLE_CUDASIM": "1"}
+GPU_BENCH_RANKS = (2, 4)
+GPU_BENCH = ("-m", "hpccoll", "bench", "--device=cuda", "-n5", "-w2")
+ALL_SIZES = ("-b16", "-e256M", "-f4")
+FEW_SIZES = ("-b1K", "-e64M", "-f16")
+OTHER_COLLECTIVES = ("reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
 EXIT_UNLESS_CUDA_AWARE = """
 import hpccoll
 hpccoll.init(device="cuda")
@@ -49,13 +55,25 @@ def suite(rank_counts, with_unit, in_full):
         one_in = 1 if in_full or ranks <= RANKS_TESTED_IN_FULL else ranks
         if on_ranks(ranks, "tests/mpi", f"--one-in={one_in}"):
             failed.append(f"{ranks} rank(s)")
+    return verdict(failed + on_simulated_gpus(in_full))
+
+
+def slow_suite():
+    failed = ["one process"] if in_one_process("slow and not gpu", ["unit", "jobs"]) else []
+    return verdict(failed + on_simulated_gpus(in_full=True))
+
+
+def on_simulated_gpus(in_full):
+    """Return the runs that have failed."""
     if importlib.util.find_spec("numba_cuda") is None:
         print("== tests/device is skipped: it needs the extra cuda12 or cuda13")
-    else:
-        for ranks in DEVICE_RANKS:
-            if on_ranks(ranks, "tests/device", env={"NUMBA_ENABLE_CUDASIM": "1"}):
-                failed.append(f"{ranks} simulated GPUs")
-    return verdict(failed)
+        return []
+    failed = []
+    for ranks in DEVICE_RANKS:
+        sample = f"--one-in={1 if in_full else DEVICE_CASES_ONE_IN[ranks]}"
+        if on_ranks(ranks, "tests/device", sample, env=SIMULATED):
+            failed.append(f"{ranks} simulated GPUs")
+    return failed
 
 
 def gpu_suite():
@@ -66,14 +84,29 @@ def gpu_suite():
     )
     statuses = {"the kernels": kernels.status}
     for ranks in DEVICE_RANKS:
-        statuses[f"{ranks} ranks"] = on_ranks(ranks, "--gpu", "tests/device")
+        sample = f"--one-in={DEVICE_CASES_ONE_IN[ranks]}"
+        statuses[f"{ranks} ranks"] = on_ranks(ranks, "--gpu", "tests/device", sample)
     statuses["the kernel benchmark"] = python_job(1, "benchmarks/gpu_kernel.py")
     is_cuda_aware = python_job(1, "-c", EXIT_UNLESS_CUDA_AWARE) == 0
-    for route in ("true", "false") if is_cuda_aware else ("false",):
-        command = [*GPU_BENCH, "--compare"] if is_cuda_aware else GPU_BENCH
-        env = {"HPCCOLL_CUDA_AWARE": route}
-        statuses[f"the benchmark with cuda_aware={route}"] = python_job(2, *command, env=env)
+    for ranks, arguments, settings in gpu_benchmarks(is_cuda_aware):
+        name = " ".join([*arguments, *map("=".join, settings.items()), f"on {ranks} ranks"])
+        print(f"== {name}", flush=True)
+        statuses[name] = python_job(ranks, *arguments, env=settings)
     return verdict([name for name, status in statuses.items() if status])
+
+
+def gpu_benchmarks(is_cuda_aware):
+    """Yield the ranks, Python's arguments and the settings. Without any, the route is CUDA IPC."""
+    bench = (*GPU_BENCH, "--compare") if is_cuda_aware else GPU_BENCH
+    for ranks in GPU_BENCH_RANKS:
+        yield ranks, ("benchmarks/gpu_bandwidth.py",), {}
+        for arrays in ((), ("--empty",)):
+            yield ranks, (*bench, "all_reduce", *ALL_SIZES, *arrays), {}
+            for collective in OTHER_COLLECTIVES:
+                yield ranks, (*bench, collective, *FEW_SIZES, *arrays), {}
+    for route in ("true", "false") if is_cuda_aware else ("false",):
+        settings = {"HPCCOLL_SHARED_MEMORY": "false", "HPCCOLL_CUDA_AWARE": route}
+        yield min(GPU_BENCH_RANKS), (*bench, "all_reduce", *FEW_SIZES), settings
 
 
 def verdict(failed):
@@ -93,7 +126,7 @@ def main():
     )
 
     command = commands.add_parser("slow", help="the slow tests")
-    command.set_defaults(run=lambda _: in_one_process("slow and not gpu", ["unit", "jobs"]))
+    command.set_defaults(run=lambda _: slow_suite())
 
     command = commands.add_parser("gpu", help="the tests and benchmarks that need a GPU")
     command.set_defaults(run=lambda _: gpu_suite())
