@@ -146,6 +146,9 @@ class GroupGpu:
         task, protocol = planned.task, self.protocol_for(planned)
         if planned.is_through_host:
             return assemble(task, protocol, self._edges, Route.THROUGH_HOST)
+        if task.op is not None:  # ranks that launch no kernel must refuse what the others do
+            most_sources = task.position.size if task.algorithm.single_hop else 1
+            hpccoll_kernels.cuda.check(task.op, task.dtype, most_sources)
         cuda, placement = driver.load(), place(task)
         edges = self._edges if self.state.has_ipc else {}
         assembler = DeviceAssembler(

@@ -10,6 +10,7 @@ from device_support.values import total, whole_numbers
 from hpccoll.arrays.dtypes import DTYPES_OF_OP
 from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES
 from hpccoll.schedules.registry import ALGORITHMS, names
+from hpccoll_kernels.cuda import launch
 
 pytestmark = pytest.mark.mpi
 
@@ -50,7 +51,9 @@ def test_every_dtype_gives_the_hosts_bits(gpu, group, op):
         own = np.frombuffer(noise, dtype).copy()  # NaNs and subnormals among them
         x = gpu.put(own)
         group.all_reduce(x, op, algorithm="two_shot")
-        assert gpu.get(x).tobytes() == group.all_reduce(own, op).tobytes(), dtype
+        assert gpu.get(x).tobytes() == group.all_reduce(own, op, algorithm="two_shot").tobytes(), (
+            dtype
+        )
 
 
 @pytest.mark.parametrize("algorithm", names("all_reduce"))
@@ -154,8 +157,18 @@ def test_a_users_op_that_can_raise_is_refused(gpu, group):
     x = gpu.put(np.full(4, 6 * (1 + group.rank), np.int32))
     for function in (checked_sum, lambda a, b: a // b):
         with pytest.raises(TypeError, match="which a GPU would ignore"):
-            group.all_reduce(x, hpccoll.reduction(function))
+            group.reduce(x, hpccoll.reduction(function))  # some ranks launch no kernel
     assert gpu.get(group.all_reduce(x, hpccoll.reduction(guarded_gcd))).tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("route", ["ipc", "staged"], indirect=True)
+def test_every_rank_refuses_too_many_arrays_at_once(gpu, group, monkeypatch):
+    x = gpu.put(np.ones(4, np.float32))
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "MOST_SOURCES", group.size - 1)
+        with pytest.raises(ValueError, match="arrays at once"):
+            group.reduce(x, algorithm="direct")
+    assert (gpu.get(group.all_reduce(x)) == group.size).all()
 
 
 @pytest.mark.parametrize("algorithm", names("all_reduce"))

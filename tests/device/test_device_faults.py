@@ -41,6 +41,7 @@ def test_a_mismatch_behind_work_that_is_still_queued(
 
     with pytest.raises(hpccoll.MismatchError, match="on the GPU"):
         call_and_meet()
+    gpu.driver.synchronise()
     hpccoll.init().barrier()
 
 

@@ -283,6 +283,26 @@ def test_blocking_a_stream_does_not_wait_for_the_gpu(gpu, group, monkeypatch):
     monkeypatch.undo()
 
 
+@on_routes("ipc")
+@pytest.mark.parametrize("skipped", ["cuEventRecord", "cuStreamWaitEvent"])
+def test_blocking_a_stream_needs_its_record_and_its_wait(gpu, group, monkeypatch, skipped):
+    x = group.all_reduce(gpu.put(np.zeros(COUNT, np.float32)))
+    block, first = gpu_of(group).block, gpu_of(group)._streams[0].stream
+
+    def block_without_it(array):
+        with monkeypatch.context() as patch:
+            patch.setattr(gpu.driver, "ignores", lambda name, *_: name == skipped)
+            return block(array)
+
+    gpu.driver.eagerness = 0
+    monkeypatch.setattr(gpu_of(group), "block", block_without_it)
+    with monkeypatch.context() as patch, gpu.slowly_writing(x, whole_numbers(group.rank, COUNT)):
+        patch.setattr(gpu.driver, "slow_streams", {first: 60})
+        result = group.all_reduce(x, async_op=True).block_current_stream().get()
+    gpu.driver.synchronise()  # before x is freed
+    assert group.all_reduce(not np.array_equal(result, total(group.size, COUNT)), "lor")
+
+
 def test_a_late_result_is_allocated_on_the_stream_of_its_call(gpu, group):
     x = group.all_reduce(gpu.put(np.ones(2 * group.size, np.float32)))
     after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size

@@ -221,9 +221,6 @@ class StandInDriver:
         self.synchronise()
         self._is_working = False
 
-    def queued_work(self):
-        return sum(map(len, self._queues.values()))
-
     def cuStreamCreate(self, result, _flags):
         result[0] = self.new_stream()
 

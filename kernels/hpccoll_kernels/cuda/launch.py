@@ -65,17 +65,27 @@ class LoadedKernel(NamedTuple):
     pack_length: int
 
 
+def check(op: str, dtype: np.dtype[Any], source_count: int) -> None:
+    """Raise what `load` would for such a reduction, and load nothing."""
+    _check_source_count(source_count)
+    _reduction_of(op, dtype, dtype)
+
+
 def load(op: str, source: np.dtype[Any], target: np.dtype[Any], source_count: int) -> LoadedKernel:
     """Return the kernel for a caller that launches it by itself."""
+    _check_source_count(source_count)
+    reduction, capacity = _reduction_of(op, source, target), _capacity_for(source_count)
+    return LoadedKernel(
+        runtime().function(reduction, capacity), capacity, Packing(reduction).length
+    )
+
+
+def _check_source_count(source_count: int) -> None:
     if source_count > MOST_SOURCES:
         raise ValueError(
             f"a GPU reduces at most {MOST_SOURCES} arrays at once, and this algorithm has "
             f"{source_count}; name another, or none"
         )
-    reduction, capacity = _reduction_of(op, source, target), _capacity_for(source_count)
-    return LoadedKernel(
-        runtime().function(reduction, capacity), capacity, Packing(reduction).length
-    )
 
 
 def _reduction_of(op: str, source: np.dtype[Any], target: np.dtype[Any]) -> Reduction:
