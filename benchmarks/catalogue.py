@@ -86,6 +86,8 @@ FIGURES = {
         targets=(Target(r"\| mean", "speed-up", 1.5), Target(r"\| worst", "speed-up", 1)),
     ),
     "halo": Figure("halo.py", targets=(Target("", "worst", 1),)),
+    "ghosts": Figure("ghosts.py", targets=(Target("", "mean", 1.5), Target("", "worst", 1))),
+    "ghosts_set_up": Figure("ghosts.py --set-up", mpis=FIRST),
     "transfers": Figure("transfers.py", targets=(Target(r"\| shared memory", "mean", 1),)),
     "experts": Figure("experts.py --samples 9", targets=(Target("", "worst", 2.5),)),
     "exact": Figure(

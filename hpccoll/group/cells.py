@@ -23,7 +23,6 @@ from hpccoll.group.calls.call import Call
 from hpccoll.group.plan import Plan
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
-from hpccoll.native.cuda import WIDEST_WORD_BYTES
 from hpccoll.native.layout import round_up
 from hpccoll.native.packer_layout import TURNS
 from hpccoll.runtime.neighbours import (
@@ -275,10 +274,7 @@ def _indexable(stage: Stage, buffer: Buffer, copy: NDArray[Any]) -> Iterator[tup
     with gpu.cuda.on_device(gpu.device):
         stream = gpu.pool.borrow_stream()
         with stream:
-            field = gpu.cuda._as_words(
-                buffer,
-                math.gcd(WIDEST_WORD_BYTES, buffer.dtype.itemsize, buffer.address, *buffer.strides),
-            )  # which CuPy can index whatever the dtype
+            field = gpu.cuda.as_words(buffer)
             yield field, copy[..., np.newaxis].view(field.dtype), sys.modules["cupy"]
         stream.synchronize()
         gpu.pool.idle_streams.append(stream)

@@ -210,13 +210,16 @@ class Cuda:
 
     def copy_strided(self, target: Buffer, source: Buffer, stream: Any) -> None:
         """`stream` is from `new_cupy_stream`."""
-        offsets = (target.address, source.address, *target.strides, *source.strides)
-        word_bytes = math.gcd(WIDEST_WORD_BYTES, source.dtype.itemsize, *offsets)
         with stream:
-            _cupy().copyto(self._as_words(target, word_bytes), self._as_words(source, word_bytes))
+            _cupy().copyto(self.as_words(target, source), self.as_words(source, target))
 
-    def _as_words(self, buffer: Buffer, word_bytes: int) -> Any:
-        """View each element as a row of unsigned words, which CuPy can copy whatever the dtype."""
+    def as_words(self, buffer: Buffer, *others: Buffer) -> Any:
+        """View each element as a row of unsigned words, which CuPy can copy whatever the dtype.
+
+        The words are as wide as `others` allow too.
+        """
+        offsets = [offset for each in (buffer, *others) for offset in (each.address, *each.strides)]
+        word_bytes = math.gcd(WIDEST_WORD_BYTES, buffer.dtype.itemsize, *offsets)
         shape = (*buffer.shape, buffer.dtype.itemsize // word_bytes)
         strides = (*buffer.strides, word_bytes)
         reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]

@@ -26,6 +26,8 @@ from hpccoll.planning.placement import detail_of
 from hpccoll.runtime.host import HostEngine, failure
 from hpccoll.runtime.operation import CompiledOperation
 from hpccoll.runtime.point_to_point import PointToPoint
+from hpccoll.schedules.algorithms import direct
+from hpccoll.schedules.steps import Position, Send
 from hpccoll.transport.shm.node import Node, SharedMemory, share
 
 FEWEST_RUNS = 16  # in a line, if the array allows, so that the table is small beside the data
@@ -194,11 +196,15 @@ class NeighbourExchange(CompiledOperation):
         self._outboxes, self._lengths = outboxes, lengths
         made_in = host.state.fingerprint.number
         self._name = f"the halo plan that was made in call {made_in}"
+        self.steps = direct.neighbours(Position(host.rank, host.size), lengths)
+        peers = [step.peer for step in self.steps if isinstance(step, Send)]
         partners = [
-            Partner(p, each.ours.address, each.theirs.address) for p, each in outboxes.items()
+            Partner(peer, outboxes[peer].ours.address, outboxes[peer].theirs.address)
+            for peer in peers
+            if peer in outboxes
         ]
         self._partners = (Partner * len(partners))(*partners)
-        self._distant = [peer for peer in lengths if peer not in outboxes]
+        self._distant = [peer for peer in peers if peer not in outboxes]
         self._transfers = (Transfer * (2 * len(self._distant)))()
         for index, transfer in enumerate(self._transfers):
             transfer.context = point_to_point.load()

@@ -6,14 +6,14 @@ is taken. What completes here therefore completes on any transport.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import pairwise
 from typing import NamedTuple
 
 from hpccoll.schedules.collectives import COLLECTIVES
-from hpccoll.schedules.registry import Algorithm
+from hpccoll.schedules.registry import Algorithm, find
 from hpccoll.schedules.steps import (
     Cut,
     Position,
@@ -389,18 +389,34 @@ class Proof(NamedTuple):
 
 def verify(algorithm: Algorithm, size: int, root: int = 0, arity: int = 2) -> Proof:
     """Run every rank's schedule symbolically, and raise `ScheduleError` at the first fault."""
-    forest = Forest()
-    schedules = []
-    ranks = []
-    for rank in range(size):
-        position = Position(rank, size, root, arity)
-        schedule = algorithm.schedule(position)
-        _check_rounds(algorithm, position, schedule)
-        schedules.append(schedule)
-        ranks.append(SymbolicRank(algorithm, position, schedule, forest))
-
-    rounds = _DryRun(ranks).run()
+    positions = [Position(rank, size, root, arity) for rank in range(size)]
+    schedules = list(map(algorithm.schedule, positions))
+    ranks, rounds = _play(algorithm, positions, schedules)
     return Proof(_agreed_results(ranks), rounds, schedules)
+
+
+def verify_neighbours(exchanges: Sequence[Round]) -> None:
+    """Prove an exchange between neighbours, given each rank's one round."""
+    size = len(exchanges)
+    positions = [Position(rank, size) for rank in range(size)]
+    schedules = [Schedule(size, [steps] if steps else []) for steps in exchanges]
+    _play(find("all_to_all", "direct"), positions, schedules)
+    for rank, steps in enumerate(exchanges):
+        # A rank refills a staging buffer once it has heard from the neighbour that reads it.
+        heard = {step.peer for step in steps if isinstance(step, Receive)}
+        if silent := {step.peer for step in steps if isinstance(step, Send)} - heard:
+            raise ScheduleError(f"rank {rank} sends to rank {min(silent)}, but never hears from it")
+
+
+def _play(
+    algorithm: Algorithm, positions: list[Position], schedules: list[Schedule]
+) -> tuple[list[SymbolicRank], int]:
+    """Return the ranks as they end, and the rounds on the critical path."""
+    forest, ranks = Forest(), []
+    for position, schedule in zip(positions, schedules, strict=True):
+        _check_rounds(algorithm, position, schedule)
+        ranks.append(SymbolicRank(algorithm, position, schedule, forest))
+    return ranks, _DryRun(ranks).run()
 
 
 def _check_rounds(algorithm: Algorithm, position: Position, schedule: Schedule) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from hpccoll import Mesh
+from hpccoll import Ghosts, Mesh
 from support.halos import before_and_after, random_case
 
 pytestmark = pytest.mark.mpi
@@ -34,3 +34,19 @@ def test_a_run_sees_the_work_queued_before_it(gpu, group):
         with gpu.slowly_writing(u, before):
             plan.run()
         assert_array_equal(gpu.get(u), after)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int16, np.complex64])
+def test_ghost_rows_are_filled_and_accumulated(gpu, group, dtype):
+    whole = np.random.default_rng(0).integers(99, size=(5 * group.size, 3)).astype(dtype)
+    needed = np.random.default_rng(1).integers(len(whole), size=(group.size, 8))
+    own, wanted = np.arange(5) + 5 * group.rank, needed[group.rank]
+    x = gpu.put(np.zeros((13, 3), dtype))
+    ghosts = Ghosts(group, own, wanted)
+    fill, back = ghosts.halo(x), ghosts.halo(x, accumulate="sum")
+    with gpu.slowly_writing(x, np.pad(whole[own], [(0, 8), (0, 0)])):
+        fill.run()
+    assert_array_equal(gpu.get(x), whole[[*own, *wanted]])
+    back.start().wait()
+    copies = 1 + np.bincount(needed.ravel(), minlength=len(whole))
+    assert_array_equal(gpu.get(x), [*(whole * copies[:, np.newaxis])[own], *whole[wanted]])

@@ -5,7 +5,7 @@ possible, but some rank talks to all the others at once, so they suit small grou
 `pairwise` and `windowed` spread the messages of an all-to-all over several rounds.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hpccoll.schedules.steps import (
     WHOLE,
@@ -181,6 +181,13 @@ def from_root(position: Position) -> Iterator[Round]:
         yield [*_send_their_chunks(position), _keep_own_chunk(position)]
     else:
         yield [Receive(position.root, chunk(position.root))]
+
+
+def neighbours(position: Position, peers: Iterable[int]) -> Round:
+    """The part of `all_to_all` between neighbours. Each pair swaps messages, even empty ones."""
+    ahead = sorted(peers, key=lambda peer: (peer - position.rank) % position.size)
+    sends = [Send(peer, chunk(peer)) for peer in ahead]
+    return [*sends, *(Receive(*send) for send in sends)]
 
 
 def blocks_complexity(size: int, arity: int) -> Complexity:

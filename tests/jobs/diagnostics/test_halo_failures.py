@@ -43,3 +43,16 @@ def test_ranks_that_run_different_calls_or_none_get_errors_and_no_ghosts():
             plans[0].run()
         assert raised.value.missing_ranks == [1]
     world.comm.Barrier()
+
+
+@in_job(2, check=assert_finished)
+def test_ranks_that_run_different_plans_of_ghosts_write_nothing():
+    world = hpccoll.init()
+    for shared_memory in (True, False):
+        group = ProcessGroup(world.comm, CollectiveConfig(shared_memory=shared_memory))
+        ghosts = hpccoll.Ghosts(group, 1, [1 - world.rank])
+        fields = [np.full((2, width), float(world.rank)) for width in (1, 5000)]
+        plans = [ghosts.halo(fields[0]), ghosts.halo(fields[1], accumulate="sum")]
+        with pytest.raises(MismatchError, match="disagree about call"):
+            plans[world.rank].run()
+        assert all(np.all(field == world.rank) for field in fields)

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hpccoll
+from hpccoll.schedules.verifier import verify_neighbours
 from support.layouts import LAYOUTS
 
 pytestmark = pytest.mark.mpi
@@ -72,6 +73,13 @@ def test_ghost_rows_are_accumulated_in_rank_order(group, layout, op):
     x = layout(values[group.rank])
     hpccoll.Ghosts(group, own, needed[group.rank]).halo(x, accumulate=op).run()
     assert_array_equal(x, expected)
+
+
+def test_the_schedule_is_proved_and_names_neighbours_only(world):
+    ghosts = hpccoll.Ghosts(world, 1, [world.rank - 1] if world.rank % 2 else [])
+    steps = ghosts.halo(np.zeros(1 + world.rank % 2))._call.exchange.steps
+    verify_neighbours(world.all_gather_object(steps))
+    assert {step.peer for step in steps} == {world.rank ^ 1} - {world.size}
 
 
 @pytest.mark.parametrize("is_numbered", [False, True])
