@@ -1,9 +1,12 @@
 """Linear layers whose weight is divided among ranks, as in Megatron's tensor parallelism."""
 
 import contextlib
+import copy
 import functools
 import math
 import sys
+import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -18,10 +21,19 @@ from hpccoll.arrays.libraries import Snapshots
 from hpccoll.config.values import check_at_least
 from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
-from hpccoll.parallel.replicas import group_or_default, register_layer, require_whole, tensor_group
+from hpccoll.parallel.replicas import (
+    group_or_default,
+    mark_part,
+    register_layer,
+    require_whole,
+    signed,
+    tensor_group,
+)
 
 OUT_AXIS, IN_AXIS = 0, 1  # of a weight, as in `torch.nn.Linear`
 SEED_LIMIT = 2**62
+
+_layers_made: weakref.WeakKeyDictionary[ProcessGroup, Counter[str]] = weakref.WeakKeyDictionary()
 
 
 class Exchange(NamedTuple):
@@ -32,6 +44,17 @@ class Exchange(NamedTuple):
 
     def transposed(self) -> "Exchange":
         return Exchange(self.backward, self.forward)
+
+    def signed(self, group: ProcessGroup, call: str) -> "Exchange":
+        if self == NO_EXCHANGE:
+            return self
+
+        def run(exchange: Callable[[Any], Any], direction: str, x: Any) -> Any:
+            with signed(group, f"the {direction} pass of {call}"):
+                return exchange(x)
+
+        forward = functools.partial(run, self.forward, "forward")
+        return Exchange(forward, functools.partial(run, self.backward, "backward"))
 
     def recorded(self, x: Any) -> Any:
         """Return `forward(x)` of a tensor, differentiably. If one rank runs backward, all must."""
@@ -91,11 +114,36 @@ class Partition:
         return Exchange(self.add_up, self.share)
 
 
+class Identity:
+    """Names a layer and its calls alike on all ranks, without communicating.
+
+    Only layers that are otherwise alike are told apart by the order in which they were made, so a
+    rank may make others for itself.
+    """
+
+    def __init__(self, group: ProcessGroup, description: str) -> None:
+        made = _layers_made.setdefault(group, Counter())
+        made[description] += 1
+        self.name = f"{description} number {made[description]}"
+        self._calls = self._copies = 0
+
+    def __deepcopy__(self, memo: object) -> Self:
+        self._copies += 1
+        other = copy.copy(self)
+        other.name, other._calls, other._copies = f"{self.name}, copy {self._copies}", 0, 0
+        return other
+
+    def next_call(self) -> str:
+        self._calls += 1
+        return f"call {self._calls} of {self.name}"
+
+
 class Saved(NamedTuple):
     """What `forward` keeps for `backward`: copies, which the program cannot change in between."""
 
     x: Any
     weight: Any
+    call: str
 
 
 class _ParallelLinear:
@@ -137,6 +185,8 @@ class _ParallelLinear:
 
         shape = (self.out_features, self.in_features)
         self._partition = Partition(group, shape[self._divided_axis])
+        description = f"{type(self).__name__}({self.in_features}, {self.out_features}, seed={seed})"
+        self._identity = Identity(group, description)
         values = _draw_weight(seed, shape, self._divided_axis, self._partition)
         weight = libraries.from_numpy(values, dtype, device)
         self.weight = libraries.trainable(weight)
@@ -147,7 +197,7 @@ class _ParallelLinear:
             self.weight_grad = libraries.new_zeros(weight, weight.shape)
             self.bias_grad = libraries.new_zeros(weight, (len(weight),)) if bias else None
             self._snapshots = Snapshots()
-            register_layer(self)
+        self._register()
 
     @classmethod
     def from_full(
@@ -177,7 +227,8 @@ class _ParallelLinear:
 
     def to_full(self) -> tuple[Any, Any]:
         """Return copies of the whole weight and bias, as `from_full` takes them. Collective."""
-        weight = self._partition.join(libraries.detached(self.weight), self._divided_axis)
+        with signed(self.group, f"to_full of {self._identity.name}"):
+            weight = self._partition.join(libraries.detached(self.weight), self._divided_axis)
         if self.bias is None:
             return weight, None
         bias = libraries.detached(self.bias)
@@ -192,18 +243,41 @@ class _ParallelLinear:
         """A whole bias is added after the ranks' terms are summed, or it would count many times."""
         return self._divided_axis == OUT_AXIS
 
+    def _register(self) -> None:
+        """Tell `sync_gradients` and `clip_grad_norm_` what this layer's arrays are."""
+        if not libraries.is_tensor(self.weight):
+            register_layer(self)
+        names = ("weight", "bias") if self._divides_bias else ("weight",)
+        for name in names:
+            for array in getattr(self, name), getattr(self, f"{name}_grad", None):
+                if array is not None:
+                    mark_part(array, "layer", self.group.rank)
+
+    def _exchanges(self, call: str) -> tuple[Exchange, Exchange]:
+        return self._before.signed(self.group, call), self._after.signed(self.group, call)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy has arrays of its own."""
+        self.__dict__.update(state)
+        self._register()
+
     def forward(self, x: Any) -> Any:
         """Return `y` with torch, and otherwise `(y, saved)`. Collective."""
         with lockstep.refusing_on_error(self.group):
             self._check_activation(x, "x", self._input_width)
+        call = self._identity.next_call()
+        before, after = self._exchanges(call)
         if libraries.is_tensor(x):
-            return self._output(self._before.recorded(x), self._after.recorded)
-        own = self._before.forward(x)
-        saved = Saved(libraries.copy_of(x) if own is x else own, self._snapshots.take(self.weight))
-        return self._output(saved.x, self._after.forward), saved
+            return self._output(before.recorded(x), after.recorded)
+        own = before.forward(x)
+        kept = libraries.copy_of(x) if own is x else own
+        saved = Saved(kept, self._snapshots.take(self.weight), call)
+        return self._output(kept, after.forward), saved
 
     def _output(self, x: Any, exchange: Any) -> Any:
-        y = _product(x, self.weight.T)
+        # In a graph, a transpose that Python made would keep a released weight's memory.
+        linear = sys.modules["torch"].nn.functional.linear if libraries.is_tensor(x) else None
+        y = linear(x, self.weight) if linear else _product(x, self.weight.T)
         if self.bias is None:
             return exchange(y)
         bias = libraries.cast(self.bias, y.dtype)  # they differ under autocast
@@ -213,8 +287,9 @@ class _ParallelLinear:
         """Add to `weight_grad` and `bias_grad`, and return the input's gradient. Collective."""
         with lockstep.refusing_on_error(self.group):
             self._check_backward(saved, grad_y)
-        gradient = self._after.backward(grad_y)
-        grad_x = self._before.backward(_product(gradient, saved.weight))
+        before, after = self._exchanges(saved.call)
+        gradient = after.backward(grad_y)
+        grad_x = before.backward(_product(gradient, saved.weight))
         rows = _as_rows(gradient)
         self.weight_grad += _product(rows.T, _as_rows(saved.x))
         if self.bias_grad is not None:
@@ -346,8 +421,6 @@ def _as_rows(array: Any) -> Any:
 
 
 def _product(x: Any, matrix: Any) -> Any:
-    if libraries.is_tensor(x):
-        return x @ matrix
     # NumPy would multiply once for each leading index, and would widen bfloat16.
     rows = libraries.cast(_as_rows(x) @ matrix, x.dtype)
     return rows.reshape(*x.shape[:-1], matrix.shape[-1])

@@ -4,18 +4,20 @@ The checks allow for rounding, which may differ between processors. Each is one 
 after which all ranks raise or none does, so the group stays usable.
 """
 
+import contextlib
 import functools
 import math
 import weakref
 import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays import libraries
 from hpccoll.errors import MismatchError
+from hpccoll.group import lockstep
 from hpccoll.group.mesh import Mesh, default_mesh
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.group.world import init
@@ -27,6 +29,18 @@ WEIGHT_TOLERANCE = 0.05  # of the largest sample. Weights that were drawn apart 
 SAMPLES_PER_WEIGHT = 8
 
 _layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_parts: dict[int, dict[str, int]] = {}  # these two are by the id of an array that is still alive
+_pieces: dict[int, list["Piece"]] = {}
+
+
+class Piece(NamedTuple):
+    """What a shard has of one parameter."""
+
+    owner: int  # the same on all ranks that share the parameter
+    number: int
+    span: slice  # of the shard
+    size: int  # of the whole parameter
+    parts: dict[str, int]
 
 
 def tensor_group(mesh: Mesh) -> ProcessGroup:
@@ -45,9 +59,27 @@ def group_or_default(group: object, select: Callable[[Mesh], ProcessGroup]) -> P
     if group is None:
         mesh = default_mesh()
         return init() if mesh is None else select(mesh)
+    return check_group(group)
+
+
+def check_group(group: object) -> ProcessGroup:
     if not isinstance(group, ProcessGroup):
         raise TypeError(f"group must be a ProcessGroup or None, not {type(group).__name__}")
     return group
+
+
+@contextlib.contextmanager
+def signed(group: ProcessGroup, purpose: str) -> Iterator[None]:
+    """Make the collectives inside a mismatch unless all ranks give the same `purpose`.
+
+    Without that, those of two layers or models of one size would pass for each other.
+    """
+    lockstep.sign(group, zlib.crc32(purpose.encode()))
+    try:
+        yield
+    except MismatchError as error:
+        error.add_note(f"This rank was in {purpose}.")
+        raise
 
 
 def require_whole(group: ProcessGroup, array: Any) -> None:
@@ -98,6 +130,34 @@ def register_layer(layer: Any) -> None:
 def weight_behind(gradient: Any) -> Any:
     layer = _layers.get(id(gradient))
     return layer.weight if layer is not None and layer.weight_grad is gradient else None
+
+
+def mark_part(array: Any, division: str, part: int | None) -> None:
+    """Record which stage, say, `array` belongs to. Other parts' arrays are never copies of it."""
+    if part is None:
+        parts_of(array).pop(division, None)
+    else:
+        parts_of(array)[division] = part
+
+
+def parts_of(array: Any) -> dict[str, int]:
+    if id(array) not in _parts:
+        _remember(_parts, array, {})
+    return _parts[id(array)]
+
+
+def mark_shard(array: Any, pieces: list[Piece]) -> None:
+    _remember(_pieces, array, pieces)
+
+
+def pieces_of(array: Any) -> list[Piece]:
+    return _pieces.get(id(array), [])
+
+
+def _remember(table: dict[int, Any], array: Any, value: Any) -> None:
+    """Arrays compare by element, so cannot be the keys of a weak dictionary."""
+    table[id(array)] = value
+    weakref.finalize(array, table.pop, id(array), None).atexit = False
 
 
 def _extremes(group: ProcessGroup, values: NDArray[np.float64]) -> NDArray[np.float64]:

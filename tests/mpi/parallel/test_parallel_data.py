@@ -99,7 +99,6 @@ def test_a_frozen_parameter_is_refused_and_the_model_kept(world, torch):
 @pytest.mark.parametrize(
     ("parameters", "error", "message"),
     [
-        ([], ValueError, "empty"),
         (np.ones((2, 2)), TypeError, "sequence or dict"),
         ([np.ones(2, int)], TypeError, "floating-point"),
         ([np.ones(2), np.ones(2, np.float32)], TypeError, r"parameters\[1\] is numpy float32"),
@@ -166,7 +165,7 @@ def test_sync_gradients_refuses_bad_arguments_before_changing_anything(world, me
         (([dense], [None], mesh), TypeError, r"experts\[0\] must be a NumPy"),
         (([dense], [np.ones(2, int)], mesh), TypeError, "floating-point"),
         (([dense], [dense], mesh), ValueError, "in common"),
-        (([dense], None, world), TypeError, "mesh must be a Mesh"),
+        (([dense], None, world.comm), TypeError, "mesh must be a Mesh"),
         (([dense],), ValueError, "no default mesh"),
     ]:
         with pytest.raises(error, match=message):

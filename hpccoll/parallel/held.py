@@ -1,0 +1,228 @@
+"""The torch `Parameter`s that a `ShardedParameters` has taken over, between gathered and released.
+
+Imported only by code that has a tensor in hand.
+"""
+
+import contextlib
+import functools
+import gc
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from hpccoll.arrays.libraries import have_same_values
+
+CHUNK_LENGTH = 2**18  # torch widens all that it sums, so a checksum is taken in parts
+
+_holders: weakref.WeakValueDictionary[int, "HeldParameters"] = weakref.WeakValueDictionary()
+
+
+def is_held(parameter: Any) -> bool:
+    return id(parameter) in _holders or isinstance(parameter, _Released)
+
+
+class _Released:
+    """Mixed into a parameter's class while it is empty, so that nothing saves it like that."""
+
+    is_released = True
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise ValueError(
+            "the parameter is released, and so empty: call its ShardedParameters' gather() on all "
+            "ranks before state_dict(), or before saving or copying the model"
+        )
+
+    detach = __reduce_ex__ = __deepcopy__ = _refuse
+
+    def __repr__(self) -> str:
+        return "<released Parameter>"
+
+
+@functools.cache
+def _released_class(parameter_class: type) -> type:
+    return type("ReleasedParameter", (_Released, parameter_class), {})
+
+
+class HeldParameters:
+    """`shard` has the elements `span` of the parameters, flattened and joined.
+
+    `spans` says where in the shard each one's are.
+
+    Attributes:
+        checksum: Of the whole parameters, as they were when last released. Ranks whose checksums
+            differ wrote different values, of which each has kept only its shard's.
+        has_lost_a_write: Whether an element changed both in the shard and in its parameter.
+    """
+
+    def __init__(
+        self, parameters: Sequence[Any], shard: Any, span: slice, spans: Sequence[slice]
+    ) -> None:
+        self._parameters = list(parameters)
+        self._classes: list[Any] = [type(parameter) for parameter in parameters]
+        self._shapes = [parameter.shape for parameter in parameters]
+        self._sizes = [parameter.numel() for parameter in parameters]
+        self._shard, self._span, self._spans = shard, span, spans
+        self._whole: Any = None
+        self._as_gathered: Any = None  # a copy of the shard
+        self._versions: list[int] = []  # the parameters', when that copy was made
+        self._freed: Any = None  # the whole, without its memory, while a graph needs it back
+        self._restore_versions = contextlib.ExitStack()
+        self._freed_checksum = self.checksum = 0
+        self.has_lost_a_write = False
+        self._watched: tuple[Any, int] | None = None  # the shard's gradient, and its version
+        hook = _weak_hook(self)
+        for parameter in parameters:
+            _holders[id(parameter)] = self
+            weakref.finalize(self, parameter.register_hook(hook).remove).atexit = False
+        self._empty()
+
+    @property
+    def is_gathered(self) -> bool:
+        return self._whole is not None
+
+    @torch.inference_mode(False)  # type: ignore[misc, unused-ignore, untyped-decorator]
+    def memory(self) -> Any:
+        """Return the tensor to gather into."""
+        if self._freed is None:
+            return self._shard.new_empty(sum(self._sizes))
+        self._freed.untyped_storage().resize_(self._freed.numel() * self._freed.element_size())
+        return self._freed
+
+    @torch.inference_mode(False)  # type: ignore[misc, unused-ignore, untyped-decorator]
+    def fill(self, whole: Any) -> None:
+        self._whole, self._as_gathered = whole, whole[self._span].clone()
+        for parameter, kind, view in zip(
+            self._parameters, self._classes, self._views(), strict=True
+        ):
+            parameter.__class__ = kind
+            parameter.data = view
+        restore_versions = self._restore_versions.pop_all()
+        if self._freed is not None and _checksum(whole) == self._freed_checksum:
+            restore_versions.close()
+        self._freed = None
+        self._versions = [parameter._version for parameter in self._parameters]
+        self.notice_zero_grad()
+
+    def keep_writes(self) -> None:
+        """Carry into the shard whatever was written to the gathered parameters."""
+        if not self.is_gathered:
+            return
+        for index, (parameter, view) in enumerate(
+            zip(self._parameters, self._views(), strict=True)
+        ):
+            if parameter.shape != view.shape:
+                raise ValueError(
+                    f"parameter {index} was given the shape {tuple(parameter.shape)} while "
+                    f"gathered, but its shards have {tuple(view.shape)}"
+                )
+            if (parameter.data_ptr(), parameter.stride()) != (view.data_ptr(), view.stride()):
+                view.copy_(parameter.detach())  # as after `parameter.data = values`
+        self.checksum = _checksum(self._whole)
+        own, shard = self._whole[self._span], self._shard.detach()
+        versions = [parameter._version for parameter in self._parameters]
+        if versions == self._versions and torch.equal(_bits(own), _bits(self._as_gathered)):
+            return
+        # Versions miss a write through `.data`, and values one that puts back what was there.
+        is_written = _bits(own) != _bits(self._as_gathered)
+        for span, version, earlier in zip(self._spans, versions, self._versions, strict=True):
+            is_written[span] |= version != earlier
+        is_in_both = is_written & (_bits(shard) != _bits(self._as_gathered))
+        self.has_lost_a_write |= not have_same_values(own[is_in_both], shard[is_in_both])
+        shard.copy_(torch.where(is_written, own, shard))
+        self._as_gathered, self._versions = own.clone(), versions
+
+    def release(self) -> None:
+        """Call `keep_writes` first."""
+        if not self.is_gathered:
+            return
+        storage, length = weakref.ref(self._whole.untyped_storage()), len(self._whole)
+        self._empty()
+        if (survivor := storage()) is not None and _only_autograd_has(survivor):
+            self._free(survivor, length)
+
+    def _empty(self) -> None:
+        for parameter, kind in zip(self._parameters, self._classes, strict=True):
+            parameter.grad = None
+            parameter.data = _nothing_like(self._shard)
+            parameter.__class__ = _released_class(kind)
+        self._whole = self._as_gathered = self._watched = None
+
+    @torch.inference_mode(False)  # type: ignore[misc, unused-ignore, untyped-decorator]
+    def _free(self, storage: Any, length: int) -> None:
+        """Take the memory from under a graph, as FSDP does. The next gather fills it again.
+
+        Until then, and for good if the weights have changed, their new versions make autograd
+        refuse the backward pass.
+        """
+        self._freed = self._shard.new_empty(0).set_(storage, 0, (length,))
+        self._freed_checksum = self.checksum
+        for parameter in self._parameters:
+            preserving = torch.autograd._unsafe_preserve_version_counter(parameter)
+            self._restore_versions.enter_context(preserving)
+            torch.autograd.graph.increment_version(parameter)
+        storage.resize_(0)
+
+    def _views(self) -> list[Any]:
+        pieces = self._whole.split(self._sizes)
+        return [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+
+    def before_accumulating(self) -> None:
+        """An optimiser knows only the shard, whose gradient must show when it has been cleared."""
+        self.notice_zero_grad()
+        if self._watched is None:
+            if self._shard.grad is None:
+                self._shard.grad = torch.zeros_like(self._shard)
+            self._watched = self._shard.grad, self._shard.grad._version
+
+    def notice_zero_grad(self) -> None:
+        """Drop the gradients that are not yet reduced, if the shard's was cleared after them."""
+        if self._watched is None:
+            return
+        (watched, version), gradient = self._watched, self._shard.grad
+        if gradient is watched and gradient._version == version:
+            return
+        if gradient is not None and gradient.any():  # so it was only scaled
+            self._watched = gradient, gradient._version
+            return
+        self._watched = None
+        for parameter in self._parameters:
+            parameter.grad = None
+
+
+def _weak_hook(holder: HeldParameters) -> Any:
+    """The model must not keep the shard alive."""
+    method = weakref.WeakMethod(holder.before_accumulating)
+
+    def hook(gradient: Any) -> None:
+        if before_accumulating := method():
+            before_accumulating()
+
+    return torch.utils.hooks.unserializable_hook(hook)
+
+
+@torch.inference_mode(False)  # type: ignore[misc, unused-ignore, untyped-decorator]
+def _nothing_like(tensor: Any) -> Any:
+    return tensor.new_empty(0)
+
+
+def _only_autograd_has(storage: Any) -> bool:
+    """A tensor that the program can reach, such as one in a `state_dict`, must keep its memory."""
+    tensors = gc.get_referrers(torch.Tensor, torch.nn.Parameter)  # a class's instances refer to it
+    return storage.resizable() and not any(
+        type(each) in (torch.Tensor, torch.nn.Parameter)
+        and torch._C._has_storage(each)
+        and each.untyped_storage() is storage
+        for each in tensors
+    )
+
+
+def _bits(flat: Any) -> Any:
+    return flat.view(getattr(torch, f"int{torch.finfo(flat.dtype).bits}"))
+
+
+def _checksum(flat: Any) -> int:
+    """Unlike one of floating-point numbers, it is exact, and so the same on any processor."""
+    chunks = flat.view(torch.int16 if flat.element_size() == 2 else torch.int32).split(CHUNK_LENGTH)
+    return int(sum(chunk.sum(dtype=torch.int64) for chunk in chunks))
