@@ -1,18 +1,14 @@
 """One interface to torch modules, to stages with a backward pass of their own, and to losses."""
 
-import contextlib
-import functools
 import inspect
+import numbers
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from hpccoll.arrays.libraries import is_tensor
-from hpccoll.pipeline.values import Payload, is_array, members, rebuild, transform
-
-Loss = Callable[[Any, Any], Any]
-
-DEFAULT_IGNORE_INDEX = -100  # torch's
+from hpccoll.pipeline.losses import Term
+from hpccoll.pipeline.values import Path, Payload, is_array, members, replaced, transform
 
 
 class LossResult(NamedTuple):
@@ -28,6 +24,9 @@ class PlainStage:
         self._stage = stage
         self.has_backward = callable(getattr(stage, "backward", None))
 
+    def parameters(self) -> list[Any]:
+        return []  # it keeps them to itself
+
     def forward(self, x: Payload, is_training: bool) -> tuple[Payload, Any]:
         result = self._stage.forward(x.value)
         if not _is_pair(result):
@@ -36,13 +35,13 @@ class PlainStage:
         y, saved = result
         return Payload(y), saved
 
-    def forward_with_loss(self, x: Payload, loss: Loss, target: Any, weight: float) -> LossResult:
+    def forward_with_loss(self, x: Payload, term: Term) -> LossResult:
         y, saved = self.forward(x, is_training=True)
         tracked, leaves = _track(y)  # in case the loss leaves its gradient to autograd
-        result = _checked(loss(tracked, target))
+        result = _checked(term.loss(tracked, term.target))
         if _is_pair(result):
-            return _with_given_gradient(result, saved, weight)
-        (result * weight).backward()
+            return _with_given_gradient(result, saved, term.weight)
+        (result * term.weight).backward()
         return LossResult(result.detach(), saved, _gradients(leaves))
 
     def backward(self, saved: Any, gradient: Any) -> Any:
@@ -60,7 +59,12 @@ class ModuleStage:
     def __init__(self, module: Any, is_first: bool) -> None:
         self._module = module
         self._is_first = is_first
-        self._unpacks = _takes_several_arguments(module.forward)
+        self._signature = _signature_of(module.forward)
+        self._takes_one = _accepts(self._signature.bind, None)
+        self._takes_several = _accepts(self._signature.bind_partial, None, None)
+
+    def parameters(self) -> list[Any]:
+        return list(self._module.parameters())
 
     def forward(self, x: Payload, is_training: bool) -> tuple[Payload, Any]:
         if not is_training:
@@ -68,56 +72,70 @@ class ModuleStage:
         tracked, leaves = (transform(_own_copy, x.value), None) if self._is_first else _track(x)
         y = self._call(tracked)
         constants = tuple(
-            position
-            for position, member in enumerate(members(y))
+            path
+            for path, member in members(y).items()
             if _is_differentiable(member) and not member.requires_grad
         )
         return Payload(transform(_detached, y), constants), Graph(leaves, y)
 
-    def forward_with_loss(self, x: Payload, loss: Loss, target: Any, weight: float) -> LossResult:
+    def forward_with_loss(self, x: Payload, term: Term) -> LossResult:
         _, graph = self.forward(x, is_training=True)
-        result = _checked(loss(graph.outputs, target))
+        result = _checked(term.loss(graph.outputs, term.target))
         if _is_pair(result):
-            return _with_given_gradient(result, graph, weight)
-        gradient = sys.modules["torch"].full_like(result, weight)
+            return _with_given_gradient(result, graph, term.weight)
+        gradient = sys.modules["torch"].full_like(result, term.weight)
         return LossResult(result.detach(), Graph(graph.leaves, result), gradient)
 
     def backward(self, saved: Graph, gradient: Any) -> Any:
         if gradient is None:
             return None
-        outputs, gradients = members(saved.outputs), members(gradient)
-        if len(outputs) != len(gradients):
-            raise ValueError(f"{len(gradients)} gradients came back for {len(outputs)} outputs")
-        wanted = [
-            (output, given)
-            for output, given in zip(outputs, gradients, strict=True)
-            if is_tensor(output) and output.requires_grad and given is not None
+        gradients = members(gradient)
+        pairs = [
+            (output, _gradient_at(path, gradients))
+            for path, output in members(saved.outputs).items()
+            if is_tensor(output) and output.requires_grad
         ]
-        if wanted:
-            sys.modules["torch"].autograd.backward(*zip(*wanted, strict=True))
+        _run_backward(pairs)
         return _gradients(saved.leaves)
 
     def _call(self, x: Any) -> Any:
-        return self._module(*x) if self._unpacks and isinstance(x, tuple) else self._module(x)
+        is_spread = isinstance(x, tuple) or (isinstance(x, list) and not self._takes_one)
+        if is_spread and self._takes_several:
+            return self._module(*x)
+        if isinstance(x, Mapping) and self._are_keywords(x):
+            return self._module(**x)
+        return self._module(x)
+
+    def _are_keywords(self, x: Mapping[Any, Any]) -> bool:
+        names = list(self._signature.parameters)
+        if len(names) < 2 or not any(name in x for name in names):
+            return False
+        return _accepts(lambda: self._signature.bind(**x))
 
 
 Stage = PlainStage | ModuleStage
 
 
-@contextlib.contextmanager
-def cut_from_graph(inputs: Any) -> Iterator[Any]:
-    """Give inputs computed outside the pipeline one backward pass, for all microbatches."""
+def evaluate(y: Any, term: Term) -> Any:
+    """Return a microbatch's loss alone."""
+    result = _checked(term.loss(y, term.target))
+    return result[0] if _is_pair(result) else result
 
-    def as_leaf(member: Any) -> Any:
-        has_graph = is_tensor(member) and member.grad_fn is not None
-        return member.detach().requires_grad_() if has_graph else member
 
-    leaves = transform(as_leaf, inputs)
-    yield leaves
-    pairs = zip(members(inputs), members(leaves), strict=True)
-    wanted = [(cut, leaf.grad) for cut, leaf in pairs if leaf is not cut and leaf.grad is not None]
-    if wanted:
-        sys.modules["torch"].autograd.backward(*zip(*wanted, strict=True))
+class CutFromGraph:
+    """Gives tensors computed outside the pipeline one backward pass, for all microbatches."""
+
+    def __init__(self, batch: Any) -> None:
+        self._cut = {
+            path: member
+            for path, member in members(batch).items()
+            if is_tensor(member) and member.grad_fn is not None
+        }
+        self._leaves = {path: each.detach().requires_grad_() for path, each in self._cut.items()}
+        self.value = replaced(batch, self._leaves)
+
+    def backward(self) -> None:
+        _run_backward([(self._cut[path], leaf.grad) for path, leaf in self._leaves.items()])
 
 
 def adapt(stages: Any, is_first_rank: bool) -> list[Stage]:
@@ -142,35 +160,65 @@ def adapt(stages: Any, is_first_rank: bool) -> list[Stage]:
     return adapted
 
 
-def _takes_several_arguments(function: Callable[..., Any]) -> bool:
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
-        inspect.signature(function).bind_partial(None, None)
-    except (TypeError, ValueError):
+        return inspect.signature(function)
+    except (TypeError, ValueError):  # compiled code may have none
+        return inspect.signature(lambda x: x)
+
+
+def _accepts(bind: Callable[..., Any], *arguments: Any) -> bool:
+    try:
+        bind(*arguments)
+    except TypeError:
         return False
     return True
 
 
 def _track(x: Payload) -> tuple[Any, Any]:
     """Start a graph at `x`. Return what to compute with, and the leaves that get the gradients."""
-    values = members(x.value)
-    leaves: list[Any] = [None] * len(values)
-    for position, value in enumerate(values):
-        if _is_differentiable(value) and position not in x.constants:
-            leaves[position] = leaf = value.detach().requires_grad_()
-            values[position] = leaf.clone()  # torch forbids in-place layers on a leaf
-    return rebuild(x.value, iter(values)), rebuild(x.value, iter(leaves))
+    found = members(x.value)
+    leaves = {
+        path: member.detach().requires_grad_()
+        for path, member in found.items()
+        if _is_differentiable(member) and path not in x.constants
+    }
+    # torch forbids in-place layers on a leaf.
+    tracked = replaced(x.value, {path: leaf.clone() for path, leaf in leaves.items()})
+    return tracked, replaced(x.value, dict.fromkeys(found) | leaves)
 
 
 def _gradients(leaves: Any) -> Any:
-    return transform(lambda leaf: None if leaf is None else _detached(leaf.grad), leaves)
+    return transform(lambda leaf: _detached(leaf.grad), leaves)
+
+
+def _gradient_at(path: Path, gradients: dict[Path, Any]) -> Any:
+    """None may stand for the gradients of a whole nest."""
+    if path in gradients:
+        return gradients[path]
+    around = [gradients[path[:depth]] for depth in range(len(path)) if path[:depth] in gradients]
+    if not around or is_array(around[0]):
+        raise ValueError(
+            "a gradient must have the structure of its activation, with None for members that get "
+            f"none, but there is nothing for y{''.join(f'[{key!r}]' for key in path)}"
+        )
+    return None
+
+
+def _run_backward(pairs: list[tuple[Any, Any]]) -> None:
+    wanted = [(output, gradient) for output, gradient in pairs if gradient is not None]
+    if wanted:
+        sys.modules["torch"].autograd.backward(*zip(*wanted, strict=True))
 
 
 def _with_given_gradient(result: tuple[Any, Any], saved: Any, weight: float) -> LossResult:
-    def weighted(member: Any) -> Any:
-        return None if member is None else _detached(member) * weight
-
     value, gradient = result
-    return LossResult(_detached(value), saved, transform(weighted, gradient))
+    weighted = {
+        path: _detached(member) * weight
+        for path, member in members(gradient).items()
+        if is_array(member) or isinstance(member, numbers.Number)
+    }
+    return LossResult(_detached(value), saved, replaced(gradient, weighted))
 
 
 def _checked(result: Any) -> Any:
@@ -201,53 +249,3 @@ def _is_pair(value: object) -> bool:
 
 def _kind(value: object) -> str:
     return f"an object of type {type(value).__name__}"
-
-
-def loss_weights(loss: Any, targets: Any, parts: Sequence[range]) -> list[float]:
-    """Return how much each microbatch's loss counts in that of the whole batch.
-
-    `parts` has each microbatch's rows. Any loss but torch's own counts as a mean over rows.
-    """
-    function, settings = _torch_loss(loss)
-    if settings.get("reduction") == "sum":
-        return [1.0] * len(parts)
-    divisors = [float(len(rows)) for rows in parts]
-    if _is_mean_over_labels(function, targets):
-        counted = [_counted_labels(targets[rows.start : rows.stop], settings) for rows in parts]
-        divisors = counted if any(counted) else divisors  # with none, the loss is NaN anyway
-    total = sum(divisors)
-    return [divisor / total for divisor in divisors]
-
-
-def _torch_loss(loss: Any) -> tuple[Any, dict[str, Any]]:
-    """Return the function of `torch.nn.functional` behind `loss`, if known, and its settings."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return None, {}
-    nn, functional = torch.nn, torch.nn.functional
-    forward = getattr(type(loss), "forward", None)
-    if getattr(forward, "__module__", None) == nn.modules.loss.__name__:
-        functions = {
-            nn.CrossEntropyLoss.forward: functional.cross_entropy,
-            nn.NLLLoss.forward: functional.nll_loss,
-        }
-        names = ("reduction", "weight", "ignore_index")
-        settings = {name: getattr(loss, name) for name in names if hasattr(loss, name)}
-        return functions.get(forward), settings
-    if isinstance(loss, functools.partial):
-        return (loss.func, loss.keywords) if loss.func in vars(functional).values() else (None, {})
-    return loss, {}
-
-
-def _is_mean_over_labels(function: Any, targets: Any) -> bool:
-    if not is_tensor(targets) or targets.is_floating_point():
-        return False
-    functional = sys.modules["torch"].nn.functional
-    return function is functional.cross_entropy or function is functional.nll_loss
-
-
-def _counted_labels(labels: Any, settings: dict[str, Any]) -> float:
-    """Return what torch divides their summed losses by."""
-    kept = labels[labels != settings.get("ignore_index", DEFAULT_IGNORE_INDEX)]
-    class_weights = settings.get("weight")
-    return float(len(kept) if class_weights is None else class_weights[kept.long()].double().sum())

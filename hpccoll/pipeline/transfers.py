@@ -14,7 +14,7 @@ import numpy as np
 
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.pipeline.schedule import Pass, Shape
-from hpccoll.pipeline.values import Payload, is_array, members, private_copy, rebuild, transform
+from hpccoll.pipeline.values import Path, Payload, is_array, members, private_copy, replaced
 
 if TYPE_CHECKING:
     from hpccoll.group.process_group import ProcessGroup
@@ -45,8 +45,8 @@ class _ManifestPickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if is_tensor(thing) and thing.requires_grad:  # whose gradient would be lost in silence
             raise TypeError(
-                "a stage returned a tensor that needs a gradient inside a list, a dict or another "
-                "object; it must return a tensor or a tuple"
+                "a stage returned a tensor that needs a gradient inside an object that is not a "
+                "tuple, a list, a mapping or a dataclass"
             )
         return NotImplemented
 
@@ -58,7 +58,7 @@ class _Receive:
         self._tag = tag
         self._first_message = group.recv(None, source, tag=tag, async_op=True)
         self._payload: Payload | None = None  # with a `_Array` for each of `_arrays`
-        self._arrays: list[Work] = []
+        self._arrays: dict[Path, Work] = {}
 
     def advance(self) -> None:
         if self._payload is None and self._first_message.done():
@@ -68,21 +68,20 @@ class _Receive:
         payload = self._payload or self._read_first_message()
         if not self._arrays:
             return payload
-        arrived = (work.wait() for work in self._arrays)
-        filled = [next(arrived) if item is _Array else item for item in members(payload.value)]
-        return Payload(rebuild(payload.value, iter(filled)), payload.constants)
+        arrived = {path: work.wait() for path, work in self._arrays.items()}
+        return payload._replace(value=replaced(payload.value, arrived))
 
     def _read_first_message(self) -> Payload:
         message = self._first_message.wait()
         if not (isinstance(message, np.ndarray) and message.dtype == MANIFEST):
             self._payload = Payload(message)
             return self._payload
-        self._payload = Payload(*pickle.loads(message.tobytes()))
-        count = sum(member is _Array for member in members(self._payload.value))
-        self._arrays = [
-            self._group.recv(None, self._source, tag=tag, async_op=True)
-            for tag in _array_tags(self._tag, count)
-        ]
+        outline, constants, paths = pickle.loads(message.tobytes())
+        self._payload = Payload(outline, constants)
+        self._arrays = {
+            path: self._group.recv(None, self._source, tag=tag, async_op=True)
+            for path, tag in zip(paths, _array_tags(self._tag, len(paths)), strict=True)
+        }
         return self._payload
 
 
@@ -155,10 +154,11 @@ def _is_lone_array(payload: Payload) -> bool:
 def _messages(payload: Payload, tag: int) -> list[tuple[int, Any]]:
     if _is_lone_array(payload):
         return [(tag, payload.value)]
-    outline = transform(lambda member: _Array if is_array(member) else member, payload.value)
-    manifest = np.frombuffer(_ManifestPickler.dumps((outline, payload.constants)), MANIFEST)
-    arrays = [member for member in members(payload.value) if is_array(member)]
-    return [(tag, manifest), *zip(_array_tags(tag, len(arrays)), arrays, strict=True)]
+    arrays = {path: each for path, each in members(payload.value).items() if is_array(each)}
+    outline = replaced(payload.value, dict.fromkeys(arrays, _Array))
+    content = _ManifestPickler.dumps((outline, payload.constants, list(arrays)))
+    manifest = np.frombuffer(content, MANIFEST)
+    return [(tag, manifest), *zip(_array_tags(tag, len(arrays)), arrays.values(), strict=True)]
 
 
 def _array_tags(manifest_tag: int, count: int) -> list[int]:

@@ -1,6 +1,7 @@
 """`Pipeline` with torch modules, against autograd on the whole model and the whole batch."""
 
 import weakref
+from collections import deque
 from functools import partial
 
 import pytest
@@ -160,7 +161,7 @@ def test_inputs_with_a_graph_an_in_place_first_layer_and_a_dict_for_the_loss(wor
 
 
 def test_a_tensor_hidden_in_another_object_is_refused():
-    hidden = Payload(([{"h": linear()(torch.ones(WIDTH, dtype=torch.float64))}],))
+    hidden = Payload((deque([linear()(torch.ones(WIDTH, dtype=torch.float64))]),))
     with pytest.raises(TypeError, match="needs a gradient inside"):
         transfers._messages(hidden, tag=0)
 
@@ -175,6 +176,7 @@ CLASS_WEIGHTS = torch.tensor([0.0, 1, 2, 5], dtype=torch.float64)
         partial(nn.functional.nll_loss, weight=CLASS_WEIGHTS),
         nn.CrossEntropyLoss(CLASS_WEIGHTS),
         nn.CrossEntropyLoss(label_smoothing=0.1),
+        nn.CrossEntropyLoss(CLASS_WEIGHTS, label_smoothing=0.1),
         nn.NLLLoss(reduction="sum"),
     ],
 )
