@@ -70,6 +70,7 @@ class Place(IntEnum):
     OUTPUT = 1
     PARTIAL = 2  # unfinished reductions, at the start of the channel's scratch
     LANDING = 3  # one incoming operand, elsewhere in the channel's scratch
+    BUNDLE = 4  # room in the scratch for a message of short blocks; its chunks are bytes
 
 
 class Cutting(IntEnum):
@@ -98,24 +99,30 @@ class Opcode(IntEnum):
     REDUCE = 10  # with no kernel, copy the one operand
     END_ROUND = 11
 
+    # The hops of a two-level all-to-all, which only the first segment takes.
+    LIST_INPUT = 12
+    BUNDLE = 13  # the listed blocks that the table names
+    LIST_BUNDLE = 14  # `piece` blocks, from `scratch_offset` in the list
+    DELIVER = 15  # the listed blocks, which come from the ranks in the table
+
     # From here on they are for GPU arrays, and work on the channel's stream.
-    GPU_LAUNCH = 12  # like REDUCE
-    GPU_RECORD = 13  # the channel's event
-    GPU_WAIT = 14  # for the peer's
-    GPU_DRAIN = 15  # the host waits for the stream
-    GPU_DOWNLOAD = 16
-    GPU_UPLOAD = 17
-    IPC_STAGE = 18  # copy the span into the arena, unless it lies in a window
-    IPC_SEND = 19
-    IPC_OPERAND = 20
-    IPC_RELEASE = 21
-    IPC_RECLAIM = 22  # wait until the peer has handed back all messages
+    GPU_LAUNCH = 16  # like REDUCE
+    GPU_RECORD = 17  # the channel's event
+    GPU_WAIT = 18  # for the peer's
+    GPU_DRAIN = 19  # the host waits for the stream
+    GPU_DOWNLOAD = 20
+    GPU_UPLOAD = 21
+    IPC_STAGE = 22  # copy the span into the arena, unless it lies in a window
+    IPC_SEND = 23
+    IPC_OPERAND = 24
+    IPC_RELEASE = 25
+    IPC_RECLAIM = 26  # wait until the peer has handed back all messages
     # No program has these. They surround one, or carry a point-to-point message.
-    GPU_ACQUIRE = 23  # make the group's context current
-    GPU_RESTORE = 24
-    GPU_ENTER = 25
-    GPU_LEAVE = 26
-    IPC_MESSAGE = 27
+    GPU_ACQUIRE = 27  # make the group's context current
+    GPU_RESTORE = 28
+    GPU_ENTER = 29
+    GPU_LEAVE = 30
+    IPC_MESSAGE = 31
 
 
 class Route(IntEnum):
@@ -134,6 +141,7 @@ class Flag(IntFlag):
     HAS_HEADER = 8  # the program's first message on this edge of the MPI link
     PINNED = 16  # MPI gets the span's copy in pinned memory
     ON_DEVICE = 32  # MPI gets the span on the GPU, so no eager header can enclose it
+    UNLESS_SHORT = 64  # if the block is short, it has travelled in bundles
 
 
 class Form(IntEnum):
@@ -248,9 +256,18 @@ class Box(ctypes.Structure):
 
 
 @struct
+class Block(ctypes.Structure):
+    """Where one of an all-to-all's blocks is between two hops. The scratch starts with these."""
+
+    address: int
+    nbytes: int
+
+
+@struct
 class Span(ctypes.Structure):
     address: int
     nbytes: int
+    is_bundle: int  # if so, `nbytes` is its room, and the sender says how much of that it uses
     box: int  # the Box that it is a part of, unless it lies at `address` in one run
     box_offset: int
     staging_offset: int  # where it goes in a staging buffer
@@ -301,7 +318,7 @@ class Instruction(ctypes.Structure):
     itemsize: int
     scratch_offset: int  # of a landing, or of an outgoing eager header
     piece: int  # how many other payloads come before this one in the round's staging buffer
-    kernel: int
+    kernel: int  # or for bundles, a table of `piece` numbers
     pinned: int  # an offset in the channel's pinned memory
 
 
@@ -323,6 +340,7 @@ class Program(ctypes.Structure):
     stream_output_from: int  # bytes of a whole call from which its result would not stay cached
     writes_output: int
     route: int
+    short_bytes: int  # the longest block that a bundle takes
     runs_elsewhere: int  # the engine only numbers the call, and its carrier traces it
 
     cutting: int

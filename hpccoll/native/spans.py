@@ -29,6 +29,8 @@ MISMATCH = layout.Status.MISMATCH.value
 INPUT = layout.Place.INPUT.value
 OUTPUT = layout.Place.OUTPUT.value
 PARTIAL = layout.Place.PARTIAL.value
+BUNDLE = layout.Place.BUNDLE.value
+SENDS = layout.Opcode.SHARED_SEND.value, layout.Opcode.MPI_SEND.value
 EVEN = layout.Cutting.EVEN.value
 PIECES = layout.Cutting.PIECES.value
 RAGGED = layout.Cutting.RAGGED.value
@@ -43,9 +45,24 @@ span_limits = compiled(layout.span_limits)
 
 
 @compiled
+def resolve_bundle(channel: Channel, instruction: Instruction) -> None:
+    span = channel.span
+    span.address = channel.scratch + instruction.first_chunk
+    span.box = span.staging_offset = span.nbytes = 0
+    if channel.segment == 0:
+        room = instruction.end_chunk - instruction.first_chunk
+        span.nbytes = load(span.address, 0) if instruction.opcode in SENDS else room
+    span.fingerprint.nbytes = span.nbytes
+
+
+@compiled
 def resolve_span(engine: Engine, channel: Channel, instruction: Instruction) -> None:
     """Fill in `channel.span`."""
     program = program_at(engine.program)
+    channel.span.is_bundle = instruction.place == BUNDLE
+    if channel.span.is_bundle:
+        resolve_bundle(channel, instruction)
+        return
     is_input = instruction.place == INPUT
     if program.cutting == EVEN:
         low = instruction.first_chunk * channel.chunk_elements
@@ -110,6 +127,8 @@ def push(stack: Stack, address: int) -> None:
 @compiled
 def check_fingerprint(engine: Engine, channel: Channel, theirs: Fingerprint, peer: int) -> int:
     ours = channel.span.fingerprint
+    if channel.span.is_bundle:
+        channel.span.nbytes = ours.nbytes = min(theirs.nbytes, ours.nbytes)
     # The length is compared by itself too, so that memory safety never rests on a hash.
     if theirs.digest == ours.digest and theirs.nbytes == ours.nbytes:
         return DONE

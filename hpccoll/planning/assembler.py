@@ -7,8 +7,10 @@ import ctypes
 import gc
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from hpccoll.native import machine_code
 from hpccoll.native.layout import (
@@ -30,6 +32,7 @@ from hpccoll.native.linux import has_split_last_level_cache
 from hpccoll.native.post_layout import NUMBER
 from hpccoll.planning.placement import (
     Extent,
+    PlacedHop,
     PlacedRound,
     Placement,
     Reduction,
@@ -41,10 +44,13 @@ from hpccoll.planning.placement import (
     whole_granules,
 )
 from hpccoll.schedules.collectives import ALL_GATHER, ALL_TO_ALL, BROADCAST, Part
+from hpccoll.schedules.steps import Position
 from hpccoll_kernels.cpu import reduction_kernel
 from hpccoll_kernels.user_op import UserOp
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from hpccoll.transport.links import Links
 
 KIB = 1024
@@ -178,6 +184,7 @@ class Assembler:
 
     def __init__(self, scratch: ScratchLayout, edges: Mapping[int, int]) -> None:
         self.table = bytearray()
+        self.tables: list[NDArray[np.int64]] = []  # that instructions point at
         self.scratch = scratch
         self.edges = edges
 
@@ -230,7 +237,7 @@ class AssembledProgram:
             assembler.add_round(placed)
         count = len(assembler.table) // _INSTRUCTION.size
         self.instructions = (Instruction * count).from_buffer_copy(assembler.table)
-        self.task = task
+        self.task, self._tables = task, assembler.tables
         self.channels = protocol.channels
         self.scratch_bytes = assembler.scratch.nbytes
         self._header = Program(
@@ -244,6 +251,7 @@ class AssembledProgram:
             writes_output=bool(task.output_chunks),
             cutting=task.cutting,
             route=route,
+            short_bytes=task.algorithm.short_bytes,
             **protocol._asdict(),
         )
         self.address = ctypes.addressof(self._header)
@@ -272,6 +280,45 @@ class _HostAssembler(Assembler):
         self._pieces_per_staging = STAGING_BYTES // piece_bytes
         self._with_header: dict[Opcode, set[int]] = defaultdict(set)
         self._lent, self._borrowed = _find_remote_reductions(task, placement, edges)
+        self._have_hopped: dict[Opcode, set[int]] = defaultdict(set)
+        if placement.hops:
+            self._add_hops(task.position, placement.hops)
+
+    def _add_hops(self, position: Position, hops: Sequence[PlacedHop]) -> None:
+        self.add(Opcode.LIST_INPUT)
+        for sent, received in hops:
+            for (_, room), places in sent:
+                self._add_with_table(Opcode.BUNDLE, room, places)
+            for turn in self._turns_of_hop(position, PlacedHop(sent, received)):
+                self._add_round(turn)
+            self._with_header.clear()  # a header gives a bundle's length, and guards a long block
+            listed = 0
+            for (_, room), sources in received:
+                self.add(Opcode.LIST_BUNDLE, room, scratch_offset=listed, piece=len(sources))
+                listed += len(sources)
+        sources = np.concatenate([bundle.blocks for bundle in hops[-1].received])
+        self._add_with_table(Opcode.DELIVER, None, sources)
+        targets = np.concatenate([bundle.blocks for bundle in hops[0].sent])
+        self._have_hopped[Opcode.MPI_SEND] = set(targets.tolist())
+        self._have_hopped[Opcode.MPI_RECEIVE] = set(sources.tolist())
+
+    def _add_with_table(self, opcode: Opcode, span: Span | None, table: NDArray[np.int64]) -> None:
+        self.tables.append(table)
+        self.add(opcode, span, piece=len(table), kernel=table.ctypes.data)
+
+    def _turns_of_hop(self, position: Position, hop: PlacedHop) -> list[PlacedRound]:
+        """A staging buffer takes one bundle, so a node's ranks exchange them pairwise."""
+        rank, size, *_ = position
+        turns: dict[int, PlacedRound] = defaultdict(lambda: PlacedRound([], [], False))
+        for message, _ in hop.sent:
+            if message.peer != rank:
+                distance = (message.peer - rank) % size if message.peer in self.edges else 0
+                turns[distance].sends.append(message)
+        for message, _ in hop.received:
+            if message.peer != rank:
+                distance = (rank - message.peer) % size if message.peer in self.edges else 0
+                turns[distance].arrivals.append(message)
+        return [turns[distance] for distance in sorted(turns)]
 
     def add_round(self, placed: PlacedRound) -> None:
         if self._is_ragged and self._overflows_staging(placed):
@@ -349,6 +396,7 @@ class _HostAssembler(Assembler):
         # An all-to-all comes here twice for each rank, and looking up an enum's member is slow.
         with_header, is_send = self._with_header[opcode], opcode is Opcode.MPI_SEND
         landing, has_header = Place.LANDING, Flag.HAS_HEADER.value
+        have_hopped, unless_short = self._have_hopped[opcode], Flag.UNLESS_SHORT.value
         landings = {}
         for message in messages:
             peer, span = message
@@ -359,6 +407,7 @@ class _HostAssembler(Assembler):
                 offset = landings[message] = self.scratch.reserve_span(span)
             elif is_send and flags:
                 offset = self.scratch.reserve(EAGER_HEADER_BYTES)
+            flags |= unless_short if peer in have_hopped else 0
             self.add(opcode, span, peer, flags, offset)
         return landings
 

@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hpccoll.arrays.dtypes import FLOAT32, HALVES, DType
 from hpccoll.diagnostics import fingerprints
 from hpccoll.native.layout import (
     CHUNK_GRANULE,
     LINE_BYTES,
+    WORD_BYTES,
+    Block,
     Cutting,
     Place,
     chunk_elements,
@@ -20,7 +25,7 @@ from hpccoll.native.layout import (
 )
 from hpccoll.schedules.collectives import COLLECTIVES, Collective
 from hpccoll.schedules.registry import Algorithm
-from hpccoll.schedules.steps import Position, Receive, Reduce, Round, Schedule, Send, chunk
+from hpccoll.schedules.steps import Pairs, Position, Receive, Reduce, Round, Schedule, Send, chunk
 
 
 @dataclass(frozen=True)
@@ -124,10 +129,22 @@ class PlacedRound(NamedTuple):
         return any(_may_alias(reduction.target, sent) for reduction in self.reductions)
 
 
+class Bundle(NamedTuple):
+    message: Transfer
+    blocks: NDArray[np.int64]  # sent ones by their places in the list, and others by their sources
+
+
+class PlacedHop(NamedTuple):
+    sent: list[Bundle]
+    received: list[Bundle]  # their blocks, in this order, are the list for the next hop
+
+
 class Placement(NamedTuple):
     cutting: Cutting
     chunk_count: int
     rounds: list[PlacedRound]
+    hops: Sequence[PlacedHop] = ()
+    hop_bytes: int = 0  # at the start of the scratch
 
 
 def _may_alias(a: Span, b: Span) -> bool:
@@ -137,7 +154,47 @@ def _may_alias(a: Span, b: Span) -> bool:
 
 def place(task: Task) -> Placement:
     schedule = task.algorithm.schedule(task.position)
-    return Placement(task.cutting, schedule.chunk_count, list(_Placer(task, schedule).rounds()))
+    rounds = list(_Placer(task, schedule).rounds())
+    return Placement(task.cutting, schedule.chunk_count, rounds, *_place_hops(task))
+
+
+def _place_hops(task: Task) -> tuple[list[PlacedHop], int]:
+    """A block is numbered by its source and then its target. Return the scratch's bytes too."""
+    if task.algorithm.hops is None:
+        return [], 0
+    rank, size, *_ = task.position
+
+    def numbered(side: dict[int, list[Pairs]]) -> dict[int, NDArray[np.int64]]:
+        return {
+            peer: np.concatenate(
+                [np.add.outer(np.multiply(sources, size), to).ravel() for sources, to in bundle]
+            )
+            for peer, bundle in side.items()
+        }
+
+    hops = [(numbered(hop.sent), numbered(hop.received)) for hop in task.algorithm.hops(rank)]
+    longest_list = max(size, *(sum(map(len, received.values())) for _, received in hops))
+    end = longest_list * ctypes.sizeof(Block)
+
+    def room_for(blocks: NDArray[np.int64]) -> Span:
+        nonlocal end
+        start = round_up(end, LINE_BYTES)
+        end = start + WORD_BYTES + len(blocks) * (WORD_BYTES + task.algorithm.short_bytes)
+        return Span(Place.BUNDLE, range(start, end), task.dtype)
+
+    placed_hops, listed = [], rank * size + np.arange(size)
+    for sent, received in hops:
+        placed, order = PlacedHop([], []), listed.argsort()
+        rooms = {peer: room_for(blocks) for peer, blocks in sent.items()}
+        for peer, blocks in sent.items():
+            places = order[listed.searchsorted(blocks, sorter=order)]
+            placed.sent.append(Bundle(Transfer(peer, rooms[peer]), places))
+        for peer, blocks in received.items():
+            room = rooms[peer] if peer == rank else room_for(blocks)
+            placed.received.append(Bundle(Transfer(peer, room), blocks // size))
+        placed_hops.append(placed)
+        listed = np.concatenate([listed[:0], *received.values()])
+    return placed_hops, round_up(end, LINE_BYTES)
 
 
 class _Placer:
@@ -241,6 +298,7 @@ class ScratchLayout:
         itemsize = max((span.dtype.itemsize for span in partials), default=0)
         segments = placement.chunk_count if placement.cutting is Cutting.PIECES else 1
         self._partial_bytes = round_up(segments * segment_elements * itemsize, LINE_BYTES)
+        self._partial_bytes += placement.hop_bytes  # an all-to-all has no partial results
         self._used = self._partial_bytes
         self.nbytes = self._used
 

@@ -14,7 +14,7 @@ from hpccoll.config.auto import (
     is_small_group,
     tree_or_ring,
 )
-from hpccoll.native.layout import STAGING_BYTES
+from hpccoll.native.layout import STAGING_BYTES, WORD_BYTES
 from hpccoll.planning.assembler import FAN_IN_BYTES, SMALLEST_SEGMENT_BYTES
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import (
@@ -31,6 +31,7 @@ from hpccoll.schedules.collectives import (
     SCATTER,
     Collective,
 )
+from hpccoll.schedules.hierarchical.hops import in_hops, most_blocks_in_a_hop
 from hpccoll.schedules.hierarchical.levels import (
     TWO_LEVEL_COLLECTIVES,
     Nodes,
@@ -38,7 +39,14 @@ from hpccoll.schedules.hierarchical.levels import (
     two_level,
     two_level_scan,
 )
-from hpccoll.schedules.hierarchical.ranges import ON_BLOCKS, by_relays, in_ranges, laps_of
+from hpccoll.schedules.hierarchical.ranges import (
+    ON_BLOCKS,
+    ROOTED_ON_BLOCKS,
+    by_leaders,
+    by_relays,
+    in_ranges,
+    laps_of,
+)
 from hpccoll.schedules.registry import Algorithm
 
 AUTO = "auto"
@@ -74,6 +82,9 @@ LARGE_GROUP_HALVING_FROM_BYTES = 12 * KIB  # of a scan, which then has more leve
 LONG_BLOCK_BYTES = 16 * KIB
 RELAYED_BYTES_PER_NODE = 16 * KIB
 LARGEST_ONE_LEVEL_GROUP = 6  # for blocks: so few ranks save less than a second level costs
+SMALLEST_BUNDLING_NODE = 3  # with fewer ranks, their messages cost less than a hop inside the node
+SHORT_BLOCK_BYTES = 256  # of an all-to-all, as in MPICH
+MOST_HOP_BYTES = 8 * MIB  # that a rank has to find room for
 MOST_NODES_FOR_A_RING = 3  # of a reduce-scatter
 # In these ranges a flat scan by halving wins, since it keeps all of a node's ranks at work.
 ONE_LEVEL_SCAN_BYTES = {
@@ -221,23 +232,33 @@ class Levels(NamedTuple):
     local: Algorithm | None  # None goes straight to and from the leaders
     across: Algorithm | None  # None relays blocks one by one
     slices: int = 1
+    short_bytes: int = 0  # of an all-to-all's blocks
+
+    @property
+    def _is_whole(self) -> bool:
+        return self.collective.is_scan or self.collective.name in ROOTED_ON_BLOCKS
 
     def __str__(self) -> str:
         inside = self.local.name if self.local else "direct"
+        if self.collective is ALL_TO_ALL:
+            return f"blocks of up to {self.short_bytes} bytes in one message between two nodes"
         if self.across is None:
             return f"{inside} inside each node, pairwise between nodes by {self.slices} relay(s)"
-        slices = "" if self.collective.is_scan else f" in {self.slices} slice(s)"
+        slices = "" if self._is_whole else f" in {self.slices} slice(s)"
         return f"{inside} inside each node, {self.across.name} between nodes{slices}"
 
     def compose(self, nodes: Nodes) -> Algorithm:
-        collective, local, across, slices = self
+        collective, local, across, slices, short_bytes = self
+        if collective is ALL_TO_ALL:
+            return in_hops(nodes, short_bytes)
         if across is None:
             return by_relays(collective.name, nodes, slices)
         if collective.name in ON_BLOCKS:
             return in_ranges(collective.name, nodes, across, slices)
-        if collective.is_scan:
+        if self._is_whole:
             assert local is not None
-            return two_level_scan(collective.name, nodes, local, across)
+            compose = two_level_scan if collective.is_scan else by_leaders
+            return compose(collective.name, nodes, local, across)
         return two_level(collective.name, nodes, local, across, slices)
 
 
@@ -288,7 +309,23 @@ class Selector:
             return self._block_levels(collective, nbytes, on_device)
         if collective.is_scan:
             return self._scan_levels(collective, nbytes, on_device)
-        return None
+        if on_device or self._node_sizes[-1] < SMALLEST_BUNDLING_NODE:
+            return None
+        return self._hops() if collective is ALL_TO_ALL else self._rooted_levels(collective, nbytes)
+
+    def _hops(self) -> Levels | None:
+        """Each block takes a word for its length, and so does a bundle."""
+        held, in_message = most_blocks_in_a_hop(self._nodes)
+        room = min(MOST_HOP_BYTES // held, (STAGING_BYTES - WORD_BYTES) // in_message)
+        short_bytes = min(room - WORD_BYTES, SHORT_BLOCK_BYTES)
+        return Levels(ALL_TO_ALL, None, None, short_bytes=short_bytes) if short_bytes > 0 else None
+
+    def _rooted_levels(self, collective: Collective, nbytes: int) -> Levels | None:
+        if nbytes >= self._size * LONG_BLOCK_BYTES or not self._is_in_rank_order:
+            return None
+        local = self._level("local", collective, nbytes, self._node_sizes[-1], on_device=False)
+        across = self._level("global", collective, nbytes, len(self._nodes), on_device=False)
+        return Levels(collective, local, across)
 
     def _sliced_levels(self, collective: Collective, nbytes: int, on_device: bool) -> Levels:
         across = self._level("global", collective, nbytes, len(self._nodes), on_device)

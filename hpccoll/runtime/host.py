@@ -150,7 +150,8 @@ class HostEngine:
                 has_header = (
                     instruction.flags & layout.Flag.HAS_HEADER and channel.segment == channel.index
                 )
-                if has_header and not self._comm.Iprobe(instruction.peer, tag):
+                is_certain = has_header and not instruction.flags & layout.Flag.UNLESS_SHORT
+                if is_certain and not self._comm.Iprobe(instruction.peer, tag):
                     yield instruction.peer
             elif instruction.opcode != Opcode.OPERAND:
                 return

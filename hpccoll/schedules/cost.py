@@ -12,10 +12,11 @@ from typing import NamedTuple
 from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.hierarchical.levels import Nodes
 from hpccoll.schedules.registry import Algorithm
-from hpccoll.schedules.steps import Cut, Position, Receive, Round, Send, sources
+from hpccoll.schedules.steps import Cut, Hop, Position, Receive, Round, Send, sources
 
 # A schedule with more steps is a ring or talks to everyone, so all nodes are much alike.
 LONG_SCHEDULE_STEPS = 256
+LENGTH_BYTES = 8  # that each block takes in a bundle, besides its content
 
 
 class Work(NamedTuple):
@@ -226,10 +227,35 @@ class Machine(NamedTuple):
 def price(
     survey: Survey, nbytes: int, machine: Machine, segment_bytes: int, channels: int
 ) -> float:
-    """Seconds until the last rank has finished, with up to `channels` segments under way at once.
+    """Seconds until the last rank has finished, with up to `channels` segments under way."""
+    algorithm = survey.algorithm
+    if algorithm.hops is None:
+        return _price_rounds(survey, nbytes, machine, segment_bytes, channels)
+    block_bytes = nbytes / survey.chunk_count
+    if block_bytes <= algorithm.short_bytes:
+        return _price_hops(algorithm.hops, LENGTH_BYTES + block_bytes, machine)
+    rounds = _price_rounds(survey, nbytes, machine, segment_bytes, channels)
+    return _price_hops(algorithm.hops, LENGTH_BYTES, machine) + rounds
 
-    The first segment takes the critical path. The others follow at the pace of the busiest link or
-    the busiest rank, or as fast as channels come free.
+
+def _price_hops(hops_of: Callable[[int], list[Hop]], block_bytes: float, machine: Machine) -> float:
+    """Go by a relay of the first rank's node. All of that node's relays share its link."""
+    relays = hops_of(0)[0].sent
+    shared = machine.network._replace(bandwidth=machine.network.bandwidth / len(relays))
+    links, seconds = (machine.local, shared, machine.local), 0.0
+    for hop, link in zip(hops_of(min(relays)), links, strict=True):
+        pairs = [each for bundle in hop.sent.values() for each in bundle]
+        blocks = sum(len(sources) * len(targets) for sources, targets in pairs)
+        seconds += _transfer_seconds(link, max(map(len, hop)), blocks * block_bytes)
+    return seconds
+
+
+def _price_rounds(
+    survey: Survey, nbytes: int, machine: Machine, segment_bytes: int, channels: int
+) -> float:
+    """The first segment takes the critical path.
+
+    The others follow at the pace of the busiest link or rank, or as fast as channels come free.
     """
     if survey.algorithm.cut is Cut.PIECES:  # a segment has a piece of every block
         segment_bytes *= survey.chunk_count

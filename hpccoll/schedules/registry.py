@@ -14,7 +14,7 @@ from hpccoll.schedules.algorithms import (
     tree,
 )
 from hpccoll.schedules.collectives import COLLECTIVES
-from hpccoll.schedules.steps import WHOLE, Complexity, Cut, Position, Rounds, Schedule, copy
+from hpccoll.schedules.steps import WHOLE, Complexity, Cut, Hop, Position, Rounds, Schedule, copy
 
 
 def _one_chunk(size: int) -> int:
@@ -46,6 +46,11 @@ class Algorithm(NamedTuple):
     """Whether every reduction combines all ranks' contributions, so no partial result travels."""
 
     cut: Cut = Cut.EVEN
+
+    hops: Callable[[int], list[Hop]] | None = None
+    """A rank's hops. The blocks that they carry skip `rounds` if they have up to `short_bytes`."""
+
+    short_bytes: int = 0
 
     def schedule(self, position: Position) -> Schedule:
         """The part that the rank at `position` plays."""

@@ -70,6 +70,20 @@ class Schedule(NamedTuple):
     rounds: list["Round"]
 
 
+class Pairs(NamedTuple):
+    """An all-to-all's blocks from each of `sources` to each of `targets`, source by source."""
+
+    sources: Sequence[int]
+    targets: Sequence[int]
+
+
+class Hop(NamedTuple):
+    """A round in which each message is a *bundle* of blocks. A rank may be its own peer."""
+
+    sent: dict[int, list[Pairs]]
+    received: dict[int, list[Pairs]]
+
+
 Step: TypeAlias = Send | Receive | Reduce
 Round: TypeAlias = list[Step]
 Rounds: TypeAlias = Callable[[Position], Iterable[Round]]

@@ -9,13 +9,15 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.registry import Algorithm, find
 from hpccoll.schedules.steps import (
     Cut,
+    Hop,
+    Pairs,
     Position,
     Receive,
     Reduce,
@@ -392,6 +394,8 @@ def verify(algorithm: Algorithm, size: int, root: int = 0, arity: int = 2) -> Pr
     positions = [Position(rank, size, root, arity) for rank in range(size)]
     schedules = list(map(algorithm.schedule, positions))
     ranks, rounds = _play(algorithm, positions, schedules)
+    if algorithm.hops is not None:
+        _check_hops(list(map(algorithm.hops, range(size))))
     return Proof(_agreed_results(ranks), rounds, schedules)
 
 
@@ -406,6 +410,30 @@ def verify_neighbours(exchanges: Sequence[Round]) -> None:
         heard = {step.peer for step in steps if isinstance(step, Receive)}
         if silent := {step.peer for step in steps if isinstance(step, Send)} - heard:
             raise ScheduleError(f"rank {rank} sends to rank {min(silent)}, but never hears from it")
+
+
+def _check_hops(hops_by_rank: list[list[Hop]]) -> None:
+    """A rank forwards all that it has received, and each block ends at its target."""
+    held = [_blocks_in(*hops[0].sent.values()) for hops in hops_by_rank]
+    if any(source != rank for rank, blocks in enumerate(held) for source, _ in blocks):
+        raise ScheduleError("a rank starts with another's block")
+    for index, hop_by_rank in enumerate(zip(*hops_by_rank, strict=True)):
+        sent: dict[tuple[int, int], list[tuple[int, int]]] = {}  # by edge
+        received = sent.copy()
+        for rank, hop in enumerate(hop_by_rank):
+            if sorted(_blocks_in(*hop.sent.values())) != sorted(set(held[rank])):
+                raise ScheduleError(f"rank {rank}, hop {index}: it does not send what it holds")
+            held[rank] = _blocks_in(*hop.received.values())
+            sent |= {(rank, peer): _blocks_in(each) for peer, each in hop.sent.items()}
+            received |= {(peer, rank): _blocks_in(each) for peer, each in hop.received.items()}
+        if sent != received:
+            raise ScheduleError(f"hop {index}: the two ends of a bundle list different blocks")
+    if any(target != rank for rank, blocks in enumerate(held) for _, target in blocks):
+        raise ScheduleError("a block does not end at its target")
+
+
+def _blocks_in(*bundles: list[Pairs]) -> list[tuple[int, int]]:
+    return [block for bundle in bundles for pairs in bundle for block in product(*pairs)]
 
 
 def _play(

@@ -32,6 +32,7 @@ from hpccoll.native.spans import (
     push,
     resolve_span,
 )
+from hpccoll.runtime.compiled import bundles
 from hpccoll.transport.mpi import compiled_link as mpi_link
 from hpccoll.transport.mpi.compiled_link import deadline_after, should_go_on
 from hpccoll.transport.shm import compiled_link as shared_link
@@ -47,6 +48,7 @@ MPI_AWAIT_SENDS = layout.Opcode.MPI_AWAIT_SENDS.value
 MPI_AWAIT_RECEIVES = layout.Opcode.MPI_AWAIT_RECEIVES.value
 OPERAND = layout.Opcode.OPERAND.value
 REDUCE = layout.Opcode.REDUCE.value
+LIST_INPUT = layout.Opcode.LIST_INPUT.value
 GPU_LAUNCH = layout.Opcode.GPU_LAUNCH.value
 IPC_SEND = layout.Opcode.IPC_SEND.value
 IPC_OPERAND = layout.Opcode.IPC_OPERAND.value
@@ -57,6 +59,7 @@ HOST = layout.Route.HOST.value
 GPU_FAILED = layout.Status.GPU_FAILED.value
 OP_RAISED = layout.Status.OP_RAISED.value
 REMOTE_REDUCTION = layout.Flag.REMOTE_REDUCTION.value
+UNLESS_SHORT = layout.Flag.UNLESS_SHORT.value
 IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
 INSTRUCTION_BYTES = ctypes.sizeof(Instruction)
@@ -185,6 +188,12 @@ def is_past_its_block(engine: Engine, channel: Channel, opcode: int) -> bool:
 
 
 @compiled
+def has_hopped(engine: Engine, channel: Channel, instruction: Instruction) -> bool:
+    is_short = channel.span.fingerprint.nbytes <= program_at(engine.program).short_bytes
+    return instruction.flags & UNLESS_SHORT != 0 and is_short
+
+
+@compiled
 def on_gpu(engine: Engine, opcode: int, subject: int) -> int:
     return call(gpu_at(engine.gpu).execute, address_of(engine), opcode, subject)
 
@@ -193,10 +202,12 @@ def on_gpu(engine: Engine, opcode: int, subject: int) -> int:
 def execute(engine: Engine, channel: Channel, instruction: Instruction) -> int:
     opcode = instruction.opcode
     resolve_span(engine, channel, instruction)
-    if is_past_its_block(engine, channel, opcode):
+    if is_past_its_block(engine, channel, opcode) or has_hopped(engine, channel, instruction):
         return DONE
     if opcode >= GPU_LAUNCH:
         return on_gpu(engine, opcode, address_of(channel))
+    if opcode >= LIST_INPUT:
+        return bundles.execute(engine, channel, instruction)
     edge = shared_link.edge_at(channel.edges, instruction.edge)
     if opcode == SHARED_SEND:
         return shared_link.send(engine, channel, edge, instruction)

@@ -1,4 +1,4 @@
-"""Two-level all-gather and reduce-scatter.
+"""Two-level all-gather, reduce-scatter, gather and scatter.
 
 Short blocks travel in few messages, each of which is a range of blocks. Only neighbouring blocks
 can share a message, so the ranks are cut into *laps*: ranges in which each node's ranks are
@@ -15,12 +15,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from hpccoll.schedules.collectives import ALL_GATHER, COLLECTIVES, REDUCE_SCATTER
+from hpccoll.schedules.collectives import ALL_GATHER, COLLECTIVES, GATHER, REDUCE_SCATTER, SCATTER
 from hpccoll.schedules.hierarchical.levels import (
     NAME,
     Nodes,
     check_levels,
     check_nodes,
+    is_in_rank_order,
     node_of_each_rank,
 )
 from hpccoll.schedules.registry import Algorithm, on_blocks
@@ -34,12 +35,14 @@ from hpccoll.schedules.steps import (
     chunk,
     copy,
     regroup,
+    renumber,
     spread,
     take_over,
     without_copies,
 )
 
 ON_BLOCKS = (ALL_GATHER.name, REDUCE_SCATTER.name)
+ROOTED_ON_BLOCKS = (GATHER.name, SCATTER.name)
 
 
 class Lap(NamedTuple):
@@ -59,6 +62,33 @@ def in_ranges(collective: str, nodes: Nodes, across: Algorithm, leaders: int) ->
     check_nodes(nodes, leaders)
     ranges = _Ranges(nodes, across, leaders)
     rounds = ranges.reduce_scatter if COLLECTIVES[collective].has_op else ranges.all_gather
+    return on_blocks(collective, NAME, rounds, complexity=None, cut=Cut.WINDOW)
+
+
+def by_leaders(collective: str, nodes: Nodes, local: Algorithm, across: Algorithm) -> Algorithm:
+    """A gather or scatter, for nodes whose ranks are consecutive. The root leads its own node.
+
+    Steps: those of both levels. Messages between nodes: as in `across`.
+    Source: Open MPI's hierarchical gather and scatter.
+    """
+    check_levels(collective, ROOTED_ON_BLOCKS, local, across)
+    if not is_in_rank_order(nodes):
+        raise ValueError(f"by_leaders needs nodes that list the ranks in order, not {nodes}")
+    node_of, firsts = node_of_each_rank(nodes), [node[0] for node in nodes]
+
+    def rounds(position: Position) -> list[Round]:
+        rank, size, root, _ = position
+        home, leaders = node_of[rank], firsts.copy()
+        leaders[node_of[root]] = root
+        node = range(nodes[home][0], nodes[home][-1] + 1)
+        in_node = Position(node.index(rank), len(node), node.index(leaders[home]))
+        inside = list(renumber(local.schedule(in_node).rounds, node, node, len(node)))
+        if rank != leaders[home] or len(nodes) == 1:
+            return inside
+        steps = across.rounds(Position(home, len(nodes), node_of[root]))
+        between = list(without_copies(regroup(steps, leaders, [*firsts, size]), rank))
+        return inside + between if collective == GATHER.name else between + inside
+
     return on_blocks(collective, NAME, rounds, complexity=None, cut=Cut.WINDOW)
 
 

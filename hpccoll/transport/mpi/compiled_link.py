@@ -155,17 +155,17 @@ def await_eager_header(engine: Engine, channel: Channel, peer: int) -> int:
 @compiled
 def receive(engine: Engine, channel: Channel, instruction: Instruction) -> int:
     target = address_for_mpi(channel, instruction)
-    nbytes = channel.span.nbytes
+    span = channel.span
     if has_header(channel, instruction):
         status = await_eager_header(engine, channel, instruction.peer)
         if status != DONE:
             return status
-        if is_enclosed(instruction, nbytes):
-            copy(target, channel.eager_header + FINGERPRINT_BYTES, nbytes)
+        if is_enclosed(instruction, span.nbytes):
+            copy(target, channel.eager_header + FINGERPRINT_BYTES, span.nbytes)
             return DONE
     request = new_request(channel.receives, instruction.peer)
     payload_tag = channel.index * TAGS_PER_CHANNEL + 1
-    return post(engine, engine.mpi.irecv, target, nbytes, payload_tag, request)
+    return post(engine, engine.mpi.irecv, target, span.nbytes, payload_tag, request)
 
 
 @compiled

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import hpccoll
 from support import launch
 from support.jobs import assert_clean, run_function
+from support.two_nodes import Placement
 
 pytestmark = pytest.mark.skipif(shutil.which("cc") is None, reason="there is no C compiler")
 
@@ -88,6 +90,35 @@ def test_a_preloaded_profiler_sees_our_calls(tmp_path, mpi):
     profiler = build(tmp_path, PROFILER, *linked_to(mpi[0]))
     job = run_function(2, count_calls, profiler, env=OVER_MPI | {"LD_PRELOAD": profiler})
     assert_clean(job, 2)
+
+
+def count_messages_between_nodes(preloaded):
+    world = hpccoll.init()
+    sends = ctypes.c_long.in_dll(ctypes.CDLL(preloaded), "calls_of_MPI_Isend")
+    x, ones = np.arange(world.size) + world.size * world.rank, [1] * world.size
+    transposed = np.arange(world.size) * world.size + world.rank
+
+    def sent_by(call):
+        """A rank that waits for long asks its peers why, so take the fewest of several calls."""
+        counts = []
+        for _ in range(5):
+            sends.value = 0
+            result = call()
+            counts.append(world.comm.allreduce(sends.value))
+        return result, min(counts)
+
+    for algorithm, messages in ((None, 2), ("direct", 2 * 3 * 3)):
+        result, count = sent_by(partial(world.all_to_all, x, recv_counts=ones, algorithm=algorithm))
+        assert (result.tolist(), count) == (transposed.tolist(), messages)
+    assert sent_by(lambda: world.gather(x, root=1))[1] == 1
+    assert sent_by(world.plan("scatter", x, root=4).run) == (4 * world.size + world.rank, 1)
+
+
+def test_short_blocks_cross_in_one_message_between_two_nodes(tmp_path, mpi, rig):
+    profiler = build(tmp_path, PROFILER, *linked_to(mpi[0]))
+    with rig.placing(Placement("three on each", (3, 3))):
+        job = run_function(6, count_messages_between_nodes, profiler, env={"LD_PRELOAD": profiler})
+    assert_clean(job, 6)
 
 
 def load_after_mpi4py(stubs):

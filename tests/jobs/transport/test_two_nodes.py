@@ -217,6 +217,30 @@ def test_a_mismatch_between_nodes_is_caught(rig):
     assert_finished(run_on(rig, BLOCK, disagree_between_nodes), BLOCK.ranks)
 
 
+def disagree_about_a_bundled_block():
+    comm = hpccoll.init().comm
+    for sent, expected in [(1, 2), (1, 1000), (1000, 1)]:
+        group = ProcessGroup(comm, CollectiveConfig(timeout=COMMAND_SECONDS))
+        counts = np.ones((2, group.size), int)
+        if group.rank == 0:
+            counts[0, 3] = sent
+        if group.rank == 3:
+            counts[1, 0] = expected
+        x, message = np.ones(counts[0].sum()), ""
+        try:
+            group.all_to_all(x, send_counts=counts[0], recv_counts=counts[1])
+            group.barrier()
+        except (MismatchError, GroupBrokenError) as error:
+            message = str(error)
+        assert message
+        if group.rank == 3:
+            assert re.search(rf"(?s)rank 0.* {8 * sent} bytes.* {8 * expected}", message), message
+
+
+def test_a_bundled_block_of_another_length_is_a_mismatch(rig):
+    assert_finished(run_on(rig, UNEVEN, disagree_about_a_bundled_block), UNEVEN.ranks)
+
+
 def test_the_counters_tell_the_directions_apart(rig):
     first, second = rig.nodes
     datagram_bytes = 50_000

@@ -9,7 +9,8 @@ import pytest
 from mpi4py import MPI
 
 from hpccoll import AllReduceStrategy, BroadcastStrategy, ReduceStrategy
-from hpccoll.planning.selection import SLICED_FROM_BYTES
+from hpccoll.native.layout import STAGING_BYTES
+from hpccoll.planning.selection import SHORT_BLOCK_BYTES, SLICED_FROM_BYTES
 from support import limits
 from support.calls import assert_equal
 from support.scenarios import ELEMENTWISE, ON_ROWS, Scenario, play, uneven
@@ -104,6 +105,26 @@ def test_a_split_that_leaves_nodes_uneven(new_group):
 def test_declared_layouts(new_group, num_devices):
     with new_group(num_devices=num_devices) as group:
         assert group.node == group.rank // num_devices
+        play_everything(group)
+
+
+@pytest.mark.skipif(SIZE < 4, reason="blocks are bundled if one of two nodes has three ranks")
+@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("node_of", [lambda r: r if r >= 3 else 0, lambda r: r % 4 == 1])
+def test_blocks_on_both_sides_of_the_bundles_limit(new_group, monkeypatch, shared_memory, node_of):
+    monkeypatch.setattr(
+        "hpccoll.bootstrap.topology._first_rank_on_node", lambda comm: int(node_of(comm.rank))
+    )
+    lengths = [0, 1, 9, SHORT_BLOCK_BYTES, SHORT_BLOCK_BYTES + 1, 3000, 2 * STAGING_BYTES + 5]
+    dice = np.random.default_rng(0)
+    with new_group(shared_memory=shared_memory) as group:
+        rank = group.rank
+        assert group.explain("all_to_all", np.ones(SIZE)).algorithm == "two_level"
+        for choices in (lengths[3:4], lengths[:4], lengths, lengths):
+            counts = dice.choice(choices, (SIZE, SIZE))
+            blocks = [[dice.integers(256, size=n, dtype=np.uint8) for n in row] for row in counts]
+            result = group.all_to_all(np.concatenate(blocks[rank]), send_counts=counts[rank])
+            assert_equal(result, np.concatenate([row[rank] for row in blocks]))
         play_everything(group)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from hpccoll.cli.explain import equal_nodes, float32_task, protocol_on
 from hpccoll.config import CollectiveConfig
-from hpccoll.native.layout import STAGING_BYTES
+from hpccoll.native.layout import STAGING_BYTES, Opcode, Place
 from hpccoll.planning.assembler import assemble
 from hpccoll.planning.selection import Selector
 from hpccoll.schedules.steps import Position
@@ -55,5 +55,8 @@ def test_what_a_rank_deals_to_its_node_fits_a_staging(collective, layout):
     nodes = equal_nodes(*layout)
     task = float32_task(choose(collective, nodes, 2**30), Position(0, layout[0] * layout[1]))
     program = assemble(task, protocol_on(nodes, task), {peer: peer for peer in nodes[0][1:]})
-    pieces = 1 + max(instruction.piece for instruction in program.instructions)
+    sends = [each for each in program.instructions if each.opcode == Opcode.SHARED_SEND]
+    bundles = [each.end_chunk - each.first_chunk for each in sends if each.place == Place.BUNDLE]
+    assert max(bundles, default=0) <= STAGING_BYTES
+    pieces = 1 + max(each.piece for each in sends)
     assert pieces * protocol_on(nodes, task).segment_elements * task.dtype.itemsize <= STAGING_BYTES
