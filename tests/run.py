@@ -14,8 +14,8 @@ IN_PARALLEL = ("--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder")
 SECONDS_IN_ONE_PROCESS = 1200
 SECONDS_ON_RANKS = 600
 RANKS_TESTED_IN_FULL = 2  # p ranks beyond that share cores, and run one case in p of each test
-DEVICE_RANKS = (2, 3, 4)
 DEVICE_CASES_ONE_IN = {2: 1, 3: 7, 4: 7}  # by ranks. From three on, there are seven routes
+DEVICE_RANKS = tuple(DEVICE_CASES_ONE_IN)
 SIMULATED = {"NUMBA_ENABLE_CUDASIM": "1"}
 GPU_BENCH_RANKS = (2, 4)
 GPU_BENCH = ("-m", "hpccoll", "bench", "--device=cuda", "-n5", "-w2")
@@ -55,21 +55,22 @@ def suite(rank_counts, with_unit, in_full):
         one_in = 1 if in_full or ranks <= RANKS_TESTED_IN_FULL else ranks
         if on_ranks(ranks, "tests/mpi", f"--one-in={one_in}"):
             failed.append(f"{ranks} rank(s)")
-    return verdict(failed + on_simulated_gpus(in_full))
+    return verdict(failed + on_simulated_gpus(DEVICE_RANKS, in_full))
 
 
 def slow_suite():
     failed = ["one process"] if in_one_process("slow and not gpu", ["unit", "jobs"]) else []
-    return verdict(failed + on_simulated_gpus(in_full=True))
+    sampled = [ranks for ranks in DEVICE_RANKS if DEVICE_CASES_ONE_IN[ranks] > 1]
+    return verdict(failed + on_simulated_gpus(sampled, in_full=True))
 
 
-def on_simulated_gpus(in_full):
+def on_simulated_gpus(rank_counts, in_full):
     """Return the runs that have failed."""
     if importlib.util.find_spec("numba_cuda") is None:
         print("== tests/device is skipped: it needs the extra cuda12 or cuda13")
         return []
     failed = []
-    for ranks in DEVICE_RANKS:
+    for ranks in rank_counts:
         sample = f"--one-in={1 if in_full else DEVICE_CASES_ONE_IN[ranks]}"
         if on_ranks(ranks, "tests/device", sample, env=SIMULATED):
             failed.append(f"{ranks} simulated GPUs")

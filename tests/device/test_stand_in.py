@@ -168,20 +168,20 @@ def test_a_message_needs_each_record_and_wait_at_both_ends(
 
 
 @pytest.fixture
-def given_to_mpi(group):
-    """The addresses of the payloads that the engine has MPI send or receive."""
-    mpi, addresses, kept = group._state.endpoint.host.state.mpi, [], []
+def given_to_mpi(gpu, group):
+    """Whether each buffer that the engine gives to MPI is a GPU's then. Addresses get reused."""
+    mpi, on_device, kept = group._state.endpoint.host.state.mpi, [], []
     prototype = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)
     originals = {name: getattr(mpi, name) for name in ("isend", "issend", "irecv")}
     for name, original in originals.items():
 
         def note(buffer, *rest, original=original):
-            addresses.append(buffer)
+            on_device.append(gpu.driver.device_of(buffer) is not None)
             return prototype(original)(buffer, *rest)
 
         kept.append(prototype(note))
         setattr(mpi, name, ctypes.cast(kept[-1], ctypes.c_void_p).value)
-    yield addresses
+    yield on_device
     for name, original in originals.items():
         setattr(mpi, name, original)
 
@@ -190,7 +190,7 @@ def test_only_the_direct_route_gives_mpi_device_memory(gpu, group, route, given_
     x = group.all_reduce(gpu.put(np.ones(1000, np.float32)))
     y = group.sendrecv(x, (group.rank + 1) % group.size, None, (group.rank - 1) % group.size)
     assert (gpu.get(y) == group.size).all()
-    on_device = {gpu.driver.device_of(address) is not None for address in given_to_mpi}
+    on_device = set(given_to_mpi)
     assert group.all_reduce(True in on_device, "lor") == ("direct" in route)
     assert group.all_reduce(bool(on_device), "lor") == (route not in ("ipc", "host"))
 
