@@ -14,7 +14,7 @@ IN_PARALLEL = ("--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder")
 SECONDS_IN_ONE_PROCESS = 1200
 SECONDS_ON_RANKS = 600
 RANKS_TESTED_IN_FULL = 2  # p ranks beyond that share cores, and run one case in p of each test
-DEVICE_CASES_ONE_IN = {2: 1, 3: 7, 4: 7}  # by ranks. From three on, there are seven routes
+DEVICE_CASES_ONE_IN = {2: 1, 3: 7, 4: 7}  # by ranks. Most tests have seven routes
 DEVICE_RANKS = tuple(DEVICE_CASES_ONE_IN)
 SIMULATED = {"NUMBA_ENABLE_CUDASIM": "1"}
 GPU_BENCH_RANKS = (2, 4)

@@ -1,11 +1,9 @@
 """These tests run on every rank, on a real GPU or with NUMBA_ENABLE_CUDASIM=1 on the stand-in."""
 
 import pytest
-from mpi4py import MPI
 
 import hpccoll
 from device_support.backends import IS_SIMULATED, RealGpu, SimulatedGpu
-from hpccoll.bootstrap import topology
 from hpccoll.planning import device_program, planner
 
 # So small that short arrays take several segments on every channel.
@@ -35,12 +33,16 @@ def _checked_driver(request, gpu):
     assert not gpu.driver.faults
 
 
-@pytest.fixture(params=ON_ONE_NODE + (ON_TWO_NODES if MPI.COMM_WORLD.size > 2 else []))
+@pytest.fixture(params=ON_ONE_NODE + ON_TWO_NODES)
 def route(request, gpu, monkeypatch):
     """Only where it says "host" do short calls go through the host, as they do by default."""
+    # These start MPI, which must come after a real GPU's context.
+    from hpccoll.bootstrap import topology
     from hpccoll.transport import links
 
     inside, _, between = request.param.partition("+")
+    if between and hpccoll.init().size < 3:
+        pytest.skip("needs two nodes, one of them with two ranks")
     if IS_SIMULATED:  # its memory is the host's, so any MPI can take it
         monkeypatch.setattr(links, "mpi_is_cuda_aware", lambda: True)
     if "direct" in request.param and not links.mpi_is_cuda_aware():
