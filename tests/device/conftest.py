@@ -4,7 +4,7 @@ import pytest
 
 import hpccoll
 from device_support.backends import IS_SIMULATED, RealGpu, SimulatedGpu
-from hpccoll.planning import device_program, planner
+from hpccoll.planning import device_program
 
 # So small that short arrays take several segments on every channel.
 SHORT_SEGMENT_BYTES = 512
@@ -38,6 +38,7 @@ def route(request, gpu, monkeypatch):
     """Only where it says "host" do short calls go through the host, as they do by default."""
     # These start MPI, which must come after a real GPU's context.
     from hpccoll.bootstrap import topology
+    from hpccoll.planning import planner
     from hpccoll.transport import links
 
     inside, _, between = request.param.partition("+")
