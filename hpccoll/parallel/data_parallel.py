@@ -30,6 +30,8 @@ def sync_gradients(
     both are divided by dp * ep, which gives the gradient of the mean of the ranks' losses. A
     process group counts as a mesh whose only axis is `dp`.
     """
+    if isinstance(experts, Mesh | ProcessGroup):
+        raise TypeError(f"the second argument is experts; pass a {type(experts).__name__} as mesh=")
     if isinstance(mesh, ProcessGroup):
         dense_group, expert_group, expert_ranks = mesh, mesh, 1
     else:

@@ -8,7 +8,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
@@ -16,11 +16,30 @@ from hpccoll.arrays.libraries import have_same_values
 
 CHUNK_LENGTH = 2**18  # torch widens all that it sums, so a checksum is taken in parts
 
+Function = TypeVar("Function")
+
 _holders: weakref.WeakValueDictionary[int, "HeldParameters"] = weakref.WeakValueDictionary()
+
+
+def _outside_inference_mode(function: Function) -> Function:
+    """What is gathered for validation may be trained next, which an inference tensor cannot be."""
+    return cast(Function, torch.inference_mode(False)(function))
 
 
 def is_held(parameter: Any) -> bool:
     return id(parameter) in _holders or isinstance(parameter, _Released)
+
+
+def _refuse_replacement(module: Any, name: str, parameter: Any) -> None:
+    earlier = module._parameters.get(name)
+    if earlier is not parameter and id(earlier) in _holders:
+        raise ValueError(
+            f"{name} belongs to a ShardedParameters, which would not train its replacement; "
+            "write into it while it is gathered, as load_state_dict does without assign=True"
+        )
+
+
+torch.nn.modules.module.register_module_parameter_registration_hook(_refuse_replacement)
 
 
 class _Released:
@@ -53,7 +72,8 @@ class HeldParameters:
     Attributes:
         checksum: Of the whole parameters, as they were when last released. Ranks whose checksums
             differ wrote different values, of which each has kept only its shard's.
-        has_lost_a_write: Whether an element changed both in the shard and in its parameter.
+        has_lost_a_write: Whether a released parameter was written to, or an element changed both
+            in the shard and in its parameter.
     """
 
     def __init__(
@@ -66,12 +86,13 @@ class HeldParameters:
         self._shard, self._span, self._spans = shard, span, spans
         self._whole: Any = None
         self._as_gathered: Any = None  # a copy of the shard
-        self._versions: list[int] = []  # the parameters', when that copy was made
+        self._versions: list[int] = []  # the parameters', when last looked at
         self._freed: Any = None  # the whole, without its memory, while a graph needs it back
         self._restore_versions = contextlib.ExitStack()
         self._freed_checksum = self.checksum = 0
         self.has_lost_a_write = False
         self._watched: tuple[Any, int] | None = None  # the shard's gradient, and its version
+        self._placeholder: Any = None  # zeros, where the shard had no gradient to watch
         hook = _weak_hook(self)
         for parameter in parameters:
             _holders[id(parameter)] = self
@@ -82,7 +103,7 @@ class HeldParameters:
     def is_gathered(self) -> bool:
         return self._whole is not None
 
-    @torch.inference_mode(False)  # type: ignore[misc, unused-ignore, untyped-decorator]
+    @_outside_inference_mode
     def memory(self) -> Any:
         """Return the tensor to gather into."""
         if self._freed is None:
@@ -90,38 +111,30 @@ class HeldParameters:
         self._freed.untyped_storage().resize_(self._freed.numel() * self._freed.element_size())
         return self._freed
 
-    @torch.inference_mode(False)  # type: ignore[misc, unused-ignore, untyped-decorator]
+    @_outside_inference_mode
     def fill(self, whole: Any) -> None:
         self._whole, self._as_gathered = whole, whole[self._span].clone()
-        for parameter, kind, view in zip(
-            self._parameters, self._classes, self._views(), strict=True
-        ):
+        views = self._views()
+        for parameter, kind, view in zip(self._parameters, self._classes, views, strict=True):
             parameter.__class__ = kind
             parameter.data = view
         restore_versions = self._restore_versions.pop_all()
         if self._freed is not None and _checksum(whole) == self._freed_checksum:
             restore_versions.close()
         self._freed = None
-        self._versions = [parameter._version for parameter in self._parameters]
+        self._versions = self._current_versions()
         self.notice_zero_grad()
 
     def keep_writes(self) -> None:
         """Carry into the shard whatever was written to the gathered parameters."""
+        versions = self._current_versions()
         if not self.is_gathered:
+            self.has_lost_a_write |= versions != self._versions
+            self._versions = versions
             return
-        for index, (parameter, view) in enumerate(
-            zip(self._parameters, self._views(), strict=True)
-        ):
-            if parameter.shape != view.shape:
-                raise ValueError(
-                    f"parameter {index} was given the shape {tuple(parameter.shape)} while "
-                    f"gathered, but its shards have {tuple(view.shape)}"
-                )
-            if (parameter.data_ptr(), parameter.stride()) != (view.data_ptr(), view.stride()):
-                view.copy_(parameter.detach())  # as after `parameter.data = values`
+        self._copy_in_replaced_data()
         self.checksum = _checksum(self._whole)
         own, shard = self._whole[self._span], self._shard.detach()
-        versions = [parameter._version for parameter in self._parameters]
         if versions == self._versions and torch.equal(_bits(own), _bits(self._as_gathered)):
             return
         # Versions miss a write through `.data`, and values one that puts back what was there.
@@ -132,6 +145,20 @@ class HeldParameters:
         self.has_lost_a_write |= not have_same_values(own[is_in_both], shard[is_in_both])
         shard.copy_(torch.where(is_written, own, shard))
         self._as_gathered, self._versions = own.clone(), versions
+
+    def _copy_in_replaced_data(self) -> None:
+        """After `parameter.data = values`, a parameter is no longer its view of the whole."""
+        replaced = []
+        for parameter, view in zip(self._parameters, self._views(), strict=True):
+            if parameter.shape != view.shape:
+                raise ValueError(
+                    f"a gathered parameter of shape {tuple(view.shape)} was given data of shape "
+                    f"{tuple(parameter.shape)}, which its shards cannot hold"
+                )
+            if (parameter.data_ptr(), parameter.stride()) != (view.data_ptr(), view.stride()):
+                replaced.append((view, parameter.detach().clone()))  # it may be another view
+        for view, values in replaced:
+            view.copy_(values)
 
     def release(self) -> None:
         """Call `keep_writes` first."""
@@ -147,9 +174,13 @@ class HeldParameters:
             parameter.grad = None
             parameter.data = _nothing_like(self._shard)
             parameter.__class__ = _released_class(kind)
-        self._whole = self._as_gathered = self._watched = None
+        gradient = self._shard.grad
+        if gradient is not None and gradient is self._placeholder and not gradient.any():
+            self._shard.grad = None
+        self._whole = self._as_gathered = self._watched = self._placeholder = None
+        self._versions = self._current_versions()
 
-    @torch.inference_mode(False)  # type: ignore[misc, unused-ignore, untyped-decorator]
+    @_outside_inference_mode
     def _free(self, storage: Any, length: int) -> None:
         """Take the memory from under a graph, as FSDP does. The next gather fills it again.
 
@@ -162,7 +193,11 @@ class HeldParameters:
             preserving = torch.autograd._unsafe_preserve_version_counter(parameter)
             self._restore_versions.enter_context(preserving)
             torch.autograd.graph.increment_version(parameter)
+        self._versions = self._current_versions()
         storage.resize_(0)
+
+    def _current_versions(self) -> list[int]:
+        return [parameter._version for parameter in self._parameters]
 
     def _views(self) -> list[Any]:
         pieces = self._whole.split(self._sizes)
@@ -173,8 +208,10 @@ class HeldParameters:
         self.notice_zero_grad()
         if self._watched is None:
             if self._shard.grad is None:
-                self._shard.grad = torch.zeros_like(self._shard)
-            self._watched = self._shard.grad, self._shard.grad._version
+                self._shard.grad = self._placeholder = torch.zeros_like(self._shard)
+            # With a sign on its zeros, clearing it differs from scaling it, whatever it holds.
+            gradient = self._shard.grad.masked_fill_(self._shard.grad == 0, -0.0)
+            self._watched = gradient, gradient._version
 
     def notice_zero_grad(self) -> None:
         """Drop the gradients that are not yet reduced, if the shard's was cleared after them."""
@@ -183,7 +220,7 @@ class HeldParameters:
         (watched, version), gradient = self._watched, self._shard.grad
         if gradient is watched and gradient._version == version:
             return
-        if gradient is not None and gradient.any():  # so it was only scaled
+        if gradient is not None and _bits(gradient).any():  # so it was only scaled
             self._watched = gradient, gradient._version
             return
         self._watched = None
@@ -202,19 +239,17 @@ def _weak_hook(holder: HeldParameters) -> Any:
     return torch.utils.hooks.unserializable_hook(hook)
 
 
-@torch.inference_mode(False)  # type: ignore[misc, unused-ignore, untyped-decorator]
+@_outside_inference_mode
 def _nothing_like(tensor: Any) -> Any:
     return tensor.new_empty(0)
 
 
 def _only_autograd_has(storage: Any) -> bool:
     """A tensor that the program can reach, such as one in a `state_dict`, must keep its memory."""
-    tensors = gc.get_referrers(torch.Tensor, torch.nn.Parameter)  # a class's instances refer to it
+    plain_classes = torch.Tensor, torch.nn.Parameter
+    tensors = [each for each in gc.get_objects() if type(each) in plain_classes]
     return storage.resizable() and not any(
-        type(each) in (torch.Tensor, torch.nn.Parameter)
-        and torch._C._has_storage(each)
-        and each.untyped_storage() is storage
-        for each in tensors
+        torch._C._has_storage(each) and each.untyped_storage() is storage for each in tensors
     )
 
 

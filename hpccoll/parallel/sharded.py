@@ -142,8 +142,8 @@ class ShardedParameters:
         if has_lost_a_write:
             held.release()
             raise ValueError(
-                "the gathered parameters and the shard were both changed, and only the former's "
-                "change was kept; call gather() between the two"
+                "a write was lost: parameters were changed while released, or they and the shard "
+                "were both changed while gathered; call gather() just before changing them"
             )
 
     def _cut_into_pieces(self, arrays: dict[Any, Any], start: int) -> list[Piece]:

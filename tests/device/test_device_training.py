@@ -18,6 +18,7 @@ from hpccoll.parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
     ShardedParameters,
+    clip_grad_norm_,
     sync_gradients,
 )
 from hpccoll.pipeline import Pipeline
@@ -58,15 +59,17 @@ def squared_error(y, target):
     return float(((y - target) ** 2).mean()), 2 * (y - target) / y.size
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
-def test_a_pipeline(gpu, group, schedule):
+@pytest.mark.parametrize(("schedule", "is_tied"), [("gpipe", False), ("1f1b", True)])
+def test_a_pipeline(gpu, group, schedule, is_tied):
     def program(put, _device):
         stage = Stage(put(normal(group.rank, FEATURES, FEATURES)))
         inputs, targets = (put(normal(seed, ROWS, FEATURES)) for seed in (100, 101))
         options = {"microbatches": 3, "schedule": schedule, "loss": squared_error}
-        with Pipeline(stage, group, **options) as pipeline:
+        tied = {"weight": (stage.weight, stage.gradient)} if is_tied else None
+        with Pipeline(stage, group, tied=tied, **options) as pipeline:
             loss = pipeline.step(inputs, targets)
-            return [pipeline.forward(inputs), stage.gradient, put(np.array([loss]))]
+            norm = clip_grad_norm_([stage.gradient], 1, group)
+            return [pipeline.forward(inputs), stage.gradient, put(np.array([loss, norm]))]
 
     assert_like_the_hosts(gpu, program)
 

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -86,6 +87,14 @@ def test_stages_without_a_pipeline_of_which_one_is_empty(world, dtype):
     )
     expected = 256 * math.sqrt(300 * sum(rank**2 for rank in range(world.size)))
     assert clip_grad_norm_(own, 1, world) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.complex128])
+def test_arrays_of_any_shape_are_scaled_in_place(world, dtype):
+    gradients = {"scalar": np.array(4, dtype), "strided": np.full((3, 6), 1, dtype)[:, ::2].T}
+    assert clip_grad_norm_(gradients, 2.5, world) == 5
+    np.testing.assert_allclose(gradients["scalar"].astype(complex), 2, rtol=1e-6)
+    np.testing.assert_allclose(gradients["strided"].astype(complex), 0.5, rtol=1e-6)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

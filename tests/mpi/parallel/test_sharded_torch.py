@@ -49,7 +49,11 @@ def replace_data(model):
     model[2].weight.data = torch.arange(6.0).reshape(3, 2).T
 
 
-@pytest.mark.parametrize("write", [load, clamp_data, replace_data, nn.Module.double])
+def swap_data(model):
+    model[0].bias.data, model[1].weight.data = model[1].weight.data, model[0].bias.data
+
+
+@pytest.mark.parametrize("write", [load, clamp_data, replace_data, swap_data, nn.Module.double])
 @pytest.mark.parametrize("then", ["gather", "release", "reduce_gradients"])
 def test_a_write_while_gathered_is_kept(plain, model, sharded, write, then):
     sharded.gather()
@@ -67,7 +71,12 @@ def test_a_step_while_gathered_is_kept(plain, model, sharded):
 
 
 def test_writes_that_cannot_all_be_kept_raise_on_every_rank(world, plain, model, sharded):
+    nn.init.zeros_(model[0].bias)
+    with pytest.raises(ValueError, match="while released"):
+        sharded.gather()
     sharded.gather()
+    with pytest.raises(RuntimeError, match="without assign=True"):
+        model.load_state_dict(plain.state_dict(), assign=True)
     sharded.shard.data += 1
     model.load_state_dict(plain.state_dict())
     with pytest.raises(ValueError, match="both changed"):
@@ -166,15 +175,20 @@ def test_what_the_program_has_taken_outlives_release(plain, model, sharded, take
         "gather zero skip gather zero backward reduce",
         "gather backward reduce gather skip zero backward reduce",
         "gather backward gather backward reduce gather backward reduce",
+        "gather backward reduce zero gather backward scale reduce",
         "gather skip zero reduce gather backward reduce",
         "validate gather backward validate backward reduce",
     ],
 )
 def test_gradients_add_up_until_zero_grad(world, plain, model, sharded, steps, set_to_none):
-    optimisers = [torch.optim.SGD(p, lr=1) for p in (plain.parameters(), [sharded.shard])]
+    optimisers = [
+        torch.optim.SGD(p, lr=1, foreach=True) for p in (plain.parameters(), [sharded.shard])
+    ]
     for step in steps.split():
         if step == "zero":
             [optimiser.zero_grad(set_to_none) for optimiser in optimisers]
+        elif step == "scale":
+            sharded.shard.grad.mul_(1)
         elif step == "validate":
             with torch.inference_mode():
                 sharded.gather()
@@ -185,6 +199,22 @@ def test_gradients_add_up_until_zero_grad(world, plain, model, sharded, steps, s
         else:
             sharded.gather() if step == "gather" else sharded.reduce_gradients()
     torch.testing.assert_close(sharded.shard.grad, own_gradient(plain, world))
+
+
+def test_release_drops_the_gradients_and_leaves_the_shard_none(model, sharded):
+    sharded.gather()
+    model(X).sum().backward()
+    sharded.release()
+    assert [each.grad for each in (sharded.shard, model[0].weight)] == [None, None]
+
+
+def test_a_penalty_on_the_shard_adds_to_its_gradient(world, plain, model, sharded):
+    sharded.gather()
+    for each in plain, model:
+        each(X).square().sum().backward()
+    sharded.shard.sum().backward()
+    sharded.reduce_gradients()
+    torch.testing.assert_close(sharded.shard.grad, own_gradient(plain, world) + 1)
 
 
 def test_a_stage_may_have_no_parameters(world):
