@@ -31,7 +31,6 @@ class Model(nn.Module):
         super().__init__()
         self.embed = nn.Linear(FEATURES, WIDTH)
         self.router = Router(CONFIG, WIDTH, dtype=torch.float32)
-        self.gate = self.router.parameters  # so that the module knows of it
         self.experts = nn.ModuleDict(
             {
                 str(id_): nn.Sequential(nn.Linear(WIDTH, 32), nn.GELU(), nn.Linear(32, WIDTH))
@@ -58,7 +57,7 @@ def train_in_parallel(model, inputs, targets, mesh):
         outputs = {id_: model.experts[str(id_)](rows) for id_, rows in batches.items()}
         return manager.combine(outputs, handle), routing.load_balance_loss + routing.router_z_loss
 
-    dense = [model.gate, *model.embed.parameters(), *model.head.parameters()]
+    dense = [model.router.weight, *model.embed.parameters(), *model.head.parameters()]
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
     for _ in range(STEPS):
         optimizer.zero_grad()
@@ -73,7 +72,7 @@ def train_alone(model, batches):
     experts, k = CONFIG.num_experts, CONFIG.num_experts_per_token
 
     def mix(tokens):
-        logits = tokens @ model.gate
+        logits = tokens @ model.router.weight
         best, chosen = logits.topk(k)
         weights = torch.zeros_like(logits).scatter(1, chosen, best.softmax(1))
         outputs = torch.stack([expert(tokens) for expert in model.experts.values()], 1)

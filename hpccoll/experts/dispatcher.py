@@ -42,6 +42,8 @@ class Pass(enum.IntEnum):
     COMBINE_BACKWARD = enum.auto()
     COMBINE_BACKWARD_ALONE = enum.auto()
     DISPATCH_BACKWARD = enum.auto()
+    ASYNC_START = enum.auto()
+    AGGREGATE = enum.auto()
 
 
 BACKWARD_PASSES = {
@@ -144,6 +146,10 @@ class Dispatcher:
         with lockstep.refusing_on_error(self._group):
             route = self._route_of(handle)
         return self._dispatch_backward(grad_batches, route)
+
+    def sign(self, kind: Pass, route_number: int = 0) -> None:
+        """Put the layer and the pass in the next fingerprint, since exchanges can look alike."""
+        lockstep.sign(self._group, self._layer, kind, route_number)
 
     def _dispatch(
         self, mover: Mover, tokens: Any, expert_indices: Any, weights: Any
@@ -263,8 +269,7 @@ class Dispatcher:
         return dict(zip(self._experts, arrays, strict=True))
 
     def _signed(self, steps: Steps[Result], kind: Pass, route_number: int = 0) -> Steps[Result]:
-        """Put the pass in the fingerprint, since the exchanges of two passes can look alike."""
-        lockstep.sign(self._group, self._layer, kind, route_number)
+        self.sign(kind, route_number)
         try:
             return (yield from steps)
         except MismatchError as error:

@@ -174,8 +174,11 @@ class DistributedExpertManager:
         `average` then divides every entry by the group's size. For the program's own experts, an
         entry may also be a list of arrays.
         """
+        from hpccoll.experts.dispatcher import Pass
+
         with lockstep.refusing_on_error(self._group):
             shared, unshared = sharding.sort_gradients(gradients, self._shards, self._experts)
+        self._dispatcher.sign(Pass.AGGREGATE)
         # An expert with replicas is on every rank, so one fused call over the group serves all.
         work = self._group.all_reduce_many(shared, "mean" if average else "sum", async_op=async_op)
         if average:
@@ -195,12 +198,14 @@ class DistributedExpertManager:
                 expert._check_parameters()
 
     def _start_executing(self, tokens: Any, routing: RoutingDecision) -> Work:
+        from hpccoll.experts.dispatcher import Pass
         from hpccoll.experts.memory import memory_of  # which loads llvmlite
 
         dispatcher = self._async_dispatcher
         with lockstep.refusing_on_error(self._group):
             dispatching = dispatcher.dispatch_steps(*_without_history(tokens, routing))
         # The call takes its place on the program's group too, so that a mismatch there is noticed.
+        self._dispatcher.sign(Pass.ASYNC_START)
         arrival = self._group.barrier(async_op=True)
 
         def legs() -> Legs:

@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -60,9 +60,21 @@ class Router:
     """Gives each token the k experts with the largest of `tokens @ parameters`. Not collective.
 
     Attributes:
-        parameters: `(input_dim, num_experts)`. A torch `dtype` makes it a `Parameter`, and a NumPy
-            one a NumPy array, or with `device="cuda"` a CuPy one. It may be changed or replaced.
+        parameters: `(input_dim, num_experts)`: a NumPy array, or with `device="cuda"` a CuPy one.
+            It may be changed or replaced.
+        weight: The same, if a torch `dtype` has made the router a `torch.nn.Module`.
     """
+
+    _matrix_name: ClassVar[str] = "parameters"
+
+    def __new__(cls, *args: Any, dtype: Any = None, **kwargs: Any) -> Self:
+        router_class: Any = cls
+        if libraries.is_torch_dtype(dtype):
+            from hpccoll.experts.torch_router import as_module
+
+            router_class = as_module(router_class)
+        router: Self = super().__new__(router_class)
+        return router
 
     def __init__(
         self,
@@ -72,20 +84,27 @@ class Router:
         dtype: Any = np.float32,
         device: Any = None,
     ) -> None:
+        super().__init__()
         check_config(config)
+        if libraries.is_torch_dtype(dtype) and self._matrix_name != "weight":
+            raise TypeError(f"a torch dtype must be given to {type(self).__name__}(...) itself")
         self._config = config
         self._shape = (check_whole("input_dim", input_dim, least=1), config.num_experts)
         [values] = first_weights(config.seed, None, self._shape)
         matrix = libraries.from_numpy(values, dtype, device)
         libraries.check_floats(matrix, "dtype")
-        self.parameters = libraries.trainable(matrix)
+        setattr(self, self._matrix_name, libraries.trainable(matrix))
+
+    @property
+    def _matrix(self) -> Any:
+        return getattr(self, self._matrix_name)
 
     def route(self, tokens: Any) -> RoutingDecision:
         """Route `(tokens, input_dim)` values. On torch tensors, autograd records it."""
         self._check_operands(tokens)
-        snapshot = libraries.copy_of(detached(self.parameters))
+        snapshot = libraries.copy_of(detached(self._matrix))
         # Autograd notices a later change to a tensor, but not to another library's array.
-        parameters = self.parameters if libraries.is_tensor(self.parameters) else snapshot
+        parameters = self._matrix if libraries.is_tensor(self._matrix) else snapshot
         scores = self._score(*_operands(tokens, parameters))
         _history_of(self).record(tokens, snapshot, detached(scores.logits))
         balance_loss = (scores.probabilities.sum(0) * self._balance_factors(scores)).sum()
@@ -104,28 +123,34 @@ class Router:
         routing is worked out again, so tokens or `parameters` changed since `route` are refused.
         """
         self._check_operands(tokens)
-        x, matrix = _operands(detached(tokens), detached(self.parameters))
+        x, matrix = _operands(detached(tokens), detached(self._matrix))
         shape = (len(tokens), self._config.num_experts_per_token)
         check_gradient(grad_weights, "grad_weights", shape, tokens)
         scores = self._score(x, matrix)
-        _history_of(self).check_unchanged(tokens, detached(self.parameters), scores.logits)
+        _history_of(self).check_unchanged(tokens, detached(self._matrix), scores.logits)
 
-        grad_chosen = _through_softmax(scores.weights, cast(detached(grad_weights), x.dtype))
+        grad_weights = cast(detached(grad_weights), x.dtype)
+        experts = self._config.num_experts
+        if self._config.num_experts_per_token == 1:
+            grad_probabilities = spread_columns(grad_weights, scores.indices, experts)
+            grad_logits = _through_softmax(scores.probabilities, grad_probabilities)
+        else:
+            grad_chosen = _through_softmax(scores.weights, grad_weights)
+            grad_logits = spread_columns(grad_chosen, scores.indices, experts)
         grad_balance = _through_softmax(scores.probabilities, self._balance_factors(scores))
         grad_z = 2 * self._z_factor(scores) * scores.log_sum_exp * scores.probabilities
-        grad_logits = spread_columns(grad_chosen, scores.indices, self._config.num_experts)
         grad_logits += float(grad_losses) * (grad_balance + grad_z)
 
-        grad_matrix = libraries.moved_like(matmul(x.T, grad_logits), self.parameters)
+        grad_matrix = libraries.moved_like(matmul(x.T, grad_logits), self._matrix)
         return RouterGradients(
             tokens=cast(matmul(grad_logits, matrix.T), tokens.dtype),
-            parameters=cast(grad_matrix, self.parameters.dtype),
+            parameters=cast(grad_matrix, self._matrix.dtype),
         )
 
     def _check_operands(self, tokens: Any) -> None:
         input_dim, _ = self._shape
         check_rows(tokens, "tokens", input_dim)
-        check_shape(self.parameters, "the router's parameters", self._shape)
+        check_shape(self._matrix, f"the router's {self._matrix_name}", self._shape)
 
     def _score(self, x: Any, matrix: Any) -> _Scores:
         library = library_of(x)
@@ -136,10 +161,12 @@ class Router:
         powers = library.exp(logits - largest)
         total = powers.sum(1)[:, None]
         chosen = take_columns(powers, indices)
+        # A lone choice would always get the weight 1, which gives the router nothing to learn from.
+        divisor = total if self._config.num_experts_per_token == 1 else chosen.sum(1)[:, None]
         return _Scores(
             logits=logits,
             indices=indices,
-            weights=chosen / chosen.sum(1)[:, None],
+            weights=chosen / divisor,
             is_chosen=spread_columns(indices >= 0, indices, self._config.num_experts),
             probabilities=powers / total,
             log_sum_exp=largest + library.log(total),

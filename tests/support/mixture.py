@@ -25,7 +25,8 @@ def route(config, matrix, tokens):
     balance = experts / (k * count**2) * (counts * logits.softmax(1).sum(0)).sum()
     z = logits.logsumexp(1).square().mean()
     losses = config.load_balance_loss_coeff * balance, config.router_z_loss_coeff * z
-    return indices, best.softmax(1), *losses
+    weights = best.softmax(1) if k > 1 else logits.softmax(1).gather(1, indices)
+    return indices, weights, *losses
 
 
 def within_capacity(config, indices):

@@ -77,6 +77,8 @@ def test_a_call_that_is_async_on_one_rank_only_is_a_mismatch():
 @pytest.mark.parametrize("is_polled", [False, True])
 @in_job(2, check=assert_finished)
 def test_an_async_call_times_out_when_a_rank_stops_part_way(is_polled):
+    from hpccoll.experts.dispatcher import Pass
+
     world = hpccoll.init(hpccoll.CollectiveConfig(timeout=3))
     manager, inputs = layer_on(world)
 
@@ -89,5 +91,6 @@ def test_an_async_call_times_out_when_a_rank_stops_part_way(is_polled):
         with pytest.raises(hpccoll.CollectiveTimeout):
             finish(manager.execute_experts(*inputs, async_op=True))
     else:
+        manager._dispatcher.sign(Pass.ASYNC_START)
         world.barrier()  # stands in for the call's first collective
     world.comm.Barrier()

@@ -1,6 +1,8 @@
 """Ranks that fall out of step in the training modules. Each case breaks a group of its own."""
 
+import copy
 import importlib.util
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from hpccoll.experts import (
     ExpertParameters,
     RoutingDecision,
 )
-from hpccoll.parallel import RowParallelLinear, ShardedParameters, sync_gradients
+from hpccoll.parallel import RowParallelLinear, ShardedParameters, clip_grad_norm_, sync_gradients
 from support.jobs import assert_finished, in_job
 
 CONFIG = ExpertParallelismConfig(2)
@@ -88,6 +90,50 @@ def test_a_call_after_a_refused_one_does_not_take_its_place():
     assert_mismatches([*map(refused_once, calls), refused_once(synchronise)])
 
 
+def mixed_up(prepare):
+    """`prepare` returns two calls whose messages look alike, and each rank makes another."""
+    return lambda mesh: prepare(mesh["ep"])[mesh.coords["ep"]]()
+
+
+@in_job(2, check=assert_finished)
+def test_exchanges_of_different_layers_and_models_are_a_mismatch():
+    x = np.ones((2, 2), np.float32)
+    replicated = ExpertParallelismConfig(1, 1, sharding_strategy="data_parallel")
+
+    def layer_on(group):
+        return RowParallelLinear(4, 2, group, dtype=np.float32, seed=0)
+
+    def layers(group):
+        return [partial(layer_on(group).forward, x) for _ in range(2)]
+
+    def copies(group):
+        layer = layer_on(group)
+        return [copy.deepcopy(layer).to_full for _ in range(2)]
+
+    def microbatches(group):
+        layer = layer_on(group)
+        return [partial(layer.backward, layer.forward(x)[1], x) for _ in range(2)]
+
+    def gathers(group):
+        return [ShardedParameters([x], group).gather for _ in range(2)]
+
+    def reductions(group):
+        return [partial(ShardedParameters([x], group).reduce_gradients, [x]) for _ in range(2)]
+
+    def aggregations(group):
+        managers = [DistributedExpertManager(replicated, group) for _ in range(2)]
+        return [partial(each.aggregate_expert_gradients, {0: x.copy()}) for each in managers]
+
+    def shapes(group):
+        return [partial(sync_gradients, [np.ones(shape)], mesh=group) for shape in [(2, 3), (3, 2)]]
+
+    def limits(group):
+        return [partial(clip_grad_norm_, [x.copy()], limit, group) for limit in (1, 2)]
+
+    pairs = layers, copies, microbatches, gathers, reductions, aggregations, shapes, limits
+    assert_mismatches([*map(mixed_up, pairs)])
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 @in_job(2, check=assert_finished)
 def test_backward_passes_that_differ_between_ranks_are_a_mismatch():
@@ -121,4 +167,9 @@ def test_backward_passes_that_differ_between_ranks_are_a_mismatch():
             loss.backward()
         sync_gradients([], mesh=mesh)
 
-    assert_mismatches([other_layer, other_microbatch, other_inputs, skipped])
+    def other_linear_pass(mesh):
+        layer = RowParallelLinear(4, 2, mesh["ep"], dtype=torch.float32, seed=0)
+        losses = [layer(torch.ones(3, 2)).sum() for _ in range(2)]
+        losses[mesh.coords["ep"]].backward()
+
+    assert_mismatches([other_linear_pass, other_layer, other_microbatch, other_inputs, skipped])

@@ -155,11 +155,11 @@ def test_autograd_matches_one_process(world, layer, strategy, experts):
         y = manager.execute_experts(tokens, routing)
     ((y * grad_y).sum() + routing.load_balance_loss + routing.router_z_loss).backward()
     manager.aggregate_expert_gradients({id_: flat.grad for id_, flat in flats.items()})
-    world.all_reduce(router.parameters.grad)
+    world.all_reduce(router.weight.grad)
 
     assert_close(y, expected.y)
     assert_close(tokens.grad, expected.tokens.grad)
-    assert_close(router.parameters.grad, grad_matrix)
+    assert_close(router.weight.grad, grad_matrix)
     for expert_id, flat in flats.items():
         assert_close(flat.grad, grad_flats[expert_id])
 

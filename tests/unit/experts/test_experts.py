@@ -1,8 +1,10 @@
 """What hpccoll.experts does without communicating: settings, sharding, experts and the router."""
 
+import copy
 import dataclasses
 import itertools
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -131,10 +133,37 @@ def test_no_tokens_cost_nothing():
     assert_array_equal(router.backward(tokens, routing.weights).parameters, np.zeros((4, 4)))
 
 
-def test_the_routers_gradients_match_finite_differences():
-    config = ExpertParallelismConfig(5, 3, load_balance_loss_coeff=0.7, router_z_loss_coeff=0.3)
+def test_a_lone_expert_is_weighted_by_its_probability_among_all():
+    routing = router_of_logits(num_experts_per_token=1).route(np.log([[1.0, 2, 4, 1]]))
+    assert routing.expert_indices.tolist() == [[2]]
+    assert_allclose(routing.weights, [[0.5]])
+
+
+def test_a_torch_router_is_a_module_that_trains_saves_and_converts():
+    torch = pytest.importorskip("torch")
+
+    class Derived(Router):
+        pass
+
+    config = ExpertParallelismConfig(4, 1)
+    assert isinstance(Derived(config, 3, dtype=torch.float32), torch.nn.Module)
+    model = torch.nn.Sequential(Router(config, 3, dtype=torch.float32)).double()
+    assert list(model.state_dict()) == ["0.weight"]
+    tokens = torch.randn(5, 3, dtype=torch.float64, generator=torch.manual_seed(0))
+    weight = model[0].weight.detach().requires_grad_()
+    (tokens @ weight).softmax(1).amax(1).sum().backward()
+    for each in copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model:
+        each(tokens).weights.sum().backward()
+        torch.testing.assert_close([p.grad for p in each.parameters()], [weight.grad])
+    with pytest.raises(AttributeError, match="weight"):
+        model[0].parameters = weight
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_the_routers_gradients_match_finite_differences(k):
+    config = ExpertParallelismConfig(5, k, load_balance_loss_coeff=0.7, router_z_loss_coeff=0.3)
     router, generator = Router(config, 4, dtype=np.float64), np.random.default_rng(0)
-    tokens, grad_weights = generator.normal(size=(6, 4)), generator.normal(size=(6, 3))
+    tokens, grad_weights = generator.normal(size=(6, 4)), generator.normal(size=(6, k))
 
     def loss():
         routing = router.route(tokens)
