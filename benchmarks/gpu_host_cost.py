@@ -20,8 +20,7 @@ import numpy as np
 
 import hpccoll
 from hpccoll.cli.bench.trial import slowest
-from hpccoll.native.cuda import CUDA_SUCCESS
-from hpccoll.native.gpu_layout import THROUGH_HOST_BYTES, Driver, GpuState
+from hpccoll.native.gpu_layout import CUDA_SUCCESS, THROUGH_HOST_BYTES, Driver, GpuState
 
 CALLS_PER_SAMPLE = 200
 SAMPLES = 25

@@ -56,7 +56,9 @@ class ProcessGroup:
     @signals.deferred
     def _set_up(self, comm: MPI.Intracomm, config: CollectiveConfig | None, origin: Origin) -> None:
         from hpccoll.group.state import GroupState
+        from hpccoll.native import machine_code
 
+        machine_code.load_together(machine_code.LOOP, machine_code.ELEMENTS, machine_code.POST)
         group_state = GroupState(comm, config, origin)
         self._bind(group_state)
         group_state.connect_gpus()

@@ -19,13 +19,12 @@ from hpccoll.arrays import adapt
 from hpccoll.arrays.buffer import Buffer, Template
 from hpccoll.arrays.devices import Streams
 from hpccoll.errors import HpccollError, LaunchError
+from hpccoll.native.gpu_layout import CUDA_ERROR_NOT_READY, CUDA_SUCCESS, NO_FLAGS
 
 PACKAGE_OF_MODULE = {"cupy": "CuPy", "numba_cuda": "numba-cuda"}
 WIDEST_WORD_BYTES = 8
 
 # As in cuda.h, with which a test compares them.
-CUDA_SUCCESS = 0
-CUDA_ERROR_NOT_READY = 600
 CU_EVENT_DISABLE_TIMING = 2
 CU_EVENT_INTERPROCESS = 4
 CU_IPC_HANDLE_SIZE = 64
@@ -35,7 +34,6 @@ CU_MEMORYTYPE_DEVICE = 2
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 CU_STREAM_NON_BLOCKING = 1
-NO_FLAGS = 0
 
 
 class IpcHandle(ctypes.Structure):

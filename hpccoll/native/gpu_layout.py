@@ -21,11 +21,11 @@ FIRST_RING_OFFSET = GPU_CHANNELS * GPU_SEGMENT_BYTES
 ARENA_BYTES = FIRST_RING_OFFSET + RINGS * GPU_RING_BYTES
 ARENA_SLOT = 0
 GPU_WINDOW_SLOTS = 256
-THROUGH_HOST_BYTES = (
-    128 * 1024
-)  # and shorter calls are copied down, made on the host, and copied up
+# Calls up to this length are copied down, made on the host, and copied up.
+THROUGH_HOST_BYTES = 128 * 1024
 MOST_PARAMETERS = 256  # of a kernel
 NO_READER = -1
+CUDA_SUCCESS, CUDA_ERROR_NOT_READY, NO_FLAGS = 0, 600, 0  # as in cuda.h
 
 
 @struct

@@ -22,21 +22,34 @@ BUILD = "hpccoll.native.intrinsics:build"
 METH_FASTCALL = 0x80
 
 
-def address_of(module: str, function: str) -> int:
-    """`module` is named from below `hpccoll`. Only the compile server imports it."""
-    return native.load(f"{module}.{function}", SOURCES, BUILD, f"hpccoll.{module}", function)
+# Each is a module, named from below `hpccoll`, and a function. Only the compile server imports it.
+LOOP = "runtime.compiled.loop", "run"
+POST = "runtime.compiled.post", "enter"
+ELEMENTS = "runtime.compiled.elements", "take_stage"
+BLOCKS = "runtime.compiled.blocks", "take_stage"
+BUCKETS = "runtime.compiled.buckets", "take_stage"
+MESSAGES = "runtime.compiled.messages", "take_stage"
+NEIGHBOURS = "runtime.compiled.neighbours", "advance"
+TRANSFERS = "transport.compiled_messages", "advance"
+GPU = "transport.compiled_gpu", "execute"
+FOR_THE_HOST = (BLOCKS, LOOP, ELEMENTS, TRANSFERS, POST, BUCKETS, MESSAGES, NEIGHBOURS)
+NUMBERS = "runtime.compiled.numbers"  # which has a function for each op
+
+
+def address_of(module: str, function: str, waits: bool = True) -> int:
+    name = f"{module}.{function}"
+    return native.load(name, SOURCES, BUILD, f"hpccoll.{module}", function, waits=waits)
+
+
+def load_together(*functions: tuple[str, str]) -> None:
+    """A node's ranks share the compiling: each first takes what no other has begun."""
+    for waits in (False, True):
+        for function in functions:
+            address_of(*function, waits=waits)
 
 
 def run_address() -> int:
-    return address_of("runtime.compiled.loop", "run")
-
-
-def gpu_address() -> int:
-    return address_of("transport.compiled_gpu", "execute")
-
-
-def transfers_address() -> int:
-    return address_of("transport.compiled_messages", "advance")
+    return address_of(*LOOP)
 
 
 class MethodDefinition(ctypes.Structure):

@@ -131,6 +131,14 @@ class Action(IntEnum):
     RESUME = 3
 
 
+class Stage(IntEnum):
+    """What `post` asks of a request's form. It answers WAITING if a step is to be polled."""
+
+    DESCRIBE = 0  # read the arguments, and set the first step
+    BEGIN = 1
+    END = 2  # set the next step, or the result
+
+
 class Step(IntEnum):
     """What a collective runs next."""
 
@@ -183,6 +191,7 @@ class DtypeHeader(ctypes.Structure):
 class PostedKind(ctypes.Structure):
     name: int  # an interned string
     form: int
+    take_stage: int  # the function that knows the steps of that form, or 0 until its first call
     on_gpu: int  # what its programs for GPU arrays are filed under
     exchange: int  # what the programs of its exchange are filed under
     returns_input: int  # on a rank where it writes nothing
@@ -270,6 +279,7 @@ class Objects(ctypes.Structure):
     sort_name: int
 
     adapt: int
+    load_steps: int
     new_tensor: int
     new_gpu_array: int
     new_event: int

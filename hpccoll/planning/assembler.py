@@ -457,5 +457,5 @@ def _kernel_of(reduction: Reduction) -> int:
         return 0  # a plain copy
     if reduction.source_dtype == NUMBER:
         op = "user" if isinstance(reduction.op, UserOp) else reduction.op
-        return machine_code.address_of("runtime.compiled.numbers", f"reduce_{op}")
+        return machine_code.address_of(machine_code.NUMBERS, f"reduce_{op}")
     return reduction_kernel(reduction.op, reduction.source_dtype, reduction.target.dtype)

@@ -19,12 +19,13 @@ from hpccoll.arrays.buffer import Buffer
 from hpccoll.arrays.devices import LEGACY_DEFAULT_STREAM
 from hpccoll.native import cuda as driver
 from hpccoll.native import machine_code
-from hpccoll.native.cuda import NO_FLAGS, Cuda, Resource
+from hpccoll.native.cuda import Cuda, Resource
 from hpccoll.native.gpu_layout import (
     GPU_CHANNELS,
     GPU_STREAMS,
     MIB,
     MOST_PARAMETERS,
+    NO_FLAGS,
     THROUGH_HOST_BYTES,
     Driver,
     GpuKernel,
@@ -115,7 +116,8 @@ class GroupGpu:
 
     def _allocate(self, cuda: Cuda, device: int) -> None:
         state = self.state
-        state.execute, state.context = machine_code.gpu_address(), cuda.context_of(device)
+        state.execute = machine_code.address_of(*machine_code.GPU)
+        state.context = cuda.context_of(device)
         state.driver = Driver(**{name: cuda.addresses[name] for name, *_ in Driver._fields_})
         state.streams = ctypes.addressof(self._streams)
         for each in self._streams:

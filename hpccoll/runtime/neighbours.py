@@ -217,7 +217,7 @@ class NeighbourExchange(CompiledOperation):
         detail = detail_of("halo", made_in)
         signature = fingerprints.with_counts(fingerprints.encode("halo"), detail)
         self._state = Neighbourhood(
-            advance=machine_code.address_of("runtime.compiled.neighbours", "advance"),
+            advance=machine_code.address_of(*machine_code.NEIGHBOURS),
             entry=ctypes.addressof(entry),
             program=Program(
                 signature=signature,

@@ -61,7 +61,8 @@ class PointToPoint:
 
     def load(self) -> int:
         """Return the address of the context, with its machine code in place."""
-        self.context.advance = self.context.advance or machine_code.transfers_address()
+        if not self.context.advance:
+            self.context.advance = machine_code.address_of(*machine_code.TRANSFERS)
         return ctypes.addressof(self.context)
 
     def advance(self, transfer: Transfer, nanoseconds: int) -> int:

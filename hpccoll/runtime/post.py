@@ -19,7 +19,7 @@ from hpccoll.arrays.devices import LEGACY_DEFAULT_STREAM, Streams
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.diagnostics.fingerprints import GPU_SET_UP
-from hpccoll.native import cuda, post_layout, signals
+from hpccoll.native import cuda, machine_code, post_layout, signals
 from hpccoll.native.layout import BUCKET_BYTES
 from hpccoll.native.post_layout import (
     DECLINED,
@@ -64,7 +64,12 @@ WORDS_PER_LOOP = 3
 LOWEST_ADDRESS = 1  # NumPy takes no buffer at 0
 ALL_MEMORY = memoryview((ctypes.c_char * 2**62).from_address(LOWEST_ADDRESS))
 MOST_POOLED = 2 * MOST_POSTED  # requests that are kept to be used again
-_MODULE = "runtime.compiled.post"
+STEPS_OF_FORM = {
+    **dict.fromkeys((Form.ELEMENTS, Form.NEIGHBOURS), machine_code.ELEMENTS),
+    **dict.fromkeys(WITH_COUNTS, machine_code.BLOCKS),
+    Form.BUCKETS: machine_code.BUCKETS,
+    Form.MESSAGES: machine_code.MESSAGES,
+}
 
 
 class Exchange(NamedTuple):
@@ -133,6 +138,14 @@ _TABLE = (post_layout.PostedKind * len(CALLS))(
         for name, each in CALLS.items()
     )
 )
+
+
+@signals.deferred
+def _load_steps(name: str) -> None:
+    form = CALLS[name].form
+    if form == Form.MESSAGES:
+        machine_code.load_together(machine_code.TRANSFERS, machine_code.MESSAGES)
+    _TABLE[list(CALLS).index(name)].take_stage = machine_code.address_of(*STEPS_OF_FORM[form])
 
 
 class Arguments(NamedTuple):
@@ -257,6 +270,7 @@ class Post:
             "queues": queues,
             "queue_table": queues.table,
             "adapt": self._adapt,
+            "load_steps": _load_steps,
             "new_request": self._new_request,
             "new_event": self._new_event,
             "plan": helper.plan,
@@ -295,7 +309,7 @@ class Post:
 
         def builtin(action: Action, fallback: int = 0) -> Callable[..., Any]:
             self._bindings.append(Binding(ctypes.addressof(self._state), action, fallback))
-            return cache.builtin(_MODULE, "enter", self._bindings[-1])
+            return cache.builtin(*machine_code.POST, self._bindings[-1])
 
         self.call = self._fall_back = helper.fall_back
         self.attempt: Callable[..., Any] = lambda *_arguments: DECLINED

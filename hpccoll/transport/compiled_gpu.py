@@ -6,9 +6,10 @@ queued, and no mismatch or absent rank can leave a GPU waiting.
 """
 
 from hpccoll.native import gpu_layout, layout, message_layout
-from hpccoll.native.cuda import CUDA_ERROR_NOT_READY, CUDA_SUCCESS, NO_FLAGS
 from hpccoll.native.gpu_layout import (
     ARENA_SLOT,
+    CUDA_ERROR_NOT_READY,
+    CUDA_SUCCESS,
     FIRST_RING_OFFSET,
     GPU_CHANNELS,
     GPU_RING_BYTES,
@@ -16,6 +17,7 @@ from hpccoll.native.gpu_layout import (
     GPU_SEGMENT_BYTES,
     GPU_STREAMS,
     MESSAGE_STREAM,
+    NO_FLAGS,
     NO_READER,
     GpuState,
     GpuStream,

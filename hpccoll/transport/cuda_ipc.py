@@ -15,7 +15,6 @@ import numpy as np
 
 from hpccoll.native.cuda import (
     CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS,
-    NO_FLAGS,
     Cuda,
     CudaError,
     IpcHandle,
@@ -27,6 +26,7 @@ from hpccoll.native.gpu_layout import (
     GPU_STREAMS,
     GPU_WINDOW_SLOTS,
     MIB,
+    NO_FLAGS,
     NO_READER,
     GpuState,
 )

@@ -44,16 +44,21 @@ class Order(NamedTuple):
     processor: Processor
 
 
-def load(name: str, sources: Sequence[Path], build: str, *arguments: object) -> int:
+def load(
+    name: str, sources: Sequence[Path], build: str, *arguments: object, waits: bool = True
+) -> int:
     """Return the address of the `numba.cfunc` that `build(*arguments)` makes, compiled if needed.
 
     `name` identifies the function, and `sources` are the files and folders that define it. `build`
-    is given as "module:name", since only the compile server imports it.
+    is given as "module:name", since only the compile server imports it. Unless it `waits`,
+    this returns 0 while another process compiles the function.
     """
     if name not in _addresses:
         order = Order(build, arguments, sources, _software(*sources), _processor())
         make = partial(compile_client.run, f"{__name__}:object_code", order)
-        code = store.fetch(f"{name}-{version_of(*sources)}.o", make)
+        code = store.fetch(f"{name}-{version_of(*sources)}.o", make, waits)
+        if not code:
+            return 0
         _addresses.setdefault(name, _link(code))  # another thread may have been first
     return _addresses[name]
 

@@ -28,7 +28,8 @@ class NodeLock:
         """Return whether the caller may go ahead, as all may where the system gives no socket."""
         try:
             self._socket = self._socket or socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-            self._socket.bind(self._address)
+            if not self._socket.getsockname():
+                self._socket.bind(self._address)
         except OSError as error:
             if error.errno is None:
                 raise

@@ -25,8 +25,11 @@ REMEDY = f"Set {DIRECTORY_VARIABLE} to a folder that only you can write to, pare
 _makers: set[int] = set()  # the threads that are making a file
 
 
-def fetch(file_name: str, make: Callable[[], bytes]) -> bytes:
-    """Return the cached content of `file_name`. If there is none, one process per node makes it."""
+def fetch(file_name: str, make: Callable[[], bytes], waits: bool = True) -> bytes:
+    """Return the cached content of `file_name`. If there is none, one process per node makes it.
+
+    The others wait for that one, or else get no bytes.
+    """
     with contextlib.ExitStack() as stack:
         entry = _find_entry(file_name, stack)
         if entry is None:
@@ -40,6 +43,8 @@ def fetch(file_name: str, make: Callable[[], bytes]) -> bytes:
             _makers.add(thread)
             lock = NodeLock(str(entry.path))
             stack.callback(lock.release)
+            if not (waits or lock.try_to_take()):
+                return b""
             if content := _wait_for(entry, lock):
                 return content
         content = make()

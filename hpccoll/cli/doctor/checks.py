@@ -2,6 +2,7 @@
 
 import glob
 import importlib
+import itertools
 import os
 import tempfile
 import warnings
@@ -25,6 +26,8 @@ from hpccoll.errors import ConfigError
 from hpccoll.native import cuda as driver
 from hpccoll_kernels import cache_folder, store
 
+USUAL_OPS = ("sum", "min", "max")
+USUAL_DTYPES = ("float64", "float32", "int64", "int32")
 BINDING_REMEDY = (
     "Give each rank a core: mpiexec --bind-to core, srun --cpu-bind=cores, or I_MPI_PIN=1. Look "
     "for a taskset around the launcher, and under SLURM pass --cpus-per-task to srun too."
@@ -64,7 +67,7 @@ def _changes(config: CollectiveConfig, base: CollectiveConfig) -> str:
     return ", ".join(f"{name}={value}" for name, value in fields if value != usual[name])
 
 
-def check_cache() -> Findings:
+def check_cache(local_rank: int = 0) -> Findings:
     folder = store.directory()
     try:
         # Permissions alone would not show a full disk or an exhausted quota.
@@ -79,7 +82,23 @@ def check_cache() -> Findings:
             f"Set {store.DIRECTORY_VARIABLE} to a folder that you can write to.",
         )
     else:
-        yield ok(f"{folder}, writable")
+        _fill_cache(local_rank)
+        yield ok(f"{folder}, writable, and filled for {', '.join(USUAL_DTYPES)}")
+
+
+def _fill_cache(local_rank: int) -> None:
+    import numpy as np
+
+    from hpccoll.native import machine_code
+    from hpccoll_kernels.cpu import reduction_kernel
+
+    machine_code.load_together(*machine_code.FOR_THE_HOST)
+    kernels = list(itertools.product(USUAL_OPS, map(np.dtype, USUAL_DTYPES)))
+    first = local_rank % len(kernels)  # so that a node's ranks begin with different ones
+    for op, dtype in kernels[first:] + kernels[:first]:
+        reduction_kernel(op, dtype, dtype)
+    for op in USUAL_OPS:
+        machine_code.address_of(machine_code.NUMBERS, f"reduce_{op}")
 
 
 def check_nodes(hosts: Sequence[Host]) -> Findings:

@@ -107,7 +107,7 @@ class Examination:
         self._step("single copy", check_single_copy(self._node_comm, self._config))
         self._step("CUDA-aware", check_cuda_awareness(self._config))
         self._step("GPUs", self._check_gpus())
-        self._step("compile cache", checks.check_cache())
+        self._step("compile cache", checks.check_cache(self._node_comm.rank))
         # The group gives up before the doctor does, because it can say who is missing.
         config = replace(self._config, timeout=self._seconds / 2, warn_after=None)
         self._step("all-reduce", check_all_reduce(self._comm, config))

@@ -1,12 +1,38 @@
-"""The list of arrays in an `all_reduce_many`: checks it, and packs and unpacks its buckets."""
+"""The steps of an `all_reduce_many`: checks its arrays, and packs and unpacks their buckets."""
 
-from hpccoll.native.intrinsics import c_function, compiled, load, store
-from hpccoll.native.post_layout import PostedRequest
-from hpccoll.native.references import has_succeeded, hold, new_list, set_list_item
-from hpccoll.native.spans import DONE, copy_payload
+from hpccoll.native.intrinsics import (
+    address_of,
+    c_function,
+    compiled,
+    load,
+    store,
+)
+from hpccoll.native.layout import BUCKET_BYTES
+from hpccoll.native.post_layout import (
+    PostedRequest,
+)
+from hpccoll.native.references import (
+    has_succeeded,
+    hold,
+    new_list,
+    set_list_item,
+)
+from hpccoll.native.spans import DONE, WAITING, copy_payload
+from hpccoll.runtime.compiled.collectives import (
+    BEGIN,
+    DESCRIBE,
+    ON_ARRAYS,
+    begin_program,
+    header_with,
+    mix,
+    prepare,
+    request_at,
+    set_step,
+)
 from hpccoll.runtime.compiled.entry import (
     DECLINED,
     array_at,
+    cached_program_at,
     element_count,
     entry_at,
     list_item,
@@ -15,6 +41,7 @@ from hpccoll.runtime.compiled.entry import (
 )
 from hpccoll.runtime.compiled.operands import (
     HAS_RAISED,
+    UNSUITED,
     array_of,
     bounds_of,
     can_hold,
@@ -26,7 +53,9 @@ from hpccoll.runtime.compiled.operands import (
     move_pieces,
     new_ndarray,
     note_write,
+    post_at,
     result_of_method,
+    staging_for,
     status_for,
 )
 
@@ -98,3 +127,70 @@ def move_members(request: PostedRequest, is_packing: bool) -> None:
         else:
             copy_payload(array.data, flat, nbytes, False)
         flat += nbytes
+
+
+@compiled
+def describe_next_bucket(request: PostedRequest) -> int:
+    """Take as many arrays as fit, but at least one. A job cuts and hashes alike."""
+    members, capacity = request.members, BUCKET_BYTES // request.itemsize
+    request.first_member = end = request.end_member
+    elements, detail = 0, mix(1, list_size(members))
+    while end < list_size(members):
+        length = element_count(array_at(list_item(members, end)))
+        if elements + length > capacity and end > request.first_member:
+            break
+        elements, detail, end = elements + length, mix(detail, length), end + 1
+    request.end_member = end
+    status = prepare(request, elements)
+    if status != DONE:
+        return status
+    first = array_at(list_item(members, request.first_member))
+    request.is_source_staged = end - request.first_member > 1 or not is_dense(first)
+    request.source = post_at(request.post).bucket if request.is_source_staged else first.data
+    if request.is_source_staged and elements > capacity:
+        request.source = staging_for(request, elements * request.itemsize, 0)
+    if request.source == UNSUITED:
+        return DECLINED
+    request.target = request.source
+    units = elements * cached_program_at(request.cached).units_per_element
+    return set_step(request, ON_ARRAYS, address_of(header_with(request, detail)), units)
+
+
+@compiled
+def describe(request: PostedRequest) -> int:
+    """A plan passes a copy of its list, and as `out` the list to return."""
+    given = request.given
+    is_plan = given.out != entry_at(request.entry).none
+    request.result = kept(request, hold(given.out if is_plan else given.x))
+    given.out, request.end_member = entry_at(request.entry).none, 0
+    status = read_members(request)
+    if status == DONE:
+        status = prepare(request, 0)
+    if status == DONE:
+        status = claim_members(request)
+    return describe_next_bucket(request) if status == DONE else status
+
+
+@compiled
+def begin_step(request: PostedRequest) -> None:
+    begin_program(request)
+    if request.is_source_staged:
+        move_members(request, True)
+
+
+@compiled
+def end_step(request: PostedRequest) -> int:
+    if request.is_source_staged:
+        move_members(request, False)
+    is_last = request.end_member == list_size(request.members)
+    return DONE if is_last else describe_next_bucket(request)
+
+
+def take_stage(address: int, stage: int) -> int:
+    request = request_at(address)
+    if stage == DESCRIBE:
+        return describe(request)
+    if stage == BEGIN:
+        begin_step(request)
+        return WAITING
+    return end_step(request)

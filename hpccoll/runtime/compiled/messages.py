@@ -6,6 +6,7 @@ from hpccoll.native.layout import WORD_BYTES
 from hpccoll.native.message_layout import ANY_DTYPE, ENVELOPE_BYTES, LAST_TAG, MOST_DTYPES
 from hpccoll.native.post_layout import C_INT_MASK, MessageArguments, PostedRequest
 from hpccoll.native.spans import DONE, WAITING
+from hpccoll.runtime.compiled.collectives import BEGIN, DESCRIBE, request_at
 from hpccoll.runtime.compiled.entry import DECLINED, array_at, element_count, entry_at
 from hpccoll.runtime.compiled.operands import (
     HAS_RAISED,
@@ -25,7 +26,7 @@ from hpccoll.runtime.compiled.operands import (
     status_for,
     tuple_of,
 )
-from hpccoll.transport.compiled_messages import HELD, RECEIVING, TO_RECEIVE, TO_SEND, context_at
+from hpccoll.transport.compiled_messages import HELD, RECEIVING, TO_SEND, context_at
 
 TORCH = message_layout.Trait.TORCH.value
 
@@ -39,7 +40,6 @@ def address_to(request: PostedRequest, given: MessageArguments, is_receive: bool
     transfer = request.transfer
     transfer.peer = integer_of(request, given.source if is_receive else given.dest)
     transfer.tag = integer_of(request, given.tag)
-    transfer.phase = TO_RECEIVE if is_receive else TO_SEND
     transfer.stays = given.async_op != request.objects.true
     request.queue = queue_of(is_receive, transfer.peer, transfer.tag, request.size)
     request.has_begun = False
@@ -129,3 +129,20 @@ def end_step(request: PostedRequest) -> int:
     if request.is_target_staged:
         move_pieces(request, array_at(request.out), 0, 0, request.transfer.address, False)
     return DONE
+
+
+@compiled
+def describe(request: PostedRequest) -> int:
+    if request.transfer.phase == TO_SEND:
+        return describe_send(request)
+    return describe_receive(request)
+
+
+def take_stage(address: int, stage: int) -> int:
+    request = request_at(address)
+    if stage == DESCRIBE:
+        return describe(request)
+    if stage == BEGIN:
+        begin_step(request)
+        return WAITING
+    return end_step(request)

@@ -3,6 +3,8 @@
 A call is described in a request, which joins the queue and is polled: until it ends if the call
 blocks, and otherwise once. Requests that outlast a wait's time slice are handed over to the
 scheduler, which keeps the deadlines, and from then on resumes them here.
+
+The steps of each form of call are compiled apart, when a program first makes such a call.
 """
 
 from hpccoll.native import post_layout
@@ -27,9 +29,11 @@ from hpccoll.native.layout import (
     Entry,
 )
 from hpccoll.native.message_layout import LAST_TAG
+from hpccoll.native.packer_layout import Neighbourhood
 from hpccoll.native.post_layout import (
     COLLECTIVE_QUEUE,
     MOST_POSTED,
+    NO_ROOT,
     Action,
     Form,
     Post,
@@ -49,14 +53,7 @@ from hpccoll.native.references import (
     set_tuple_item,
 )
 from hpccoll.native.spans import DONE, WAITING, engine_at
-from hpccoll.runtime.compiled import collectives, messages
-from hpccoll.runtime.compiled.collectives import (
-    NEIGHBOURS,
-    SCATTER,
-    TRANSPOSE,
-    collective_at,
-    neighbourhood_at,
-)
+from hpccoll.runtime.compiled.collectives import BEGIN, DESCRIBE, END, collective_at, request_at
 from hpccoll.runtime.compiled.entry import (
     DECLINED,
     IDLE,
@@ -78,15 +75,17 @@ from hpccoll.runtime.compiled.operands import (
     bounds_of,
     check_place,
     dict_item,
+    integer_of,
     kept,
     list_of,
     post_at,
     tuple_of,
 )
-from hpccoll.transport.compiled_messages import context_at
+from hpccoll.transport.compiled_messages import TO_RECEIVE, TO_SEND, context_at
 from hpccoll.transport.mpi.compiled_link import deadline_after, should_go_on
 
-MESSAGES = Form.MESSAGES.value
+MESSAGES, NEIGHBOURS = Form.MESSAGES.value, Form.NEIGHBOURS.value
+SCATTER, TRANSPOSE = Form.SCATTER.value, Form.TRANSPOSE.value
 POST, WAIT, HAND_OVER = Action.POST.value, Action.WAIT.value, Action.HAND_OVER.value
 IN_POST = 0  # in place of the `Work` of the requests that are being posted
 NOTHING = 0  # in place of a request
@@ -95,7 +94,8 @@ COUNTS = list(PostArguments.__annotations__).index("counts")
 
 arguments_at = accessor(PostArguments)
 binding_at = accessor(post_layout.Binding)
-request_at = accessor(PostedRequest)
+message_arguments_at = accessor(post_layout.MessageArguments)
+neighbourhood_at = accessor(Neighbourhood)
 add_to_set = c_function("PySet_Add")
 discard_from_set = c_function("PySet_Discard")
 dict_size = c_function("PyDict_Size")
@@ -111,6 +111,11 @@ this_thread = c_function("PyThread_get_thread_ident")
 @compiled
 def is_message(request: PostedRequest) -> bool:
     return collective_at(request.collective).form == MESSAGES
+
+
+@compiled
+def take_stage(request: PostedRequest, stage: int) -> int:
+    return call(collective_at(request.collective).take_stage, address_of(request), stage)
 
 
 @compiled
@@ -242,10 +247,8 @@ def end_steps(post: Post, requests: int, count: int) -> int:
         request = request_at(load(requests, index))
         if entry_at(post.entry).is_broken:
             request.status = DECLINED
-        elif request.status == DONE and is_message(request):
-            request.status = messages.end_step(request)
         elif request.status == DONE:
-            request.status = collectives.end_step(request)
+            request.status = take_stage(request, END)
         if request.status == HAS_RAISED:
             return HAS_RAISED
         if request.status == DONE:
@@ -262,10 +265,8 @@ def advance(post: Post, requests: int, count: int, time_slice: int) -> int:
     for index in range(count):
         request = request_at(load(requests, index))
         nbytes += request.nbytes
-        if not request.has_begun and is_message(request):
-            messages.begin_step(request)
-        elif not request.has_begun:
-            collectives.begin_step(request)
+        if not request.has_begun:
+            take_stage(request, BEGIN)
         request.has_begun = True
 
     is_short, is_wait = nbytes < LONG_CALL_BYTES, time_slice != ONE_TRY
@@ -337,8 +338,23 @@ def work_on(post: Post, work: int, time_slice: int) -> int:
 
 
 @compiled
+def describe_collective(request: PostedRequest) -> int:
+    root, none = request.given.root, entry_at(request.entry).none
+    request.split_axis = request.concat_axis = 0
+    request.dtype = request.objects.byte
+    request.root = NO_ROOT if root == none else integer_of(request, root)
+    return DECLINED if request.root < 0 and root != none else take_stage(request, DESCRIBE)
+
+
+@compiled
+def describe_message(request: PostedRequest, phase: int) -> int:
+    request.transfer.phase = phase
+    return take_stage(request, DESCRIBE)
+
+
+@compiled
 def describe_messages(post: Post, collective: int, arguments: int, count: int) -> int:
-    given, none = messages.arguments_at(arguments), entry_at(post.entry).none
+    given, none = message_arguments_at(arguments), entry_at(post.entry).none
     if given.dest == none and given.source == none:
         is_valid = 0 <= root_of(entry_at(post.entry), given.tag) <= LAST_TAG
         post.result = hold(given.out) if is_valid else 0
@@ -347,10 +363,10 @@ def describe_messages(post: Post, collective: int, arguments: int, count: int) -
     status = WAITING
     if given.source != none:
         receive = take_spare(post, collective, arguments, count)
-        status = messages.describe_receive(request_at(receive)) if receive else HAS_RAISED
+        status = describe_message(request_at(receive), TO_RECEIVE) if receive else HAS_RAISED
     if given.dest != none and status == WAITING:
         send = take_spare(post, collective, arguments, count)
-        status = messages.describe_send(request_at(send)) if send else HAS_RAISED
+        status = describe_message(request_at(send), TO_SEND) if send else HAS_RAISED
     if status == WAITING and send and receive and request_at(receive).out != 0:
         start, stop = bounds_of(array_at(request_at(send).x), request_at(send).itemsize)
         low, high = bounds_of(array_at(request_at(receive).out), request_at(receive).itemsize)
@@ -375,10 +391,13 @@ def enqueue_or_release(post: Post, address: int, status: int) -> None:
 @compiled
 def describe(post: Post, collective: int, arguments: int, count: int) -> int:
     """Put the call's requests in the queue and return WAITING, or leave no trace of them."""
-    if collective_at(collective).form == MESSAGES:
+    kind = collective_at(collective)
+    if kind.take_stage == 0 and not has_succeeded(apply(post.objects.load_steps, hold(kind.name))):
+        return HAS_RAISED
+    if kind.form == MESSAGES:
         return describe_messages(post, collective, arguments, count)
     address = take_spare(post, collective, arguments, count)
-    status = collectives.describe(request_at(address)) if address else HAS_RAISED
+    status = describe_collective(request_at(address)) if address else HAS_RAISED
     enqueue_or_release(post, address, status)
     return status
 

@@ -27,7 +27,7 @@ REFUSALS = {
     "out's dtype": (lambda g, x: g.all_reduce(x, out=np.ones(6)), TypeError, "out has dtype"),
     "op's name": (lambda g, x: g.all_reduce(x, "add"), ValueError, "op must be one of"),
     "op's type": (lambda g, x: g.all_reduce(x, sum), TypeError, "op must be"),
-    "MPI's op": (lambda g, x: g.all_reduce(x, MPI.MAXLOC), ValueError, "op is"),
+    "MPI's op": (lambda g, x: g.all_reduce(x, MPI.REPLACE), ValueError, "op is"),
     "integer mean": (lambda g, x: g.all_reduce(x, "mean"), TypeError, "op 'mean'"),
     "complex min": (lambda g, x: g.all_reduce(x * 1j, "min"), TypeError, "op 'min'"),
     "large root": (lambda g, x: g.reduce(x, root=g.size), ValueError, "root must be from"),
