@@ -138,14 +138,14 @@ class TorchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         is_async = self._begin(opts, x)
         counts = self._counts(outs, x, has_own=True)
         if min(counts) * x.element_size() >= UNPACKED_FROM_BYTES:
-            _unpack(x.reshape(-1), [outs[self.group.rank]])
+            _copy(outs[self.group.rank], x)
             calls = [
                 self.group.broadcast(out, root=rank, async_op=is_async)
                 for rank, out in enumerate(outs)
             ]
             return self._work(calls, outs) if is_async else None
         packed = x.new_empty(sum(counts))
-        call = self.group.all_gather(x.reshape(-1), counts=counts, out=packed, async_op=is_async)
+        call = self.group.all_gather(_flat(x), counts=counts, out=packed, async_op=is_async)
         return self._unpacking(call, packed, outs, is_async)
 
     def reduce_scatter(
@@ -170,23 +170,23 @@ class TorchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def gather(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any
     ) -> TorchWork | None:
-        x, root = self._only(inputs), opts.rootRank
-        is_async = self._begin(opts, x)
+        x = self._only(inputs)
+        is_async, root = self._begin(opts, x), opts.rootRank
         if root != self.group.rank:
-            call = self.group.gather(x.reshape(-1), root=root, async_op=is_async)
+            call = self.group.gather(_flat(x), root=root, async_op=is_async)
             return self._work([call], []) if is_async else None
         outs = self._only(outputs)
         if set(self._counts(outs, x)) != {x.numel()}:
             self._refuse(ValueError(f"each tensor of gather_list must have {x.numel()} elements"))
         packed = x.new_empty(self.group.size * x.numel())
-        call = self.group.gather(x.reshape(-1), root=root, out=packed, async_op=is_async)
+        call = self.group.gather(_flat(x), root=root, out=packed, async_op=is_async)
         return self._unpacking(call, packed, outs, is_async)
 
     def scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any
     ) -> TorchWork | None:
-        out, root = self._only(outputs), opts.rootRank
-        is_async = self._begin(opts, out)
+        out = self._only(outputs)
+        is_async, root = self._begin(opts, out), opts.rootRank
         packed = counts = None
         if root == self.group.rank:
             xs = self._only(inputs)
@@ -216,7 +216,7 @@ class TorchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         for tensor in tensors:
             op, x = self._reduction(opts, tensor)
             if x is not tensor:
-                _unpack(x.reshape(-1), [tensor])
+                _copy(tensor, x)
         return self._work([self.group.all_reduce_many(tensors, op, async_op=True)], tensors)
 
     def all_gather_single_coalesced(
@@ -250,12 +250,12 @@ class TorchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # Point to point
 
     def send(self, tensors: list[Tensor], dest: int, tag: int = 0) -> TorchWork:
-        tensor = _only_tensor(tensors)
+        tensor = self._only(tensors, is_collective=False)
         call = self.group.send(tensor, dest, tag=_checked_tag(tag), async_op=True)
         return self._noted(TorchWork([call], [tensor], order=None))
 
     def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> TorchWork:
-        tensor = _only_tensor(tensors)
+        tensor = self._only(tensors, is_collective=False)
         call = self.group.recv(tensor, source, tag=_checked_tag(tag), async_op=True)
         return self._noted(TorchWork([call], [tensor], order=None, source=source))
 
@@ -305,18 +305,27 @@ class TorchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         """Return whether the collective is only to be started."""
         if self._order.pending:
             self._order.run_pending()
-        return bool(opts.asyncOp or tensor.is_cuda)
+        try:
+            return bool(opts.asyncOp or tensor.is_cuda)
+        except AttributeError:  # as in pg.broadcast(tensor, root), which no wrapper calls
+            hint = "call the function of torch.distributed instead"
+            self._refuse(TypeError(f"the method needs a tensor and torch's options: {hint}"))
 
     def _refuse(self, error: Exception) -> NoReturn:
         """The call takes its number, so ranks that did make it get a mismatch."""
         with self.group._state.endpoint.refusing_on_error():
             raise error
 
-    def _only(self, items: Any) -> Any:
-        try:
-            return _only_tensor(items)
-        except ValueError as error:
+    def _only(self, items: Any, is_collective: bool = True) -> Any:
+        """torch's lists date from when one process drove several GPUs."""
+        if type(items) is not list and isinstance(items, Tensor):
+            return items
+        if len(items) == 1:
+            return items[0]
+        error = ValueError(f"hpccoll takes one tensor from each rank, not {len(items)}")
+        if is_collective:
             self._refuse(error)
+        raise error
 
     def _reduction(self, opts: Any, x: Tensor) -> tuple[str, Tensor]:
         """Return hpccoll's op, and what it is to be applied to."""
@@ -339,12 +348,12 @@ class TorchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         rank, size = self.group.rank, self.group.size
         if len(tensors) != size:
             self._refuse(ValueError(f"the list has {len(tensors)} tensors for {size} ranks"))
-        kind = (like.dtype, like.device, torch.strided)
+        dtype, device = like.dtype, like.device
         for tensor in (like, *tensors):
-            if tensor.layout != torch.strided:
+            if tensor.layout is not torch.strided:
                 self._refuse(TypeError("hpccoll needs dense tensors, not sparse ones"))
-            if (tensor.dtype, tensor.device, tensor.layout) != kind:
-                found = f"{tensor.dtype} on {tensor.device} beside {like.dtype} on {like.device}"
+            if tensor.dtype is not dtype or tensor.device != device:
+                found = f"{tensor.dtype} on {tensor.device} beside {dtype} on {device}"
                 self._refuse(TypeError(f"the tensors must be alike, but there is {found}"))
         counts = [tensor.numel() for tensor in tensors]
         if has_own and counts[rank] != like.numel():
@@ -383,15 +392,6 @@ class TorchProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._work(calls, outputs, unpack if unpacking else None)
 
 
-def _only_tensor(items: Any) -> Any:
-    """torch's lists date from when one process drove several GPUs."""
-    if type(items) is not list and isinstance(items, Tensor):
-        return items
-    if len(items) != 1:
-        raise ValueError(f"hpccoll takes one tensor from each rank, not {len(items)}")
-    return items[0]
-
-
 def _checked_tag(tag: int) -> int:
     if not 0 <= tag < SET_UP_TAG:
         raise ValueError(f"tag must be from 0 to {SET_UP_TAG - 1}, not {tag}")
@@ -402,13 +402,26 @@ def _storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage().data_ptr())
 
 
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
+
+
 def _pack(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    return torch.cat(list(map(_flat, tensors)))
 
 
 def _unpack(packed: Tensor, outs: list[Tensor]) -> None:
-    # Only this mode may write both inference tensors and leaves that require a gradient.
-    with torch.inference_mode():
-        pieces = packed.split_with_sizes([out.numel() for out in outs])
-        for out, piece in zip(outs, pieces, strict=True):
-            out.copy_(piece if out.ndim == 1 else piece.view(out.shape))
+    pieces = packed.split_with_sizes([out.numel() for out in outs])
+    for out, piece in zip(outs, pieces, strict=True):
+        _copy(out, piece)
+
+
+def _copy(out: Tensor, x: Tensor) -> None:
+    """Like a collective, it records no gradient, and works in whatever mode its thread is in."""
+    if x.shape != out.shape:
+        x = x.reshape(out.shape)
+    if out.requires_grad or x.requires_grad or out.is_inference():
+        with torch.inference_mode():
+            out.copy_(x)
+    else:
+        out.copy_(x)

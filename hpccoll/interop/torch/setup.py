@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import itertools
 import os
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from hpccoll.errors import LaunchError, MismatchError
 from hpccoll.group import world as hpccoll_world
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.interop.torch.backend import NAME, SET_UP_TAG, TorchProcessGroup
+from hpccoll.interop.torch.work import TorchFuture, TorchWork
 
 if TYPE_CHECKING:
     from hpccoll.config import CollectiveConfig
@@ -24,6 +27,19 @@ _generations = itertools.count()  # torch reuses its keys when it is initialised
 
 def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    for each in (TorchProcessGroup, TorchWork, TorchFuture):
+        _hide_from_compiler(each)
+
+
+def _hide_from_compiler(cls: type) -> None:
+    """torch.compile must pass over these methods, as it does over a backend in C++.
+
+    `torch.compiler.disable` would add a microsecond to each call, and seconds to the import.
+    """
+    frames = torch._C._dynamo.eval_frame
+    with_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for method in filter(inspect.isfunction, vars(cls).values()):
+        frames.set_code_exec_strategy(method.__code__, with_callees)
 
 
 def init_process_group(

@@ -1,7 +1,7 @@
 """torch's `Work` and `Future`, on top of hpccoll's `Work`.
 
 hpccoll's progress thread completes a future that nobody attends to, but takes its time. So a thread
-that is about to block on one finishes the call itself: in `wait`, and at the end of a backward pass.
+that is about to block on one finishes the call itself: in `wait`, or as a backward pass ends.
 """
 
 from __future__ import annotations
@@ -73,8 +73,9 @@ class TorchWork(dist.Work):  # type: ignore[misc]
         self._unpack = unpack
         if unpack is not None:
             self._unpacking = threading.Lock()
-            if self._is_on_gpu:  # the copies must be queued on the caller's stream
+            if self._is_on_gpu:  # a later wait, on another stream, would not cover the copies
                 self.wait()
+                torch.cuda.current_stream(outputs[0].device).synchronize()
             else:
                 calls[-1].add_done_callback(self._on_done)
 

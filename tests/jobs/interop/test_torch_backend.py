@@ -147,6 +147,7 @@ def test_what_it_cannot_do_is_refused_and_the_group_goes_on():
         (ValueError, "out", lambda: dist.all_gather_single(torch.ones(3), x)),
         (ValueError, "not 3", lambda: dist.reduce_scatter_single(x, torch.ones(3))),
         (ValueError, "one tensor", lambda: dist.group.WORLD.allreduce([x, x])),
+        (TypeError, "torch's options", lambda: dist.group.WORLD.broadcast(x, 0)),
         (NotImplementedError, "timeout", lambda: dist.group.WORLD.set_timeout(BRIEF)),
         (ValueError, "not 'nccl'", lambda: start(backend="nccl")),
         (ValueError, "twice", start),
