@@ -19,13 +19,12 @@ from hpccoll.arrays import adapt
 from hpccoll.arrays.buffer import Buffer, Template
 from hpccoll.arrays.devices import Streams
 from hpccoll.errors import HpccollError, LaunchError
+from hpccoll.native.gpu_layout import CUDA_ERROR_NOT_READY, CUDA_SUCCESS, NO_FLAGS
 
 PACKAGE_OF_MODULE = {"cupy": "CuPy", "numba_cuda": "numba-cuda"}
 WIDEST_WORD_BYTES = 8
 
 # As in cuda.h, with which a test compares them.
-CUDA_SUCCESS = 0
-CUDA_ERROR_NOT_READY = 600
 CU_EVENT_DISABLE_TIMING = 2
 CU_EVENT_INTERPROCESS = 4
 CU_IPC_HANDLE_SIZE = 64
@@ -35,7 +34,6 @@ CU_MEMORYTYPE_DEVICE = 2
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 CU_STREAM_NON_BLOCKING = 1
-NO_FLAGS = 0
 
 
 class IpcHandle(ctypes.Structure):
@@ -210,13 +208,16 @@ class Cuda:
 
     def copy_strided(self, target: Buffer, source: Buffer, stream: Any) -> None:
         """`stream` is from `new_cupy_stream`."""
-        offsets = (target.address, source.address, *target.strides, *source.strides)
-        word_bytes = math.gcd(WIDEST_WORD_BYTES, source.dtype.itemsize, *offsets)
         with stream:
-            _cupy().copyto(self._as_words(target, word_bytes), self._as_words(source, word_bytes))
+            _cupy().copyto(self.as_words(target, source), self.as_words(source, target))
 
-    def _as_words(self, buffer: Buffer, word_bytes: int) -> Any:
-        """View each element as a row of unsigned words, which CuPy can copy whatever the dtype."""
+    def as_words(self, buffer: Buffer, *others: Buffer) -> Any:
+        """View each element as a row of unsigned words, which CuPy can copy whatever the dtype.
+
+        The words are as wide as `others` allow too.
+        """
+        offsets = [offset for each in (buffer, *others) for offset in (each.address, *each.strides)]
+        word_bytes = math.gcd(WIDEST_WORD_BYTES, buffer.dtype.itemsize, *offsets)
         shape = (*buffer.shape, buffer.dtype.itemsize // word_bytes)
         strides = (*buffer.strides, word_bytes)
         reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
