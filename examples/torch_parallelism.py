@@ -95,7 +95,9 @@ STRATEGIES = {
 
 
 def whole_parameters(model):
-    return [each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()]
+    return [
+        each.full_tensor() if isinstance(each, DTensor) else each for each in model.parameters()
+    ]
 
 
 def main():
