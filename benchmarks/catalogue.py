@@ -34,14 +34,15 @@ class Case(NamedTuple):
     worst: float | None = None
 
 
+REDUCING = ("all_reduce", "reduce", "reduce_scatter", "scan")
+ONLY_MOVING = ("broadcast", "all_gather", "gather", "scatter", "all_to_all")
 CASES = {
-    "all_reduce": Case("`all_reduce`", 2.5, 1.1),
-    "reduce": Case("`reduce`", 2.5, 1.1),
-    "all_reduce_empty": Case("`all_reduce` on `empty()` arrays, from 64 KiB", 4.0, 2.5),
-    "reduce_scatter": Case("`reduce_scatter`", 2.0, 1.0),
-    "broadcast": Case("`broadcast`", 1.5, 0.95),
-    "all_gather": Case("`all_gather`", 1.5, 0.95),
-    "all_to_all": Case("`all_to_all`", 1.4, 0.95),
+    "all_reduce": Case("`all_reduce`", 2.7, 1.3),
+    "reduce": Case("`reduce`", 2.7, 1.3),
+    **{name: Case(f"`{name}`", 2.2, 1.2) for name in ("reduce_scatter", "scan")},
+    **{name: Case(f"`{name}`", 1.6, 0.95) for name in ONLY_MOVING},
+    "all_reduce_empty": Case("`all_reduce` on `empty()` arrays, from 64 KiB", 4.5, 3.0),
+    **{f"{name}_empty": Case(f"`{name}` on those", 1.5, 1.0) for name in ONLY_MOVING},
     "all_reduce_no_shm": Case("`all_reduce` with `shared_memory=False`", 1.2, 0.8),
     "all_reduce_many": Case("`all_reduce_many` on 200 arrays of 1 KiB, against a loop", 5),
     "gloo": Case("`all_reduce` against torch's Gloo"),
@@ -51,7 +52,6 @@ CASES = {
 CASES_ON_SHARED_CORES = {"all_reduce": Case("`all_reduce`, six ranks on two cores", 1.0)}
 
 _OUR_ALL_REDUCE = r"\| \S+ \| all_reduce \|"
-_THREE_CALLS = "host.py --cases all_reduce reduce broadcast"
 
 FIGURES = {
     "host": Figure("host.py --by-distance", sampling_share=1),
@@ -61,10 +61,6 @@ FIGURES = {
         "peers.py --by-distance --cases open_mpi_best", mpis=("openmpi",), sampling_share=0.5
     ),
     "six_ranks": Figure("host.py --cases all_reduce", ranks=6, sampling_share=0.1, cores=2),
-    **{
-        f"ranks_{ranks}": Figure(_THREE_CALLS, ranks, sampling_share=0.5, cores=ranks)
-        for ranks in (4, 8, 16)
-    },
     "accelerate": Figure(
         "accelerate.py",
         targets=(
@@ -89,6 +85,16 @@ FIGURES = {
     "ghosts": Figure("ghosts.py", targets=(Target("", "mean", 1.5), Target("", "worst", 1))),
     "ghosts_set_up": Figure("ghosts.py --set-up", mpis=FIRST),
     "transfers": Figure("transfers.py", targets=(Target(r"\| shared memory", "mean", 1),)),
+    "torch": Figure(
+        "torch_backend.py",
+        mpis=FIRST,
+        targets=(
+            Target(r"\| \w+ \|", "mean", 10),
+            Target(r"\| \w+ \|", "worst", 2.5),
+            Target(r"\| (all_reduce|\w+_single) of 8 B", "x wrapper", most=2),
+            Target(r"\| 8 layers", "of Gloo's", most=0.25),
+        ),
+    ),
     "experts": Figure("experts.py --samples 9", targets=(Target("", "worst", 2.5),)),
     "exact": Figure(
         "exact.py --samples 9",

@@ -1,9 +1,9 @@
 """Remakes the published comparison with the loaded MPI, as Markdown rows.
 
 mpiexec -n 2 python benchmarks/host.py --by-distance
-mpiexec -n 16 python benchmarks/host.py
 """
 
+from catalogue import ONLY_MOVING, REDUCING
 from rounds import Comparison, checked_trial, compare, new_parser
 from speedups import SIZES
 
@@ -12,14 +12,12 @@ from hpccoll.cli.bench.trial import Workload
 
 FROM_64_KIB = SIZES[SIZES.index("64 KiB") :]
 CASES = {
-    "all_reduce": (Workload("all_reduce"), True, SIZES),
-    "reduce": (Workload("reduce"), True, SIZES),
-    "broadcast": (Workload("broadcast"), True, SIZES),
-    "all_reduce_empty": (Workload("all_reduce", use_empty=True), True, FROM_64_KIB),
+    **{name: (Workload(name), True, SIZES) for name in (*REDUCING, *ONLY_MOVING)},
+    **{
+        f"{name}_empty": (Workload(name, use_empty=True), True, FROM_64_KIB)
+        for name in ("all_reduce", *ONLY_MOVING)
+    },
     "all_reduce_no_shm": (Workload("all_reduce"), False, SIZES),
-    "all_gather": (Workload("all_gather"), True, SIZES),
-    "all_to_all": (Workload("all_to_all"), True, SIZES),
-    "reduce_scatter": (Workload("reduce_scatter"), True, SIZES),
     "all_reduce_many": (Workload("all_reduce_many"), True, ("200 KiB",)),
 }
 

@@ -280,6 +280,7 @@ class Objects(ctypes.Structure):
 
     adapt: int
     load_steps: int
+    view_of_tensor: int
     new_tensor: int
     new_gpu_array: int
     new_event: int
@@ -377,6 +378,7 @@ class Post(ctypes.Structure):
     number_types: int
     number_type_count: int
     number: int  # the record that a `NumberType`'s values view
+    tensor_api: int
     is_prompt: int  # the progress thread is to have unfinished requests at once
 
     posted: int  # an array of the unfinished requests, oldest first. The entry has their count

@@ -13,6 +13,7 @@ add_reference = c_function("Py_IncRef")
 drop = c_function("Py_DecRef")
 call_with_one = c_function("PyObject_CallOneArg")
 call_with_many = c_function("PyObject_Vectorcall")
+call_method = c_function("PyObject_VectorcallMethod")
 call_with_tuple = c_function("PyObject_CallObject")
 new_list = c_function("PyList_New")
 new_tuple = c_function("PyTuple_New")
@@ -48,6 +49,13 @@ def apply_to_pair(function: int, left: int, right: int) -> int:
     drop(left)
     drop(right)
     return result
+
+
+@compiled
+def result_of_method(owner: int, name: int) -> int:
+    operands = two_stack_words()
+    store(operands, 0, owner)
+    return call_method(name, operands, 1, NO_KEYWORDS)
 
 
 @compiled

@@ -35,13 +35,14 @@ from hpccoll.native.post_layout import (
     PostedRequest,
 )
 from hpccoll.planning.planner import Memo
-from hpccoll.runtime import scheduler
+from hpccoll.runtime import scheduler, tensor_views
 from hpccoll.runtime.gpu import GroupGpu
 from hpccoll.runtime.host import HostEngine
 from hpccoll.runtime.operation import Job
 from hpccoll.runtime.point_to_point import PointToPoint
 from hpccoll.runtime.program_cache import ProgramCache
 from hpccoll.runtime.queues import Queues
+from hpccoll.runtime.tensor_views import TensorView
 from hpccoll.runtime.work import PostedWork
 from hpccoll.schedules.collectives import (
     ALL_GATHER,
@@ -187,18 +188,6 @@ class Helper(Protocol):
         """A call has raised `error` before it was queued."""
 
 
-class TensorView(np.ndarray[Any, Any]):
-    """It keeps the tensor's storage alive, should the tensor be given another."""
-
-    storage: Any
-    storage_address: int
-
-    @property
-    def is_freed(self) -> bool:
-        """Nothing can prevent that: FSDP2 resizes storages."""
-        return bool(self.storage.data_ptr() != self.storage_address)
-
-
 class RequestMemory:
     """The memory of one request."""
 
@@ -271,6 +260,7 @@ class Post:
             "queue_table": queues.table,
             "adapt": self._adapt,
             "load_steps": _load_steps,
+            "view_of_tensor": self._view_of_tensor,
             "new_request": self._new_request,
             "new_event": self._new_event,
             "plan": helper.plan,
@@ -302,6 +292,7 @@ class Post:
             collective_count=len(_TABLE),
             number_types=ctypes.addressof(self._number_types),
             number_type_count=len(rows),
+            tensor_api=ctypes.addressof(tensor_views.api),
             is_prompt=queues.is_prompt,
             **{name: memory.ctypes.data for name, memory in self._memory.items()},
         )
@@ -395,7 +386,8 @@ class Post:
         if buffer.on_device:
             return self._adapt_on_gpu(given, buffer)
         if is_tensor(given):
-            self._array_types[type(given)] = self._view_of_tensor
+            self._array_types[type(given)] = self._objects["view_of_tensor"]
+            tensor_views.allow(buffer.dtype)
             return _view_of(buffer)
         if type(given) in BUFFER_TYPES:
             self._array_types[type(given)] = memoryview
@@ -411,7 +403,7 @@ class Post:
         if isinstance(given, getattr(sys.modules.get("cupy"), "ndarray", ())):
             self._array_types[type(given)] = self._view_of_cupy
         elif is_tensor(given):
-            self._array_types[type(given)] = self._view_of_tensor
+            self._array_types[type(given)] = self._objects["view_of_tensor"]
         stream = LEGACY_DEFAULT_STREAM if buffer.stream is None else buffer.stream
         return _view_of(buffer), stream, Streams.current(device), buffer  # which may own an export
 

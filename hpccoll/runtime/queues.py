@@ -42,6 +42,11 @@ class QueuedRequest:
         self.result, self.error = result, error
         self.job = self.step = None
 
+    def take_callbacks(self) -> list[Callable[[], None]]:
+        """They refer to this request, and such a cycle would keep the call's arrays alive."""
+        callbacks, self.callbacks = self.callbacks, []
+        return callbacks
+
 
 class PostedQueue(Protocol):
     """See `compiled/post.py`."""
@@ -72,6 +77,7 @@ class Queues:
         self._steps = 0  # grows whenever any call gets further
         self._on_the_clock: Hashable = None  # the queue whose wait can time out; None is all
         self._awaited: QueuedRequest | None = None
+        self._collectives_callbacks = 0  # how many callbacks the unfinished collectives have
         self._next_idle_look = 0.0
         self._due_callbacks: list[Callable[[], None]] = []
         self._watchdog = watchdog
@@ -151,6 +157,7 @@ class Queues:
             for request in requests:
                 if not request.is_finished():
                     request.callbacks.append(lambda: self.when_finished(requests, callback))
+                    self._collectives_callbacks += request.queue == COLLECTIVES
                     return
         callback()
 
@@ -293,9 +300,14 @@ class Queues:
                 request.step = None
             elif not request.is_finished():
                 self._steps += operation.progress() != progress
-                self._keep_watch(timer, is_waited_for and self._on_the_clock in (name, None))
+                is_awaited = is_waited_for and self._on_the_clock in (name, None)
+                self._keep_watch(timer, is_awaited or self._is_called_back(name))
                 return False
         return True
+
+    def _is_called_back(self, name: Hashable) -> bool:
+        """A program that waits for a collective's callback may never wait for the collective."""
+        return name == COLLECTIVES and self._collectives_callbacks > 0
 
     def _keep_watch(self, timer: WaitTimer, is_on_the_clock: bool) -> None:
         if not timer.is_due(is_on_the_clock):
@@ -326,7 +338,10 @@ class Queues:
         with self._queues_lock:
             if self._failure is not None:
                 return True
-            self._due_callbacks += queue.popleft().callbacks
+            callbacks = queue.popleft().take_callbacks()
+            self._due_callbacks += callbacks
+            if name == COLLECTIVES:
+                self._collectives_callbacks -= len(callbacks)
             if queue:
                 return False
             del self.table[name]
@@ -367,7 +382,7 @@ class Queues:
             for request in requests:
                 if not request.is_finished():
                     request.finish(error=error if request in heads else broken_by(error))
-                self._due_callbacks += request.callbacks
+                self._due_callbacks += request.take_callbacks()
             self._on_failure(error, remains)
 
 

@@ -200,7 +200,8 @@ class ProgressThread:
     def _run(self) -> None:
         idle_looks = 0
         while not self._is_stopped:
-            self._wake_up.wait(LOOK_EVERY_SECONDS)
+            # A node's ranks look at the same moments, so none spins until another's thread comes.
+            self._wake_up.wait(LOOK_EVERY_SECONDS - time.monotonic() % LOOK_EVERY_SECONDS)
             self._wake_up.clear()
             with self._lock:
                 # `post` takes no lock, so it must know first that the thread may end.

@@ -47,11 +47,11 @@ from hpccoll.runtime.post import (
     GpuKey,
     Post,
     RequestMemory,
-    TensorView,
 )
 from hpccoll.runtime.program_cache import Key
 from hpccoll.runtime.queues import COLLECTIVES as COLLECTIVE_QUEUE
 from hpccoll.runtime.staging import on_unmoved_tensors
+from hpccoll.runtime.tensor_views import TensorView
 from hpccoll.runtime.work import PostedWork
 
 WORD_BITS = 64

@@ -15,6 +15,7 @@ from hpccoll.native.references import (
     has_succeeded,
     hold,
     new_list,
+    result_of_method,
     set_list_item,
 )
 from hpccoll.native.spans import DONE, WAITING, copy_payload
@@ -54,7 +55,6 @@ from hpccoll.runtime.compiled.operands import (
     new_ndarray,
     note_write,
     post_at,
-    result_of_method,
     staging_for,
     status_for,
 )

@@ -34,6 +34,7 @@ from hpccoll.native.references import (
     hold,
     new_list,
     new_tuple,
+    result_of_method,
     set_list_item,
     set_tuple_item,
     tuple_item,
@@ -56,6 +57,7 @@ from hpccoll.runtime.compiled.entry import (
     new_long,
     release_gil,
 )
+from hpccoll.runtime.compiled.tensors import NO_VIEW, api_at, view_of_tensor
 
 UNSUITED = 1  # in place of an object's address, as is RAISED
 HAS_RAISED = -1  # in place of a status
@@ -66,7 +68,6 @@ dtype_at = accessor(post_layout.DtypeHeader)
 post_at = accessor(post_layout.Post)
 clear_error = c_function("PyErr_Clear")
 has_attribute = c_function("PyObject_HasAttr")
-call_method = c_function("PyObject_VectorcallMethod")
 dict_item = c_function("PyDict_GetItem")
 
 
@@ -133,17 +134,15 @@ def array_of(request: PostedRequest, given: int, name: int) -> int:
     if adapter == objects.memoryview:
         view = apply(objects.asarray, apply(adapter, hold(given)))
         return kept_unless_raised(request, view)
+    api = api_at(post_at(request.post).tensor_api)
+    if adapter == objects.view_of_tensor and api.describe != 0:
+        view = view_of_tensor(api, given, objects, entry.none)
+        if view != NO_VIEW:
+            return kept(request, view)
     view = kept(request, apply_to_pair(adapter, hold(given), hold(name)))
     if view != RAISED and array_at(view).type == objects.tuple:
         return view_on_gpu(request, view)
     return UNSUITED if view == entry.none else view
-
-
-@compiled
-def result_of_method(owner: int, name: int) -> int:
-    operands = two_stack_words()
-    store(operands, 0, owner)
-    return call_method(name, operands, 1, NO_KEYWORDS)
 
 
 @compiled
