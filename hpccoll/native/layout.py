@@ -340,6 +340,7 @@ class Program(ctypes.Structure):
     stream_output_from: int  # bytes of a whole call from which its result would not stay cached
     writes_output: int
     route: int
+    takes_boxes: int  # all its messages are copied by the ranks, which can follow strides
     short_bytes: int  # the longest block that a bundle takes
     runs_elsewhere: int  # the engine only numbers the call, and its carrier traces it
 

@@ -329,6 +329,7 @@ class PostedRequest(ctypes.Structure):
     gpu_call: GpuCall
     is_source_staged: int
     is_target_staged: int
+    boxes_bytes: int  # if not 0, what is staged is no copy, but a box for each block
 
     step: int
     root: int

@@ -239,7 +239,14 @@ class AssembledProgram:
         self.instructions = (Instruction * count).from_buffer_copy(assembler.table)
         self.task, self._tables = task, assembler.tables
         self.channels = protocol.channels
-        self.scratch_bytes = assembler.scratch.nbytes
+        takes_boxes = (
+            placement.cutting is Cutting.RAGGED
+            and route is Route.HOST
+            and len(assembler.edges.keys() - {task.position.rank}) == task.position.size - 1
+            and protocol.single_copy_from == NEVER
+        )
+        # The rank's own block then passes through the scratch.
+        self.scratch_bytes = assembler.scratch.nbytes + takes_boxes * protocol.segment_elements
         self._header = Program(
             instructions=ctypes.addressof(self.instructions),
             end=ctypes.addressof(self.instructions) + ctypes.sizeof(self.instructions),
@@ -251,6 +258,7 @@ class AssembledProgram:
             writes_output=bool(task.output_chunks),
             cutting=task.cutting,
             route=route,
+            takes_boxes=takes_boxes,
             short_bytes=task.algorithm.short_bytes,
             **protocol._asdict(),
         )

@@ -1,5 +1,7 @@
 """The steps of a collective on blocks of rows: any exchange of counts, and then the data."""
 
+import ctypes
+
 from hpccoll.native import layout
 from hpccoll.native.intrinsics import (
     address_of,
@@ -8,7 +10,8 @@ from hpccoll.native.intrinsics import (
     load,
     store,
 )
-from hpccoll.native.layout import WORD_BYTES
+from hpccoll.native.layout import MOST_LOOPS, WORD_BYTES
+from hpccoll.native.packer import LOOPS_OFFSET, loop_at, plan_loops
 from hpccoll.native.post_layout import (
     C_INT_MASK,
     DESCRIPTION_WORDS,
@@ -29,12 +32,13 @@ from hpccoll.native.references import (
     pair,
     tuple_item,
 )
-from hpccoll.native.spans import DONE, RAGGED, WAITING
+from hpccoll.native.spans import DONE, RAGGED, WAITING, box_at
 from hpccoll.runtime.compiled.collectives import (
     BEGIN,
     DESCRIBE,
     ON_ARRAYS,
     begin_on_arrays,
+    begin_program,
     collective_at,
     end_on_arrays,
     header_with,
@@ -75,6 +79,7 @@ from hpccoll.runtime.compiled.operands import (
     new_result,
     note_streams,
     read_counts,
+    set_dense_strides,
     status_for,
     total_of,
     tuple_of,
@@ -83,6 +88,7 @@ from hpccoll.runtime.compiled.operands import (
 JOIN, SCATTER, TRANSPOSE = Form.JOIN.value, Form.SCATTER.value, Form.TRANSPOSE.value
 FIRST_EXCHANGE, SECOND_EXCHANGE = Step.FIRST_EXCHANGE.value, Step.SECOND_EXCHANGE.value
 WINDOW = layout.Cutting.WINDOW.value
+BOX_BYTES = ctypes.sizeof(layout.Box)
 MOST_BYTES = 2.0**60
 
 
@@ -288,8 +294,66 @@ def describe_blocks(request: PostedRequest, form: int) -> int:
             if not is_own_block(request, own_start * header.itemsize):
                 return DECLINED
             request.is_source_staged = True
+        elif header.takes_boxes and suits_boxes(request):
+            request.boxes_bytes = request.size * BOX_BYTES
     covered = all_units if header.cutting == WINDOW else longest
     return stage(request, address_of(header), covered)
+
+
+@compiled
+def can_be_cut(request: PostedRequest) -> bool:
+    """Return whether `out` has the result's axes, or can be taken to."""
+    out = array_at(request.out)
+    has_axes = out.ndim & C_INT_MASK == request.ndim
+    return is_dense(out) or (has_axes and are_equal(out.shape, request.shape, request.ndim))
+
+
+@compiled
+def suits_boxes(request: PostedRequest) -> bool:
+    return 0 < array_at(request.x).ndim & C_INT_MASK <= MOST_LOOPS and can_be_cut(request)
+
+
+@compiled
+def list_boxes(
+    request: PostedRequest,
+    address: int,
+    shape: int,
+    strides: int,
+    axis: int,
+    lengths: int,
+    boxes: int,
+) -> None:
+    """Describe an array's pieces along `axis`."""
+    copy(request.box, shape, request.ndim * WORD_BYTES)
+    for rank in range(request.size):
+        store(request.box, axis, load(lengths, rank))
+        box = box_at(boxes, rank)
+        box.address, request.line.run_bytes = address, request.itemsize
+        box.loop_count = plan_loops(request.loops, request.ndim, request.box, strides, request.line)
+        box.run_bytes = request.line.run_bytes
+        for level in range(box.loop_count):
+            loop = loop_at(request.loops, level)
+            store(address_of(box) + LOOPS_OFFSET, 2 * level, loop.length)
+            store(address_of(box) + LOOPS_OFFSET, 2 * level + 1, loop.stride)
+        address += load(lengths, rank) * load(strides, axis)
+
+
+@compiled
+def begin_on_boxes(request: PostedRequest) -> None:
+    """The loop then packs and unpacks as it goes, which saves a pass over each array."""
+    begin_program(request)
+    header, x, out = request.header, array_at(request.x), array_at(request.out)
+    if request.is_source_staged:
+        header.input_boxes, request.source = request.source, 0
+        axis, boxes = request.split_axis, header.input_boxes
+        list_boxes(request, x.data, x.shape, x.strides, axis, request.sent, boxes)
+    if request.is_target_staged:
+        header.output_boxes, request.target = request.target, 0
+        set_dense_strides(request)
+        strides = request.strides if is_dense(out) else out.strides
+        axis, boxes = request.concat_axis, header.output_boxes
+        list_boxes(request, out.data, request.shape, strides, axis, request.received, boxes)
+        request.is_target_staged = False
 
 
 @compiled
@@ -307,12 +371,8 @@ def choose_result_on_gpu(request: PostedRequest) -> int:
 def choose_result(request: PostedRequest, elements: int) -> int:
     if request.out != 0:
         request.result = request.given.out
-        out = array_at(request.out)
-        has_shape = out.ndim & C_INT_MASK == request.ndim and are_equal(
-            out.shape, request.shape, request.ndim
-        )
-        can_be_cut = request.concat_axis == 0 or has_shape or is_dense(out)
-        return DONE if can_be_cut and can_hold(request, out, elements) else DECLINED
+        fits = can_hold(request, array_at(request.out), elements)
+        return DONE if fits and (request.concat_axis == 0 or can_be_cut(request)) else DECLINED
     if request.is_on_gpu:
         return choose_result_on_gpu(request)
     result = new_result(request)
@@ -366,6 +426,14 @@ def describe(request: PostedRequest) -> int:
 
 
 @compiled
+def begin_step(request: PostedRequest) -> None:
+    if request.boxes_bytes:
+        begin_on_boxes(request)
+    else:
+        begin_on_arrays(request)
+
+
+@compiled
 def end_step(request: PostedRequest) -> int:
     form, none = collective_at(request.collective).form, entry_at(request.entry).none
     if request.step != ON_ARRAYS:
@@ -386,6 +454,6 @@ def take_stage(address: int, stage: int) -> int:
     if stage == DESCRIBE:
         return describe(request)
     if stage == BEGIN:
-        begin_on_arrays(request)
+        begin_step(request)
         return WAITING
     return end_step(request)

@@ -187,7 +187,7 @@ def stage(request: PostedRequest, program: int, units: int) -> int:
         request.source = x.data
         request.is_source_staged |= not is_dense(x)
         if request.is_source_staged:
-            nbytes = element_count(x) * request.itemsize
+            nbytes = request.boxes_bytes or element_count(x) * request.itemsize
             request.source = staging_for(request, nbytes, post.source_staging)
     if cached.has_output:
         out = array_at(request.out)
@@ -197,7 +197,7 @@ def stage(request: PostedRequest, program: int, units: int) -> int:
             if request.is_source_staged and program_at(program).cutting == EVEN:
                 request.target = request.source
             else:
-                nbytes = element_count(out) * request.itemsize
+                nbytes = request.boxes_bytes or element_count(out) * request.itemsize
                 request.target = staging_for(request, nbytes, post.target_staging)
         if note_write(request, request.result, request.out) != DONE:
             return HAS_RAISED

@@ -138,7 +138,7 @@ def take_spare(post: Post, collective: int, arguments: int, count: int) -> int:
     copy(address_of(request.given), arguments, count * WORD_BYTES)
     request.collective, request.queue = collective, COLLECTIVE_QUEUE
     request.work, request.status, request.result = IN_POST, WAITING, entry_at(post.entry).none
-    request.x = request.out = request.returns_counts = request.streams = 0
+    request.x = request.out = request.returns_counts = request.streams = request.boxes_bytes = 0
     request.takes_gpu = request.is_on_gpu = request.gpu_call.work = 0
     request.is_source_staged = request.is_target_staged = False
     return address
