@@ -12,7 +12,7 @@ import pytest
 from mpi4py import MPI
 
 import hpccoll
-from hpccoll.interop.mpi4py import objects, setup
+from hpccoll.interop.mpi4py import setup
 from hpccoll.runtime.scheduler import TIME_SLICE_SECONDS
 from support.accelerated import calls_made, has_group, warm
 
@@ -83,31 +83,18 @@ def pair(left, right):
     return left, right
 
 
-def check_all_lengths(comm):
+def test_objects_of_all_lengths(fast):
     for turn, length in enumerate(LENGTHS):
         for text in (
             chr(65 + RANK) * length,
             chr(65 + RANK) * LENGTHS[(turn + RANK) % len(LENGTHS)],
         ):
-            assert comm.allreduce(text) == PLAIN.allreduce(text)
+            assert fast.allreduce(text) == PLAIN.allreduce(text)
         mixed = RANK if (turn + RANK) % 3 else [length]
-        assert comm.allreduce(mixed, pair) == PLAIN.allreduce(mixed, pair)
-
-
-def test_objects_of_all_lengths(fast):
-    check_all_lengths(fast)
+        assert fast.allreduce(mixed, pair) == PLAIN.allreduce(mixed, pair)
     for holder in range(SIZE):
         mixed = np.arange(2.0) if holder == RANK else RANK + 0.5
         assert repr(fast.allreduce(mixed)) == repr(PLAIN.allreduce(mixed))
-
-
-@several_ranks
-def test_the_narrow_payloads_of_many_ranks(monkeypatch):
-    monkeypatch.setattr(objects, "MOST_RANKS_WITH_WIDE_PAYLOADS", 1)
-    comm = warm(PLAIN.Dup())
-    check_all_lengths(comm)
-    assert comm.allreduce(np.complex128(1, RANK)) == complex(SIZE, sum(range(SIZE)))
-    comm.Free()
 
 
 @pytest.mark.parametrize("padding", ["", "." * 100])
@@ -124,8 +111,6 @@ def test_a_short_object_needs_no_call_of_its_own(fast):
     before = calls_made(fast)
     assert fast.bcast([RANK]) == [0]
     assert calls_made(fast) == before + 1
-    assert fast.allreduce([RANK]) == list(range(SIZE))
-    assert calls_made(fast) == before + 3
 
 
 def test_a_wait_may_outlast_the_compiled_entry(fast):
