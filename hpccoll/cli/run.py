@@ -48,7 +48,7 @@ def add_command(commands: Any) -> None:
     )
     parser.set_defaults(command=partial(_run, parser))
     add = parser.add_argument
-    add("--report", action="store_true", help="list the calls taken over and those passed on")
+    add("--report", action="store_true", help="list all communication, and what was taken over")
     add("-m", dest="is_module", action="store_true", help="the program is a module, not a script")
     add(
         "words",
@@ -76,6 +76,10 @@ def _run_program(start: Callable[[], None], *, with_report: bool) -> None:
     ending = _Ending(with_report)
 
     def take_over(mpi: Any) -> None:
+        if with_report:
+            from hpccoll.interop.mpi4py import report
+
+            report.enable()
         mpi.COMM_WORLD = hpccoll.accelerate(mpi.COMM_WORLD)
         ending.watch(mpi)
 
@@ -227,15 +231,12 @@ class _Ending:
         """Call it when the program has imported MPI, which may not have been started yet."""
         from hpccoll.bootstrap.ending import job_end, shutdown
         from hpccoll.config.environment import config_from_environment
-        from hpccoll.interop.mpi4py import tally
 
         self._mpi = mpi
         job_end.take_charge()
         # The accelerated calls have no deadlines by default, but the exit has.
         job_end.config = config_from_environment(with_layout=False)
         shutdown.watch_for_the_exit()  # a C library may start MPI, unseen
-        if self._with_report:
-            tally.enable()
         if mpi.Is_initialized():
             self._connect()
         else:
@@ -281,11 +282,9 @@ class _Ending:
     def _report(self) -> list[str]:
         if self._mpi is None:
             return [f"hpccoll: the program did not import {MPI_MODULE}"]
-        from hpccoll.interop.mpi4py import tally
+        from hpccoll.interop.mpi4py import report
 
-        lines = tally.lines() or ["none"]
-        heading = "hpccoll: rank 0's calls of the kinds that can be taken over"
-        return [heading, *(f"  {line}" for line in lines)]
+        return ["hpccoll: rank 0's communication", *(f"  {line}" for line in report.lines())]
 
 
 def _say(lines: list[str]) -> None:

@@ -1,7 +1,7 @@
 """Accelerated communicators that have been used enough to have a group."""
 
 import hpccoll
-from hpccoll.interop.mpi4py import setup
+from hpccoll.interop.mpi4py.setup import REPAYING_USE
 
 
 def has_group(comm, method=None):
@@ -10,7 +10,7 @@ def has_group(comm, method=None):
 
 def warm_up(comm):
     """Use `comm` until its ranks have decided, and return it."""
-    for _ in range(setup.REPAYING_USE):
+    for _ in range(REPAYING_USE):
         comm.Barrier()
         if "not yet" not in comm._hpccoll.reason:
             break
@@ -19,7 +19,7 @@ def warm_up(comm):
 
 def warm_up_allreduce(comm):
     """The same for the pickling `allreduce`, which has a group of its own."""
-    for _ in range(setup.REPAYING_USE):
+    for _ in range(REPAYING_USE):
         comm.allreduce(0)
         if "not yet" not in comm._hpccoll_allreduce.reason:
             break

@@ -10,6 +10,7 @@ from mpi4py import MPI
 GUARD_BYTES = 32
 GUARD = 0xA5
 ARRAY_CODES = "bBhHiIlLqQfd"
+DLPACK_CODES = "?bBhHiIlLfdFD"
 
 
 class Element(NamedTuple):
@@ -71,6 +72,18 @@ class Buffers:
         held = [memory.contents(is_reduced) for memory in self._memories]
         return held + [bytes(copy) for copy in self._copies]
 
+    def saved(self):
+        """Return a function that puts back what all buffers hold now."""
+        views = [memory.values for memory in self._memories] + self._copies
+        views = [np.frombuffer(view, np.uint8) for view in views]
+        contents = [view.copy() for view in views]
+
+        def restore():
+            for view, content in zip(views, contents, strict=True):
+                view[:] = content
+
+        return restore
+
     def commit(self, datatype):
         self._datatypes.append(datatype.Commit())
         return datatype
@@ -104,6 +117,8 @@ class Buffers:
         }
         if values.dtype.char in ARRAY_CODES:
             choices["array.array"] = copy
+        if values.dtype.char in DLPACK_CODES and len(values) > 0:
+            choices["typed DLPack"] = lambda: OnlyDLPack(self.hold(values))
         if len(values) == 1:
             choices["0-d"] = lambda: self.hold(values).reshape(())
         if is_read_only:
@@ -210,3 +225,156 @@ class Buffers:
         if 0 < count < 1000:
             choices["backwards"] = backwards
         return self.pick(choices)
+
+    def integers(self, numbers):
+        containers = {
+            "list": lambda: list(numbers),
+            "int64s": lambda: np.array(numbers, np.int64),
+            "int32s": lambda: np.array(numbers, np.int32),
+            "NumPy scalars": lambda: list(np.array(numbers, np.int64)),
+            "array of ints": lambda: array.array("i", numbers),
+        }
+        return self.pick(containers)
+
+    def places(self, spans):
+        """Return where each block starts, in any order and with gaps, and the room for all."""
+        starts, end = [0] * len(spans), 0
+        for rank in self.draw.sample(range(len(spans)), len(spans)):
+            starts[rank] = end + self.draw.randrange(3)
+            end = starts[rank] + spans[rank]
+        return starts, end
+
+    def layout(self, base, count):
+        """Return a datatype of `count` of `base`, which lie within its extent."""
+        inner = next(n for n in (3, 2, 1) if count % n == 0)
+        outer, step = count // inner, base.extent
+
+        def subarray(order):
+            shape, part = [outer + 1, 2, inner + 2], [outer, 1, inner]
+            return base.Create_subarray(shape, part, [1, 1, self.draw.randrange(3)], order)
+
+        def nested(*makers):
+            datatype = base.Dup()
+            for make in makers:
+                part, datatype = datatype, make(datatype)
+                part.Free()
+            return datatype
+
+        def backwards():
+            """It has a negative stride, and then a lower bound."""
+            return nested(
+                lambda part: part.Create_vector(outer, inner, -inner - 1),
+                lambda part: part.Create_hindexed([1], [-part.lb]),
+            )
+
+        def transposed():
+            return nested(
+                lambda part: part.Create_vector(outer, 1, inner),
+                lambda part: part.Create_hvector(inner, 1, step),
+            )
+
+        def slabs_of_padded():
+            return nested(
+                lambda part: part.Create_resized(0, 2 * step),
+                lambda part: part.Create_contiguous(inner),
+                lambda part: part.Create_subarray([outer + 2], [outer], [1]),
+            )
+
+        def deep():
+            """More loops than the packer has."""
+            twos = (count & -count).bit_length() - 1
+            doubling = [lambda part: part.Create_hvector(2, 1, part.extent + step)] * twos
+            return nested(*doubling, lambda part: part.Create_contiguous(count >> twos))
+
+        def distributed():
+            cyclic, single = [MPI.DISTRIBUTE_CYCLIC], [1]
+            return base.Create_darray(2, 1, [2 * count], cyclic, single, [2])
+
+        return self.pick(
+            {
+                "contiguous": lambda: base.Create_contiguous(count),
+                "vector": lambda: base.Create_vector(outer, inner, inner + 1),
+                "hvector": lambda: base.Create_hvector(outer, inner, (inner + 2) * step),
+                "C subarray": lambda: subarray(MPI.ORDER_C),
+                "Fortran subarray": lambda: subarray(MPI.ORDER_F),
+                "backwards": backwards,
+                "transposed": transposed,
+                "slabs of padded": slabs_of_padded,
+                "deep": deep,
+                "darray": distributed,
+                "struct": lambda: MPI.Datatype.Create_struct(
+                    [1, count - 1], [count * step, 0], [base, base]
+                ),
+            }
+        )
+
+    def vector(self, base, fill, counts, unit, is_read_only=False):
+        """A message of a `v` call. Every count is a multiple of `unit`."""
+        datatype = base
+        if self.draw.random() < 0.5:
+            datatype = self.commit(self.layout(base, unit))
+            counts = [count // unit for count in counts]
+        width = datatype.extent // base.extent
+        starts, end = self.places(counts)
+        given, displacements = self.integers(counts), self.integers(starts)
+
+        def holder(entries):
+            return self.untyped(fill(entries * width), is_read_only)
+
+        choices = {
+            "[x, counts, type]": lambda: [holder(sum(counts)), given, datatype],
+            "[x, (counts, starts), type]": lambda: [holder(end), (given, displacements), datatype],
+            "(x, counts, starts, type)": lambda: (holder(end), (*counts,), displacements, datatype),
+            "[x, counts, step, type]": lambda: [
+                holder(max(counts) * len(counts)),
+                given,
+                max(counts),
+                datatype,
+            ],
+        }
+        if datatype is base:
+            choices["[x, counts]"] = lambda: [self.typed(fill(sum(counts)), is_read_only), given]
+        if len(set(counts)) == 1:
+            choices["[x, type]"] = lambda: [holder(sum(counts)), datatype]
+            choices["[x, count, None, type]"] = lambda: [
+                holder(sum(counts)),
+                counts[0],
+                None,
+                datatype,
+            ]
+        return self.pick(choices)
+
+    def with_types(self, base, fill, counts, unit, is_read_only=False):
+        """A message of an `Alltoallw`."""
+        items, datatypes, spans = [], [], []
+        for count in counts:
+            length = self.draw.choice([0, unit, count, count])  # of the datatype, if it is derived
+            datatypes.append(self.commit(self.layout(base, length)) if length else base)
+            items.append(count // max(length, 1))
+            spans.append(items[-1] * datatypes[-1].extent // base.extent)
+        starts, end = self.places(spans)
+        offsets, given = [start * base.extent for start in starts], self.integers(items)
+
+        def from_bottom():
+            address = self.hold(fill(end)).ctypes.data
+            placed = [
+                self.commit(datatype.Create_hindexed([max(count, 1)], [address + offset]))
+                for datatype, count, offset in zip(datatypes, items, offsets, strict=True)
+            ]
+            return [MPI.BOTTOM, [min(count, 1) for count in items], [0] * len(items), placed]
+
+        def holder():
+            return self.untyped(fill(end), is_read_only)
+
+        return self.pick(
+            {
+                "[x, (counts, offsets), types]": lambda: [holder(), (given, offsets), datatypes],
+                "(x, counts, offsets, types)": lambda: (
+                    holder(),
+                    given,
+                    self.integers(offsets),
+                    (*datatypes,),
+                ),
+                "BOTTOM": from_bottom,
+            }
+        )

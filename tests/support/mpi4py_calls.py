@@ -6,6 +6,7 @@ import operator
 import random
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 from mpi4py import MPI
@@ -16,6 +17,7 @@ from support.mpi4py_buffers import Buffers, Element
 COUNTS = (0, 1, 1, 1, 2, 3, 6, 7, 16, 63, 255, 1026, 4099)
 LONG_COUNTS = (33_001, 140_002)
 LONG_SHARE = 0.04
+PAIRS_SHARE = 0.15
 MOST_RECORDS = 255  # more have a test of their own
 INTEGERS = "bBhHiIlLqQ"
 OPS_BY_CODES = {
@@ -94,6 +96,7 @@ class Call:
             LONG_COUNTS if self.shared.random() < LONG_SHARE else COUNTS
         )
         self.is_reduced = False
+        self._first_contents = None
         self._numbers = np.random.default_rng(self.own.getrandbits(32))
 
     def outcome(self, kind):
@@ -101,7 +104,7 @@ class Call:
         self.story.append(f"{kind.__name__}, count {self.count}, root {self.root}")
         returned = kind(self)
         self.buffers.free()
-        return returned, self.buffers.contents(self.is_reduced)
+        return returned, self._first_contents, self.buffers.contents(self.is_reduced)
 
     def invoke(self, method, **arguments):
         """Any leading part of the arguments goes by position, and a default may be left out."""
@@ -111,6 +114,11 @@ class Call:
         by_position = list(arguments)[: self.own.randint(0, len(arguments))]
         self.story.append(f"{method} with {by_position} by position")
         leading = [arguments.pop(name) for name in by_position]
+        if method[0].isupper():  # Python may read the first call, and compiled code the second
+            restore = self.buffers.saved()
+            getattr(self.comm, method)(*leading, **arguments)
+            self._first_contents = self.buffers.contents(self.is_reduced)
+            restore()
         return getattr(self.comm, method)(*leading, **arguments)
 
     def toss(self):
@@ -137,6 +145,8 @@ class Call:
 
     def operands(self):
         """Return an op, and a maker of messages. mpi4py wants one datatype for both of a call's."""
+        if self.shared.random() < PAIRS_SHARE:
+            return self.pairs()
         self.is_reduced = True
         codes = self.shared.choice([*OPS_BY_CODES, INTEGERS, "fddddg"])
         code, op = self.shared.choice(codes), self.shared.choice(OPS_BY_CODES[codes])
@@ -145,12 +155,57 @@ class Call:
         fill = self.any_bits(dtype) if op.startswith("B") else self.small_values(dtype)
         spelling = self.own.choice([None, None, datatype, code])
 
-        def message(is_read_only=False):
+        def message(is_read_only=False, count=self.count, blocks=1):
             if spelling is None:
-                return self.buffers.inferred(fill, self.count, 1, is_read_only)
-            return self.buffers.explicit(spelling, fill, self.count, 1, is_read_only)
+                return self.buffers.inferred(fill, count, blocks, is_read_only)
+            return self.buffers.explicit(spelling, fill, count, blocks, is_read_only)
 
         return getattr(MPI, op), message
+
+    def pairs(self):
+        """The same for the ops that locate an extreme. There are many ties."""
+        self.is_reduced = True
+        name = self.shared.choice(["DOUBLE_INT", "FLOAT_INT", "LONG_INT", "TWOINT", "SHORT_INT"])
+        self.story.append(name)
+        datatype = getattr(MPI, name)
+        dtype = dtlib.to_numpy_dtype(datatype)
+
+        def message(is_read_only=False, count=self.count, blocks=1):
+            values = np.zeros(count * blocks, dtype)
+            for field in dtype.names:
+                values[field] = self._numbers.integers(-2, 3, len(values))
+            return [self.buffers.hold(values), count, datatype]
+
+        return self.shared.choice([MPI.MINLOC, MPI.MAXLOC]), message
+
+    def counts(self):
+        """Return one for each rank. They may all be equal, and often some are 0."""
+        choices = [self.count] if self.shared.random() < 0.2 else [0, 1, 2, 16, self.count]
+        return [self.shared.choice(choices) for _ in range(self.comm.size)]
+
+    def uneven_cargo(self):
+        """Return makers of messages: of one block, for a `v` call, and for `Alltoallw`."""
+        code, unit = self.shared.choice("bhifddD"), self.shared.choice([1, 2, 6])
+        self.story.append(f"of {code!r} in units of {unit}")
+        datatype, dtype = Element.of(code)
+        fill, buffers = self.any_bits(dtype), self.buffers
+
+        def single(count, is_read_only=False):
+            choices = {
+                "inferred": lambda: buffers.inferred(fill, count * unit, 1, is_read_only),
+                "datatype": lambda: buffers.explicit(datatype, fill, count * unit, 1, is_read_only),
+                "derived": lambda: buffers.derived(datatype, fill, count * unit),
+            }
+            return buffers.pick(choices)
+
+        def of_each(make):
+            def message(counts, is_read_only=False):
+                self.story.append(str(counts))
+                return make(datatype, fill, [each * unit for each in counts], unit, is_read_only)
+
+            return message
+
+        return single, of_each(buffers.vector), of_each(buffers.with_types)
 
     def cargo(self, may_derive=True):
         """Return a maker of messages that have one type signature, however they are described."""
@@ -189,14 +244,46 @@ def reduce(call):
     return call.invoke("Reduce", sendbuf=sent, recvbuf=received, op=op, root=call.any_root())
 
 
+def scan(call):
+    op, message = call.operands()
+    sent = call.in_place() if call.shared.random() < 0.4 else message(is_read_only=True)
+    return call.invoke(
+        call.shared.choice(["Scan", "Exscan"]), sendbuf=sent, recvbuf=message(), op=op
+    )
+
+
+def reduce_scatter(call):
+    (op, message), counts = call.operands(), call.counts()
+    sent, received = message(True, sum(counts)), message(count=counts[call.comm.rank])
+    given = None if call.shared.random() < 0.1 else call.buffers.integers(counts)
+    return call.invoke("Reduce_scatter", sendbuf=sent, recvbuf=received, recvcounts=given, op=op)
+
+
+def reduce_scatter_block(call):
+    op, message = call.operands()
+    sent = message(is_read_only=True, blocks=call.comm.size)
+    return call.invoke("Reduce_scatter_block", sendbuf=sent, recvbuf=message(), op=op)
+
+
+def reduce_scatter_in_place(call):
+    """Only the start of the buffer is defined afterwards."""
+    comm, is_block = call.comm, call.shared.random() < 0.5
+    counts = [call.count] * comm.size if is_block else call.counts()
+    whole = call.small_values(np.dtype(float))(sum(counts))
+    if is_block:
+        comm.Reduce_scatter_block(call.in_place(), whole)
+    else:
+        comm.Reduce_scatter(call.in_place(), whole, counts, MPI.MAX)
+    return whole[: counts[comm.rank]].tobytes()
+
+
 def reduce_by_user_op(call):
     op = MPI.Op.Create(_keep_left_digits, commute=False)
     fill = call.small_values(np.dtype(np.int64))
     sent, received = (call.buffers.inferred(fill, call.count) for _ in range(2))
-    if call.shared.random() < 0.5:
-        call.invoke("Allreduce", sendbuf=sent, recvbuf=received, op=op)
-    else:
-        call.invoke("Reduce", sendbuf=sent, recvbuf=received, op=op, root=call.root)
+    method = call.shared.choice(["Allreduce", "Reduce", "Scan"])
+    rooted = {"root": call.root} if method == "Reduce" else {}
+    call.invoke(method, sendbuf=sent, recvbuf=received, op=op, **rooted)
     op.Free()
 
 
@@ -227,18 +314,63 @@ def all_to_all(call):
     return call.invoke("Alltoall", sendbuf=sent, recvbuf=message(size))
 
 
+def _rooted(call, method, own, whole):
+    """`own` and `whole` make the messages, given whether they are only read."""
+    is_gather = method.startswith("Gather")
+    if call.comm.rank == call.root:
+        mine = call.in_place() if call.own.random() < 0.3 else own(is_gather)
+        roots = whole(not is_gather)
+    else:
+        mine, roots = own(is_gather), call.own.choice([None, object(), [None, [1], None, "d"]])
+    sent, received = (mine, roots) if is_gather else (roots, mine)
+    return call.invoke(method, sendbuf=sent, recvbuf=received, root=call.any_root())
+
+
+def gather_or_scatter(call):
+    message, method = call.cargo(), call.shared.choice(["Gather", "Scatter"])
+    return _rooted(call, method, partial(message, 1), partial(message, call.comm.size))
+
+
+def gather_or_scatter_unevenly(call):
+    (single, vector, _), counts = call.uneven_cargo(), call.counts()
+    method = call.shared.choice(["Gatherv", "Scatterv"])
+    return _rooted(call, method, partial(single, counts[call.comm.rank]), partial(vector, counts))
+
+
+def all_gather_unevenly(call):
+    (single, vector, _), counts = call.uneven_cargo(), call.counts()
+    is_in_place = call.shared.random() < 0.3
+    sent = call.in_place() if is_in_place else single(counts[call.comm.rank], is_read_only=True)
+    return call.invoke("Allgatherv", sendbuf=sent, recvbuf=vector(counts))
+
+
+def all_to_all_unevenly(call):
+    _, vector, with_types = call.uneven_cargo()
+    method, message = call.shared.choice([("Alltoallv", vector), ("Alltoallw", with_types)])
+    rank, counts = call.comm.rank, np.array([call.counts() for _ in range(call.comm.size)])
+    if call.shared.random() < 0.3:
+        received = message(np.maximum(counts, counts.T)[rank].tolist())
+        sent = call.in_place() if call.toss() else [MPI.IN_PLACE, *received[1:]]
+    else:
+        sent, received = message(counts[rank].tolist(), True), message(counts[:, rank].tolist())
+    return call.invoke(method, sendbuf=sent, recvbuf=received)
+
+
 def barrier(call):
     return call.comm.Barrier() if call.toss() else call.comm.barrier()
 
 
-def all_reduce_object(call):
+def reduce_object(call):
     members, ops = call.shared.choice(FAMILIES)
     name = call.shared.choice(ops)
     mine = (call.shared if call.shared.random() < 0.3 else call.own).choice(members)
     call.story.append(f"{name} of {mine!r:.60}")
     op = operator.add if name == "SUM" and call.own.random() < 0.2 else getattr(MPI, name)
     with np.errstate(all="ignore"):
-        result = call.invoke("allreduce", sendobj=mine, op=op)
+        if call.shared.random() < 0.7:
+            result = call.invoke("allreduce", sendobj=mine, op=op)
+        else:
+            result = call.invoke("reduce", sendobj=mine, op=op, root=call.any_root())
     return portrait(result), portrait(mine), _is_shared(result, mine)
 
 
@@ -255,6 +387,30 @@ def broadcast_object(call):
     return portrait(result), _is_shared(result, mine)
 
 
+def gather_objects(call):
+    mine = call.own.choice(call.shared.choice([NUMBERS, OBJECTS]))
+    call.story.append(f"{mine!r:.60}")
+    if call.shared.random() < 0.5:
+        results = call.invoke("allgather", sendobj=mine)
+    else:
+        results = call.invoke("gather", sendobj=mine, root=call.any_root())
+    return type(results), [(portrait(each), _is_shared(each, mine)) for each in results or []]
+
+
+def scatter_objects(call):
+    items = call.own.choices(call.shared.choice([NUMBERS, OBJECTS]), k=call.comm.size)
+    containers = {
+        "list": lambda: items,
+        "tuple": lambda: tuple(items),
+        "iterator": lambda: iter(items),
+        "rows": lambda: np.ones((len(items), 2)),
+        "keys": lambda: dict(enumerate(items)),
+        "None": lambda: None,
+    }
+    result = call.invoke("scatter", sendobj=call.buffers.pick(containers), root=call.any_root())
+    return portrait(result), _is_shared(result, items[call.comm.rank])
+
+
 def _is_shared(result, mine):
     return result is mine and isinstance(mine, list | dict | set | bytearray | np.ndarray)
 
@@ -263,14 +419,9 @@ def call_left_to_mpi(call):
     comm, mine = call.comm, call.own.randrange(100)
     after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 
-    def scan():
-        comm.Scan(MPI.IN_PLACE, call.buffers.hold(np.full(call.count, mine)))
-
     choices = [
-        scan,
-        lambda: comm.gather(mine, root=call.root),
-        lambda: comm.reduce(mine, root=call.root),
-        lambda: comm.allgather(mine),
+        lambda: comm.scan(mine),
+        lambda: comm.alltoall([mine] * comm.size),
         lambda: comm.sendrecv(mine, after, source=before, recvtag=0),
     ]
     return call.shared.choice(choices)()
@@ -303,7 +454,17 @@ TAKEN_OVER = (
     all_gather,
     all_to_all,
     barrier,
-    all_reduce_object,
+    scan,
+    reduce_scatter,
+    reduce_scatter_block,
+    reduce_scatter_in_place,
+    gather_or_scatter,
+    gather_or_scatter_unevenly,
+    all_gather_unevenly,
+    all_to_all_unevenly,
+    reduce_object,
+    gather_objects,
+    scatter_objects,
     broadcast_object,
 )
 KINDS = (

@@ -13,21 +13,18 @@ from hpccoll.arrays.buffer import NOTHING
 from hpccoll.arrays.dtypes import BYTE
 from hpccoll.errors import GroupBrokenError, MismatchError
 from hpccoll.group.state import GroupState
-from hpccoll.interop.mpi4py import datatypes, layout
+from hpccoll.interop.mpi4py import datatypes, layout, messages
 from hpccoll.interop.mpi4py.calls import (
-    COMPLEX_CODES,
     GATHERS,
-    LOCATING,
+    ON_BUFFERS,
     SCATTERING,
     SCATTERS,
     BufferCall,
-    Element,
-    Message,
-    Op,
     is_refused_alias,
-    list_elements,
 )
+from hpccoll.interop.mpi4py.elements import LOCATING, OPS, Element, Op, list_elements
 from hpccoll.interop.mpi4py.layout import SCRATCH_BYTES, VIEW_WORDS, Interposition, Method, Region
+from hpccoll.interop.mpi4py.messages import Message
 from hpccoll.native import signals
 from hpccoll.native.layout import Box, Status
 from hpccoll.planning.assembler import Adjustments, AssembledProgram, assemble, choose_protocol
@@ -79,15 +76,44 @@ def thread_function() -> int:
 
 
 def _element_table() -> Any:
+    def bits(names: tuple[str, ...]) -> int:
+        return sum(1 << index for index, op in enumerate(OPS) if op.name in names)
+
     rows = [
         layout.Element(
-            id(datatype), id(np.dtype(code)), ord(code) * (code not in COMPLEX_CODES), itemsize
+            datatype=id(element.datatype),
+            handle=element.datatype.handle & datatypes.HANDLE_MASK,
+            dtype=id(np.dtype(element.code)) if element.is_inferred else 0,
+            itemsize=element.itemsize,
+            ops=bits(element.ops),
+            scan_ops=bits(element.scan_ops),
         )
-        if is_inferred
-        else layout.Element(id(datatype), 0, 0, itemsize)
-        for datatype, code, itemsize, _, is_inferred in list_elements()
+        for element in list_elements()
     ]
     return (layout.Element * len(rows))(*rows)
+
+
+_OP_TABLE = (layout.KnownOp * len(OPS))(
+    *(layout.KnownOp(id(op), op.handle & datatypes.HANDLE_MASK) for op, _ in OPS)
+)
+_ORIGINALS = [
+    original.call if method is Method.Reduce_scatter else original.function
+    for method, original in zip(Method, ON_BUFFERS, strict=True)
+]
+
+
+def _with_host_array(spec: Any) -> Any:
+    """Put an ndarray, which the compiled entry can read, in place of one that has only DLPack."""
+    owner = messages.owner_of(spec)
+    if isinstance(owner, np.ndarray) or not hasattr(owner, "__dlpack__"):
+        return spec
+    try:
+        if messages.is_on_device(owner):
+            return spec
+        array = np.from_dlpack(owner)
+    except (BufferError, RuntimeError, TypeError, ValueError):  # such as of a dtype NumPy lacks
+        return spec
+    return array if owner is spec else [array, *spec[1:]]
 
 
 class Buffers:
@@ -111,6 +137,13 @@ class Buffers:
             elements=ctypes.addressof(self._elements),
             dense_count=sum(each.ops != LOCATING for each in list_elements()),
             element_count=len(self._elements),
+            ops=ctypes.addressof(_OP_TABLE),
+            op_count=len(_OP_TABLE),
+            op_type=id(MPI.Op),
+            text=id(str),
+            datatype_of_code=id(messages.datatype_of_code),
+            datatype_of_format=id(messages.datatype_of_format),
+            originals=id(_ORIGINALS),
             datatype_type=id(MPI.Datatype),
             handle_mask=datatypes.HANDLE_MASK,
             type_maps=id(datatypes.addresses),
@@ -141,6 +174,15 @@ class Buffers:
         count = self.size if self.is_one_node else 0  # only such a group has a use for boxes
         return layout.Blocks(self._allocate(Box, count), self._allocate(np.int64, self.size + 1))
 
+    def enter_with_arrays(
+        self, method: Method, comm: MPI.Comm, x: Any, out: Any, op: Any, root: Any
+    ) -> int:
+        """Offer a call that it has declined to the compiled entry again, if that may help."""
+        sendbuf, recvbuf = _with_host_array(x), _with_host_array(out)
+        if sendbuf is x and recvbuf is out:
+            return DECLINED
+        return self.enter(method, comm, sendbuf, recvbuf, op, root)
+
     def is_valid(self, call: BufferCall) -> bool:
         """Make the checks that only MPI can, such as whether a datatype has been committed."""
         with contextlib.suppress(MPI.Exception, OverflowError):
@@ -151,6 +193,10 @@ class Buffers:
         return False
 
     def run(self, call: BufferCall) -> None:
+        for message in call.messages:
+            datatypes.learn(message.datatype)
+        if call.is_empty:
+            return
         self._in_use = call  # after an interrupt, peers may still reach its memory
         if call.method >= Method.Gather:
             self._run_on_blocks(call)
@@ -175,8 +221,14 @@ class Buffers:
             sendbuf: object = [source, datatype]
         else:
             sendbuf = [target, datatype] if method is Method.Bcast else MPI.IN_PLACE
-        recvbuf = sendbuf if counts and not target.size else [target, datatype]
-        arguments = (method, sendbuf, recvbuf, op and op.op, counts or root)
+        arguments = (
+            method,
+            MPI.COMM_NULL,
+            sendbuf,
+            [target, datatype],
+            op and op.op,
+            counts or root,
+        )
         status = self.enter(*arguments)
         if status == DECLINED:
             nbytes = call.messages[0].entries * element.itemsize if element else call.block_bytes
@@ -188,8 +240,6 @@ class Buffers:
 
     def _run_on_blocks(self, call: BufferCall) -> None:
         """Datatypes go through MPI here. The next call has boxes for those that suit one."""
-        for each in call.messages:
-            datatypes.learn(each.datatype)
         self._check_own_block(call)
         incoming = [self._block_of(message, is_read=False) for message in call.incoming]
         packed: dict[int, NDArray[np.uint8]] = {}  # an all-gather lists one message for all
@@ -202,7 +252,8 @@ class Buffers:
         self.prepare(call.method, 0, call.root)
         self._set_blocks(self._interposition.outgoing, outgoing)
         self._set_blocks(self._interposition.incoming, incoming)
-        self.finish(self.enter(call.method, outgoing, incoming, None, call.root, ALREADY_READ))
+        arguments = (call.method, MPI.COMM_NULL, outgoing, incoming, None, call.root)
+        self.finish(self.enter(*arguments, ALREADY_READ))
         for block, message in zip(incoming, call.incoming, strict=True):
             if message is not None:
                 self._write_back(block, message, None)

@@ -1,6 +1,7 @@
 """Gives each class of communicator a subclass whose common collectives are taken over.
 
-Those methods are a hot path: each is one call of a builtin.
+Those methods are a hot path: each is one call of a builtin. Where one will never be taken over,
+mpi4py's own is put in the instance's dictionary, so that it costs nothing.
 """
 # ruff: noqa: N802
 
@@ -9,14 +10,16 @@ import ctypes
 import functools
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 from mpi4py import MPI
 
 from hpccoll.diagnostics.world_ranks import world_ranks_of
+from hpccoll.interop.mpi4py import report
 from hpccoll.interop.mpi4py.layout import Method, Pickling
 from hpccoll.interop.mpi4py.pickling import NO_RESULT
-from hpccoll.interop.mpi4py.state import UNATTACHED, states_of
+from hpccoll.interop.mpi4py.state import NOT_OPEN, UNATTACHED, WARMING_UP, State, states_of
 
 ALLREDUCE, REDUCE, BCAST = Method.Allreduce, Method.Reduce, Method.Bcast
 ALLGATHER, ALLTOALL, BARRIER = Method.Allgather, Method.Alltoall, Method.Barrier
@@ -24,13 +27,9 @@ SCAN, EXSCAN = Method.Scan, Method.Exscan
 REDUCE_SCATTER, REDUCE_SCATTER_BLOCK = Method.Reduce_scatter, Method.Reduce_scatter_block
 GATHER, GATHERV, SCATTER, SCATTERV = Method.Gather, Method.Gatherv, Method.Scatter, Method.Scatterv
 ALLGATHERV, ALLTOALLV, ALLTOALLW = Method.Allgatherv, Method.Alltoallv, Method.Alltoallw
-ALLREDUCE_OBJECTS, REDUCE_OBJECTS, BCAST_OBJECTS = (
-    Pickling.allreduce,
-    Pickling.reduce,
-    Pickling.bcast,
-)
-ALLGATHER_OBJECTS, GATHER_OBJECTS = Pickling.allgather, Pickling.gather
-SCATTER_OBJECTS = Pickling.scatter
+ALLREDUCE_OBJECTS, REDUCE_OBJECTS = Pickling.allreduce, Pickling.reduce
+BCAST_OBJECTS, ALLGATHER_OBJECTS = Pickling.bcast, Pickling.allgather
+GATHER_OBJECTS, SCATTER_OBJECTS = Pickling.gather, Pickling.scatter
 
 Comm = TypeVar("Comm", bound=MPI.Comm)
 
@@ -57,66 +56,66 @@ class Accelerated(MPI.Comm):
     _hpccoll, _hpccoll_allreduce = UNATTACHED
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
-        if self._hpccoll.enter(ALLREDUCE, sendbuf, recvbuf, op, None):
-            _attached(self)._hpccoll.call(self, ALLREDUCE, sendbuf, recvbuf, op, None)
+        if self._hpccoll.enter(ALLREDUCE, self, sendbuf, recvbuf, op, None):
+            _call(ALLREDUCE, self, sendbuf, recvbuf, op, None)
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0) -> None:
-        if self._hpccoll.enter(REDUCE, sendbuf, recvbuf, op, root):
-            _attached(self)._hpccoll.call(self, REDUCE, sendbuf, recvbuf, op, root)
+        if self._hpccoll.enter(REDUCE, self, sendbuf, recvbuf, op, root):
+            _call(REDUCE, self, sendbuf, recvbuf, op, root)
 
     def Bcast(self, buf: Any, root: int = 0) -> None:
-        if self._hpccoll.enter(BCAST, buf, None, None, root):
-            _attached(self)._hpccoll.call(self, BCAST, buf, None, None, root)
+        if self._hpccoll.enter(BCAST, self, buf, None, None, root):
+            _call(BCAST, self, buf, None, None, root)
 
     def Allgather(self, sendbuf: Any, recvbuf: Any) -> None:
-        if self._hpccoll.enter(ALLGATHER, sendbuf, recvbuf, None, None):
-            _attached(self)._hpccoll.call(self, ALLGATHER, sendbuf, recvbuf, None, None)
+        if self._hpccoll.enter(ALLGATHER, self, sendbuf, recvbuf, None, None):
+            _call(ALLGATHER, self, sendbuf, recvbuf, None, None)
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any) -> None:
-        if self._hpccoll.enter(ALLTOALL, sendbuf, recvbuf, None, None):
-            _attached(self)._hpccoll.call(self, ALLTOALL, sendbuf, recvbuf, None, None)
+        if self._hpccoll.enter(ALLTOALL, self, sendbuf, recvbuf, None, None):
+            _call(ALLTOALL, self, sendbuf, recvbuf, None, None)
 
     def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
-        if self._hpccoll.enter(REDUCE_SCATTER_BLOCK, sendbuf, recvbuf, op, None):
-            _attached(self)._hpccoll.call(self, REDUCE_SCATTER_BLOCK, sendbuf, recvbuf, op, None)
+        if self._hpccoll.enter(REDUCE_SCATTER_BLOCK, self, sendbuf, recvbuf, op, None):
+            _call(REDUCE_SCATTER_BLOCK, self, sendbuf, recvbuf, op, None)
 
     def Reduce_scatter(
         self, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: MPI.Op = MPI.SUM
     ) -> None:
-        if self._hpccoll.enter(REDUCE_SCATTER, sendbuf, recvbuf, op, recvcounts):
-            _attached(self)._hpccoll.call(self, REDUCE_SCATTER, sendbuf, recvbuf, op, recvcounts)
+        if self._hpccoll.enter(REDUCE_SCATTER, self, sendbuf, recvbuf, op, recvcounts):
+            _call(REDUCE_SCATTER, self, sendbuf, recvbuf, op, recvcounts)
 
     def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        if self._hpccoll.enter(GATHER, sendbuf, recvbuf, None, root):
-            _attached(self)._hpccoll.call(self, GATHER, sendbuf, recvbuf, None, root)
+        if self._hpccoll.enter(GATHER, self, sendbuf, recvbuf, None, root):
+            _call(GATHER, self, sendbuf, recvbuf, None, root)
 
     def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        if self._hpccoll.enter(GATHERV, sendbuf, recvbuf, None, root):
-            _attached(self)._hpccoll.call(self, GATHERV, sendbuf, recvbuf, None, root)
+        if self._hpccoll.enter(GATHERV, self, sendbuf, recvbuf, None, root):
+            _call(GATHERV, self, sendbuf, recvbuf, None, root)
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        if self._hpccoll.enter(SCATTER, sendbuf, recvbuf, None, root):
-            _attached(self)._hpccoll.call(self, SCATTER, sendbuf, recvbuf, None, root)
+        if self._hpccoll.enter(SCATTER, self, sendbuf, recvbuf, None, root):
+            _call(SCATTER, self, sendbuf, recvbuf, None, root)
 
     def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-        if self._hpccoll.enter(SCATTERV, sendbuf, recvbuf, None, root):
-            _attached(self)._hpccoll.call(self, SCATTERV, sendbuf, recvbuf, None, root)
+        if self._hpccoll.enter(SCATTERV, self, sendbuf, recvbuf, None, root):
+            _call(SCATTERV, self, sendbuf, recvbuf, None, root)
 
     def Allgatherv(self, sendbuf: Any, recvbuf: Any) -> None:
-        if self._hpccoll.enter(ALLGATHERV, sendbuf, recvbuf, None, None):
-            _attached(self)._hpccoll.call(self, ALLGATHERV, sendbuf, recvbuf, None, None)
+        if self._hpccoll.enter(ALLGATHERV, self, sendbuf, recvbuf, None, None):
+            _call(ALLGATHERV, self, sendbuf, recvbuf, None, None)
 
     def Alltoallv(self, sendbuf: Any, recvbuf: Any) -> None:
-        if self._hpccoll.enter(ALLTOALLV, sendbuf, recvbuf, None, None):
-            _attached(self)._hpccoll.call(self, ALLTOALLV, sendbuf, recvbuf, None, None)
+        if self._hpccoll.enter(ALLTOALLV, self, sendbuf, recvbuf, None, None):
+            _call(ALLTOALLV, self, sendbuf, recvbuf, None, None)
 
     def Alltoallw(self, sendbuf: Any, recvbuf: Any) -> None:
-        if self._hpccoll.enter(ALLTOALLW, sendbuf, recvbuf, None, None):
-            _attached(self)._hpccoll.call(self, ALLTOALLW, sendbuf, recvbuf, None, None)
+        if self._hpccoll.enter(ALLTOALLW, self, sendbuf, recvbuf, None, None):
+            _call(ALLTOALLW, self, sendbuf, recvbuf, None, None)
 
     def Barrier(self) -> None:
-        if self._hpccoll.enter(BARRIER, None, None, None, None):
-            _attached(self)._hpccoll.call(self, BARRIER, None, None, None, None)
+        if self._hpccoll.enter(BARRIER, self, None, None, None, None):
+            _call(BARRIER, self, None, None, None, None)
 
     def barrier(self) -> None:
         """mpi4py makes the same call for both, so ranks may mix them."""
@@ -126,59 +125,74 @@ class Accelerated(MPI.Comm):
         result = self._hpccoll_allreduce.exchange(ALLREDUCE_OBJECTS, self, sendobj, op, None)
         if result is not NO_RESULT:
             return result
-        return _attached(self)._hpccoll_allreduce.on_objects(
-            self, ALLREDUCE_OBJECTS, sendobj, op, None
-        )
+        return _on_objects(ALLREDUCE_OBJECTS, self, sendobj, op, None)
 
     def reduce(self, sendobj: Any, op: Any = MPI.SUM, root: int = 0) -> Any:
         result = self._hpccoll_allreduce.exchange(REDUCE_OBJECTS, self, sendobj, op, root)
         if result is not NO_RESULT:
             return result
-        return _attached(self)._hpccoll_allreduce.on_objects(
-            self, REDUCE_OBJECTS, sendobj, op, root
-        )
+        return _on_objects(REDUCE_OBJECTS, self, sendobj, op, root)
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
         result = self._hpccoll.exchange(BCAST_OBJECTS, self, obj, None, root)
         if result is not NO_RESULT:
             return result
-        return _attached(self)._hpccoll.on_objects(self, BCAST_OBJECTS, obj, None, root)
+        return _on_objects(BCAST_OBJECTS, self, obj, None, root)
 
     def allgather(self, sendobj: Any) -> Any:
         result = self._hpccoll.exchange(ALLGATHER_OBJECTS, self, sendobj, None, None)
         if result is not NO_RESULT:
             return result
-        return _attached(self)._hpccoll.on_objects(self, ALLGATHER_OBJECTS, sendobj, None, None)
+        return _on_objects(ALLGATHER_OBJECTS, self, sendobj, None, None)
 
     def gather(self, sendobj: Any, root: int = 0) -> Any:
         result = self._hpccoll.exchange(GATHER_OBJECTS, self, sendobj, None, root)
         if result is not NO_RESULT:
             return result
-        return _attached(self)._hpccoll.on_objects(self, GATHER_OBJECTS, sendobj, None, root)
+        return _on_objects(GATHER_OBJECTS, self, sendobj, None, root)
 
     def scatter(self, sendobj: Any, root: int = 0) -> Any:
         result = self._hpccoll.exchange(SCATTER_OBJECTS, self, sendobj, None, root)
         if result is not NO_RESULT:
             return result
-        return _attached(self)._hpccoll.on_objects(self, SCATTER_OBJECTS, sendobj, None, root)
+        return _on_objects(SCATTER_OBJECTS, self, sendobj, None, root)
 
 
 class WithScans(MPI.Intracomm, Accelerated):
     """Only an intracommunicator has them."""
 
     def Scan(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
-        if self._hpccoll.enter(SCAN, sendbuf, recvbuf, op, None):
-            _attached(self)._hpccoll.call(self, SCAN, sendbuf, recvbuf, op, None)
+        if self._hpccoll.enter(SCAN, self, sendbuf, recvbuf, op, None):
+            _call(SCAN, self, sendbuf, recvbuf, op, None)
 
     def Exscan(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
-        if self._hpccoll.enter(EXSCAN, sendbuf, recvbuf, op, None):
-            _attached(self)._hpccoll.call(self, EXSCAN, sendbuf, recvbuf, op, None)
+        if self._hpccoll.enter(EXSCAN, self, sendbuf, recvbuf, op, None):
+            _call(EXSCAN, self, sendbuf, recvbuf, op, None)
 
 
-def _attached(comm: Accelerated) -> Accelerated:
+def _call(method: Method, comm: Accelerated, *arguments: Any) -> None:
+    _state_for(comm, method).call(method, comm, *arguments)
+
+
+def _on_objects(method: Pickling, comm: Accelerated, *arguments: Any) -> Any:
+    return _state_for(comm, method).on_objects(method, comm, *arguments)
+
+
+def _state_for(comm: Accelerated, method: Method | Pickling) -> State:
     if comm._hpccoll is UNATTACHED.others:
         comm._hpccoll, comm._hpccoll_allreduce = states_of(comm)
-    return comm
+    is_apart = method is ALLREDUCE_OBJECTS or method is REDUCE_OBJECTS
+    state = comm._hpccoll_allreduce if is_apart else comm._hpccoll
+    if state.reason_for(method) not in ("", WARMING_UP, NOT_OPEN):
+        for name in ("Barrier", "barrier") if method is BARRIER else (method.name,):
+            _leave_to_mpi(comm, name)
+    return state
+
+
+def _leave_to_mpi(comm: Accelerated, name: str) -> None:
+    is_overridden = getattr(type(comm), name) is not getattr(WithScans, name)
+    if not is_overridden:
+        vars(comm).setdefault(name, MethodType(getattr(MPI.Intracomm, name), comm))
 
 
 def accelerated(comm: Comm) -> Comm:
@@ -228,7 +242,10 @@ def _subclass_of(original: Any) -> type:
         members["__reduce__"] = _reduce
     ours: type = WithScans if issubclass(original, MPI.Intracomm) else Accelerated
     bases = (ours,) if issubclass(ours, original) else (original, ours)
-    return type(original.__name__, bases, members)
+    subclass = type(original.__name__, bases, members)
+    if report.is_enabled:
+        report.time_methods(subclass, _state_for)
+    return subclass
 
 
 def _deriving(method: Callable[..., MPI.Comm]) -> Callable[..., MPI.Comm]:

@@ -37,10 +37,17 @@ class Shape(NamedTuple):
         return self._replace(loops=(*self.loops, (count, stride)))
 
 
+def handles_are_as_expected() -> bool:
+    """Compiled code reads them from just behind an object's header."""
+    return MPI._sizeof(MPI.Op) == MPI._sizeof(MPI.Datatype) and all(
+        MPI._addressof(each) == id(each) + OBJECT_HEADER_BYTES for each in (MPI.SUM, MPI.BYTE)
+    )
+
+
 def learn(datatype: MPI.Datatype) -> None:
     """It must be valid and committed."""
     handle = datatype.handle & HANDLE_MASK
-    if handle in _type_maps or MPI._addressof(datatype) != id(datatype) + OBJECT_HEADER_BYTES:
+    if handle in _type_maps:
         return
     shape, type_map = _shape_of(datatype), None
     if shape is not None and len(shape.loops) < MOST_LOOPS and datatype.extent > 0:

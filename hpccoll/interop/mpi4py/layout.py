@@ -38,6 +38,10 @@ class Method(IntEnum):
     Alltoallv = 15
     Alltoallw = 16
 
+    @property
+    def needs_one_node(self) -> bool:
+        return self >= Method.Gather
+
 
 class Pickling(IntEnum):
     """The same for the methods on objects."""
@@ -48,6 +52,10 @@ class Pickling(IntEnum):
     allgather = 3
     gather = 4
     scatter = 5
+
+    @property
+    def needs_one_node(self) -> bool:
+        return self >= Pickling.allgather
 
 
 class PythonKind(IntEnum):
@@ -72,9 +80,17 @@ class Element(ctypes.Structure):
     """A predefined datatype, and the dtype from which mpi4py infers it, if any."""
 
     datatype: int
+    handle: int
     dtype: int
-    code: int  # of that dtype in the buffer protocol, or 0
     itemsize: int
+    ops: int  # a bit for each `KnownOp` that is supported on it
+    scan_ops: int
+
+
+@struct
+class KnownOp(ctypes.Structure):
+    op: int
+    handle: int
 
 
 @struct
@@ -100,7 +116,9 @@ class Region(ctypes.Structure):
 
     address: int
     nbytes: int
+    datatype: int  # or 0 if mpi4py's choice is not known
     element: int
+    itemsize: int
 
 
 @struct
@@ -114,8 +132,15 @@ class Interposition(ctypes.Structure):
     elements: int
     dense_count: int  # of those that have no gaps. The pairs of `MINLOC` follow
     element_count: int
-    elements_in_use: int  # one of the two
+    is_reducing: int  # the call under way
+    ops: int
+    op_count: int
+    op_type: int
     datatype_type: int
+    text: int
+    datatype_of_code: int  # see `messages.py`
+    datatype_of_format: int
+    originals: int  # a list of mpi4py's methods, which take the first of the entry's arguments
     handle_mask: int
     type_maps: int  # a dict from a datatype's handle to the address of its TypeMap
     is_one_node: int
@@ -135,6 +160,7 @@ class Interposition(ctypes.Structure):
 @struct
 class InterpositionArguments(ctypes.Structure):
     method: int
+    comm: int
     sendbuf: int
     recvbuf: int
     op: int
@@ -202,10 +228,8 @@ class Objects(ctypes.Structure):
     interposition: int
     numbers: Numbers
     turns: Turns
-    reduces_by_tree: int  # otherwise mpi4py has been set to another order
     thread_function: int  # see `compiled/buffers.py`
-    is_deferring: int  # the call under way came with signals deferred, and needs no such thread
-    has_passed_on: int  # the last reduction was of other objects than numbers
+    passed_on: int  # the reductions in a row that have gone to mpi4py
     lengths: int  # of the pickles for each rank, and then of those from each
 
     allgather: int  # the `Method`s under which programs are filed

@@ -23,7 +23,7 @@ from hpccoll.interop.mpi4py.layout import (
     PickleHeader,
     Turns,
 )
-from hpccoll.interop.mpi4py.pickling import NO_RESULT, PICKLE, REDUCES_BY_TREE
+from hpccoll.interop.mpi4py.pickling import NO_RESULT, PICKLE
 from hpccoll.native.layout import WORD_BYTES
 from hpccoll.native.post_layout import NO_ROOT
 from hpccoll_kernels.float_mode import in_default_mode
@@ -84,7 +84,6 @@ class Objects:
             lengths=self._lengths.ctypes.data,
             numbers=self._payloads.numbers,
             turns=Turns(semaphore=ctypes.addressof(self._semaphore)),
-            reduces_by_tree=REDUCES_BY_TREE,
             thread_function=thread_function(),
             **{name: id(held) for name, held in self._held.items()},
         )
@@ -94,7 +93,7 @@ class Objects:
 
     @property
     def has_passed_on(self) -> bool:
-        return bool(self._objects.has_passed_on)
+        return self._objects.passed_on > 0
 
 
 class _Payloads:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 BYTES_PER_CALL = 128 * 1024
 FIRST_USE = 128
 REPAYING_USE = 16384
+FIRST_VOTE = 8  # calls. Lengths differ between ranks, so these compare their use now and then
+VOTE_SPACING = 4  # the factor between the calls at one vote and at the next
 MOST_GROUPS = 16  # each takes one of MPI's contexts, and 6 MiB of shared memory per rank
 MOST_PRIVATE_COPIES = 64  # each takes one of MPI's contexts
 CONTEXTS_NEEDED = 4  # for a moment, during the set-up
@@ -65,14 +67,21 @@ def read_config() -> CollectiveConfig:
     return config
 
 
-def apply(comm: MPI.Intracomm, use: int, has_device_buffers: bool) -> GroupState | str | int:
-    """Return a group, the reason why there is none, or the use at which to apply again."""
+def apply(comm: MPI.Intracomm, calls: int, nbytes: int, on_device: bool) -> GroupState | str | int:
+    """Return a group, the reason why there is none, or the number of calls at which to apply again.
+
+    All ranks have made the same `calls`. The other arguments are this rank's own.
+    """
     with _reserving() as has_room, _returning_errors(comm):
-        objection = ON_DEVICE if has_device_buffers else NO_OBJECTION if has_room else TOO_MANY
-        objection, use_needed = _vote(comm, objection, _use_needed)
-        if objection or use < use_needed:
-            return objection or use_needed
-        return _set_up(comm)
+        objection = ON_DEVICE if on_device else NO_OBJECTION if has_room else TOO_MANY
+        objection, use_needed, use = _vote(comm, objection, _use_needed, use_of(calls, nbytes))
+        if use < use_needed:
+            return min(calls + use_needed - use, max(VOTE_SPACING * calls, FIRST_VOTE))
+        return objection or _set_up(comm)
+
+
+def use_of(calls: int, nbytes: int) -> int:
+    return calls + nbytes // BYTES_PER_CALL
 
 
 def private_copy(comm: MPI.Intracomm) -> MPI.Intracomm | str:
@@ -105,10 +114,12 @@ def release(group: GroupState, use: int) -> None:
     poll(lambda: shutdown.advance_unfinished() or not endpoint.comm, RELEASE_SECONDS)
 
 
-def _vote(comm: MPI.Intracomm, objection: str, use_needed: int = 0) -> tuple[str, int]:
-    votes = array.array("q", [REASONS.index(objection), use_needed])
+def _vote(
+    comm: MPI.Intracomm, objection: str, needed: int = 0, use: int = 0
+) -> tuple[str, int, int]:
+    votes = array.array("q", [REASONS.index(objection), needed, use])
     comm.Allreduce(MPI.IN_PLACE, votes, MPI.MAX)
-    return REASONS[votes[0]], votes[1]
+    return REASONS[votes[0]], votes[1], votes[2]
 
 
 def _set_up(comm: MPI.Intracomm) -> GroupState | str:
@@ -121,7 +132,7 @@ def _set_up(comm: MPI.Intracomm) -> GroupState | str:
                 contexts.append(comm.Split())
                 scaffolding.callback(contexts[-1].free)
         has_resources = len(contexts) == CONTEXTS_NEEDED and _has_descriptors()
-        objection, _ = _vote(comm, _load_engine() if has_resources else NO_RESOURCES)
+        objection, *_ = _vote(comm, _load_engine() if has_resources else NO_RESOURCES)
         if objection:
             return objection
         for spare in contexts[1:]:
@@ -180,13 +191,15 @@ def _load_engine() -> str:
     try:
         with ignoring_os_errors():
             importlib.import_module("hpccoll.interop.mpi4py.objects")
+            from hpccoll.interop.mpi4py.datatypes import handles_are_as_expected
             from hpccoll.native import machine_code
             from hpccoll.runtime.program_cache import array_header_is_as_expected
 
             machine_code.run_address()
             machine_code.address_of("interop.mpi4py.compiled.blocks", "take_over")
             machine_code.address_of("interop.mpi4py.compiled.objects", "exchange")
-            return NO_OBJECTION if array_header_is_as_expected() else NO_ENGINE
+            is_as_expected = array_header_is_as_expected() and handles_are_as_expected()
+            return NO_OBJECTION if is_as_expected else NO_ENGINE
     except CompileError:
         return NO_COMPILER
     except ImportError:

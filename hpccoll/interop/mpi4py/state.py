@@ -5,14 +5,14 @@ Until a communicator is set up, NumPy is not imported: a program may yet set OMP
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpi4py import MPI
 
-from hpccoll.interop.mpi4py import calls, setup, tally
+from hpccoll.interop.mpi4py import calls, messages, setup
+from hpccoll.interop.mpi4py.calls import ON_BUFFERS, ON_OBJECTS, SCATTERS
 from hpccoll.interop.mpi4py.layout import Method, Pickling
 from hpccoll.interop.mpi4py.pickling import NO_RESULT, REDUCES_BY_TREE, can_pickle
 from hpccoll.native import signals
@@ -23,35 +23,15 @@ if TYPE_CHECKING:
     from hpccoll.interop.mpi4py.buffers import Buffers
     from hpccoll.interop.mpi4py.objects import Objects
 
-DECLINED = Status.DECLINED.value
-SIGNALS_ARE_DEFERRED = True
+DONE, DECLINED = Status.DONE.value, Status.DECLINED.value
+IN_PLACE, SCATTER_OBJECTS = MPI.IN_PLACE, Pickling.scatter
 
 WARMING_UP = "not yet used enough to repay the set-up"
 ONE_RANK = "the communicator has one rank"
 INTERCOMMUNICATOR = "an intercommunicator"
 NOT_OPEN = "the communicator is null or freed, or MPI is not running"
 SEVERAL_NODES = "the ranks are not all on one node's shared memory"
-NOT_NUMBERS = "the op is the program's own, or the objects are no plain numbers"
 OTHER_ORDER = "mpi4py.rc.fast_reduce is off"
-ROOTED_ON_OBJECTS = (Pickling.reduce, Pickling.bcast, Pickling.gather, Pickling.scatter)
-
-
-def in_mpi(comm: MPI.Comm, method: Method, x: Any, out: Any, op: Any, root: Any) -> None:
-    arguments: tuple[Any, ...] = (x, out)
-    if method is Method.Barrier:
-        arguments = ()
-    elif method is Method.Bcast:
-        arguments = (x,)
-    elif method is Method.Reduce_scatter:
-        arguments = (x, out, root)  # its counts
-    arguments += (op,) * (method in calls.REDUCING) + (root,) * (method in calls.ROOTED)
-    owner = MPI.Intracomm if method in (Method.Scan, Method.Exscan) else MPI.Comm
-    getattr(owner, method.name)(comm, *arguments)
-
-
-def objects_in_mpi(comm: MPI.Comm, method: Pickling, obj: Any, op: Any, root: Any) -> Any:
-    arguments = (op,) * (method <= Pickling.reduce) + (root,) * (method in ROOTED_ON_OBJECTS)
-    return getattr(MPI.Comm, method.name)(comm, obj, *arguments)
 
 
 def _decline(*_arguments: object) -> int:
@@ -63,7 +43,9 @@ def _decline_objects(*_arguments: object) -> object:
 
 
 class State:
-    """`enter` and `exchange` are the compiled entries. The methods take what those decline.
+    """`enter` and `exchange` make a whole call or decline it. `call` and `on_objects` do the rest.
+
+    Once there is a group, the first two are compiled. Until then they count, and pass calls on.
 
     Attributes:
         reason: Why all calls go to MPI just now, or "" if there is a group.
@@ -73,77 +55,62 @@ class State:
         self.reason = reason
         self.enter: Callable[..., int] = _decline
         self.exchange: Callable[..., Any] = _decline_objects
+        if reason is WARMING_UP:
+            self.enter, self.exchange = self._count, self._count_objects
         # mpi4py lets threads share a pickling call. Every rank must count them in the order made.
         self._turn = threading.RLock()
         self._rank, self._size = rank, size
-        self._use, self._use_needed = 0, setup.FIRST_USE
+        self._calls, self._nbytes, self._next_vote = 0, 0, setup.FIRST_VOTE
         self._has_device_buffers = self._is_one_node = False
         self._group: GroupState | None = None
         self._buffers: Buffers
         self._objects: Objects
 
-    def call(self, comm: MPI.Comm, method: Method, x: Any, out: Any, op: Any, root: Any) -> None:
-        reason = self.reason or SEVERAL_NODES * (method >= Method.Gather and not self._is_one_node)
-        if reason and reason is not WARMING_UP:
-            tally.count(method.name, reason)
-            in_mpi(comm, method, x, out, op, root)
+    def reason_for(self, method: Method | Pickling) -> str:
+        """Return why `method` goes to MPI whatever its arguments, or "" if it does not."""
+        if self._group is None or self.reason:
+            return self.reason
+        if self._group.endpoint.is_closed:  # as MPI is about to be finalized
+            return NOT_OPEN
+        return "" if self._is_one_node or not method.needs_one_node else SEVERAL_NODES
+
+    @property
+    def has_passed_on(self) -> bool:
+        """Whether the last reduction of objects went to mpi4py, though there is a group."""
+        return self._group is not None and self._objects.has_passed_on
+
+    def call(self, method: Method, comm: MPI.Comm, x: Any, out: Any, op: Any, root: Any) -> None:
+        reason = self.reason_for(method)
+        if reason is WARMING_UP:
+            if self._count(method, comm, x, out, op, root):
+                self._count_and_vote(method, comm, x, out, op, root)
+        elif reason:
+            ON_BUFFERS[method].call(comm, x, out, op, root)
+        elif self._buffers.enter_with_arrays(method, comm, x, out, op, root):
+            self._call(method, comm, x, out, op, root)
+
+    @signals.deferred_to_end
+    def _call(self, method: Method, comm: MPI.Comm, x: Any, out: Any, op: Any, root: Any) -> None:
+        call = calls.examine(method, x, out, op, root, self._rank, self._size)
+        if isinstance(call, str) or not self._buffers.is_valid(call):
+            ON_BUFFERS[method].call(comm, x, out, op, root)
         else:
-            self._call(comm, method, x, out, op, root)
+            self._buffers.run(call)
 
-    @signals.deferred_to_end
-    def _call(self, comm: MPI.Comm, method: Method, x: Any, out: Any, op: Any, root: Any) -> None:
-        reason, call = self._reason_now(), None
-        if not reason or reason is WARMING_UP:
-            examined = calls.examine(method, x, out, op, root, self._rank, self._size)
-            reason, call = (examined, None) if isinstance(examined, str) else (reason, examined)
-        if call is not None and not reason:
-            if self._buffers.is_valid(call):
-                tally.count(method.name)
-                return self._buffers.run(call)
-            reason = calls.INVALID
-        if tally.is_enabled:
-            tally.count(method.name, reason)
-        in_mpi(comm, method, x, out, op, root)
-        if call is not None and reason is WARMING_UP:
-            self._has_device_buffers |= any(message.on_device for message in call.messages)
-            self._note_use(comm, call.block_bytes)
-        return None
-
-    def on_objects(self, comm: MPI.Comm, method: Pickling, obj: Any, op: Any, root: Any) -> Any:
-        reason = self._reason_for(method)
-        if not reason or reason is WARMING_UP:
-            return self._on_objects(comm, method, obj, op, root)
-        tally.count(method.name, reason)
-        return objects_in_mpi(comm, method, obj, op, root)
-
-    def _reason_for(self, method: Pickling) -> str:
-        needs_one_node = method > Pickling.bcast and not self._is_one_node
-        return self._reason_now() or SEVERAL_NODES * needs_one_node
-
-    @signals.deferred_to_end
-    def _on_objects(self, comm: MPI.Comm, method: Pickling, obj: Any, op: Any, root: Any) -> Any:
-        try:
-            root = calls.check_root(root, self._size) if method in ROOTED_ON_OBJECTS else None
-        except (TypeError, ValueError, OverflowError):
-            tally.count(method.name, calls.INVALID)
-            return objects_in_mpi(comm, method, obj, op, root)
-        if method is Pickling.scatter and root == self._rank:
-            obj = [None] * self._size if obj is None else list(obj)
-            if len(obj) != self._size:
-                tally.count(method.name, calls.INVALID)
-                return objects_in_mpi(comm, method, obj, op, root)
-        with self._turn if self.reason is WARMING_UP else contextlib.nullcontext():
-            if self.reason is WARMING_UP:
-                tally.count(method.name, WARMING_UP)
-                return self._pass_on_and_count(comm, method, obj, op, root)
-        if reason := self._reason_for(method):
-            tally.count(method.name, reason)
-            return objects_in_mpi(comm, method, obj, op, root)
-        result = self._objects.exchange(method, comm, obj, op, root, SIGNALS_ARE_DEFERRED)
+    def on_objects(self, method: Pickling, comm: MPI.Comm, obj: Any, op: Any, root: Any) -> Any:
+        obj = self._listed(obj, root) if method is SCATTER_OBJECTS else obj
+        result = NO_RESULT
+        if self.reason is WARMING_UP:
+            result = self._count_objects(method, comm, obj, op, root)
+        if result is NO_RESULT and self.reason is WARMING_UP:
+            result = self._count_objects_and_vote(method, comm, obj, op, root)
+        if result is not NO_RESULT:
+            return result
+        if self.reason_for(method) or not self._is_valid(method, obj, root):
+            return ON_OBJECTS[method].call(comm, obj, op, root)
+        result = self.exchange(method, comm, obj, op, None if root is None else int(root))
         if result is NO_RESULT:
             self._buffers.finish(DECLINED)
-        has_passed_on = method <= Pickling.reduce and self._objects.has_passed_on
-        tally.count(method.name, NOT_NUMBERS * has_passed_on)
         return result
 
     def release(self) -> None:
@@ -151,57 +118,134 @@ class State:
         self.reason, self.enter, self.exchange = NOT_OPEN, _decline, _decline_objects
         if group is not None:
             del self._buffers, self._objects
-            setup.release(group, self._use)
+            setup.release(group, setup.use_of(self._calls, self._nbytes))
 
-    def _reason_now(self) -> str:
-        """Groups close as MPI is about to be finalized, but finalizers may still make calls."""
-        if self._group is not None and self._group.endpoint.is_closed:
-            return NOT_OPEN
-        return self.reason
+    def _listed(self, items: Any, root: Any) -> Any:
+        """The root of a `scatter` may give any iterable, or None."""
+        if self.reason not in ("", WARMING_UP) or not self._is_root(root):
+            return items
+        return [None] * self._size if items is None else list(items)
 
-    def _pass_on_and_count(
-        self, comm: MPI.Comm, method: Pickling, obj: Any, op: Any, root: int | None
-    ) -> Any:
+    def _is_root(self, root: Any) -> bool:
+        return calls.rank_of(root, self._size) == self._rank
+
+    def _is_valid(self, method: Pickling, obj: Any, root: Any) -> bool:
+        if method not in calls.ROOTED_ON_OBJECTS:
+            return True
+        rank = calls.rank_of(root, self._size)
+        deals = method is SCATTER_OBJECTS and rank == self._rank
+        return rank is not None and not (deals and len(obj) != self._size)
+
+    def _count(
+        self,
+        method: Method,
+        comm: MPI.Comm,
+        x: Any,
+        out: Any,
+        op: Any,
+        root: Any,
+        may_vote: bool = False,
+    ) -> int:
+        """Pass a call on, unless a vote must follow it.
+
+        Python runs no signal's handler between the count and the call, so none need be deferred.
+        """
+        function, operands_of = ON_BUFFERS[method]
+        operands = operands_of((comm, x, out, op, root))
+        if self._calls + 1 >= self._next_vote and not may_vote:
+            return DECLINED
+        self._calls += 1
         try:
-            result = objects_in_mpi(comm, method, obj, op, root)
-        except Exception:
-            sends = root == self._rank or method in (Pickling.allgather, Pickling.gather)
-            if not sends or can_pickle(obj):  # it has travelled, but cannot be unpickled
-                self._note_use(comm)
+            function(*operands)
+        except Exception as error:
+            self._calls -= _is_from_mpi4py(error)  # other ranks need not know of a refused call
             raise
-        self._note_use(comm)
-        return result
+        self._weigh(out if x is IN_PLACE or x is None or method in SCATTERS else x)
+        return DONE
 
-    def _note_use(self, comm: MPI.Comm, nbytes: int = 0) -> None:
-        """Count a call that all ranks make."""
-        self._use += 1 + nbytes // setup.BYTES_PER_CALL
-        if self._use < self._use_needed or self.reason is not WARMING_UP:
+    def _weigh(self, spec: Any) -> None:
+        owner = messages.owner_of(spec)
+        if owner is not None:
+            try:
+                self._nbytes += memoryview(owner).nbytes
+            except (BufferError, TypeError, ValueError):
+                self._nbytes += getattr(owner, "nbytes", 0)
+                self._has_device_buffers |= messages.is_on_device(owner)
+
+    @signals.deferred_to_end
+    def _count_and_vote(self, method: Method, comm: MPI.Comm, *arguments: Any) -> None:
+        x, out, op, root = arguments
+        self._count(method, comm, x, out, op, root, may_vote=True)
+        self._vote(comm)
+
+    def _count_objects(
+        self, method: Pickling, comm: MPI.Comm, obj: Any, op: Any, root: Any, may_vote: bool = False
+    ) -> Any:
+        """The same for objects. It declines a `scatter` whose items are yet to be listed."""
+        if method is SCATTER_OBJECTS and type(obj) is not list and self._is_root(root):
+            return NO_RESULT
+        function, operands_of = ON_OBJECTS[method]
+        operands = operands_of((comm, obj, op, root))
+        with self._turn:
+            if self._calls + 1 >= self._next_vote and not may_vote:
+                return NO_RESULT
+            self._calls += 1
+            try:
+                return function(*operands)
+            except Exception:
+                self._calls -= not self._has_travelled(method, obj, root)
+                raise
+
+    def _has_travelled(self, method: Pickling, obj: Any, root: Any) -> bool:
+        """Tell it of a call that has raised, which it may have done as it unpickled."""
+        if not self._is_valid(method, obj, root):
+            return False
+        sends = method in (Pickling.allgather, Pickling.gather) or self._is_root(root)
+        return not sends or can_pickle(obj)
+
+    @signals.deferred_to_end
+    def _count_objects_and_vote(self, method: Pickling, comm: MPI.Comm, *arguments: Any) -> Any:
+        obj, op, root = arguments
+        with self._turn:
+            if self.reason is not WARMING_UP:  # another thread has voted meanwhile
+                return NO_RESULT
+            try:
+                return self._count_objects(method, comm, obj, op, root, may_vote=True)
+            finally:
+                self._vote(comm)  # on all ranks, though only some may fail to unpickle
+
+    def _vote(self, comm: MPI.Comm) -> None:
+        if self._calls < self._next_vote or self.reason is not WARMING_UP:
             return
-        reason = setup.NO_RESOURCES  # if the set-up raises, it is not tried again
+        outcome: GroupState | str | int = setup.NO_RESOURCES  # if this raises, there is no retry
         try:
-            outcome = setup.apply(MPI.Intracomm(comm), self._use, self._has_device_buffers)
-            if isinstance(outcome, int):
-                reason, self._use_needed = WARMING_UP, outcome
-            elif isinstance(outcome, str):
-                reason = outcome
-            else:
-                self._take_over(outcome)
-                reason = ""
+            outcome = self._apply(MPI.Intracomm(comm))
         finally:
-            self.reason = reason  # only now, since other threads go by it
+            self._adopt(outcome)
 
-    def _take_over(self, group: GroupState) -> None:
-        from hpccoll.interop.mpi4py.buffers import Buffers
-        from hpccoll.interop.mpi4py.objects import Objects
+    def _apply(self, comm: MPI.Intracomm) -> GroupState | str | int:
+        return setup.apply(comm, self._calls, self._nbytes, self._has_device_buffers)
 
-        self._buffers = Buffers(group)
-        self._objects = Objects(self._buffers)
-        self._is_one_node = self._buffers.is_one_node
-        self._group = group
-        if tally.is_enabled:  # pickling calls are counted on the way that declined ones take
-            self.enter = _counting(self._buffers.enter)
+    def _adopt(self, outcome: GroupState | str | int) -> None:
+        """The reason is set last, since other threads go by it."""
+        if isinstance(outcome, int):
+            self._next_vote = outcome
+        elif isinstance(outcome, str):
+            self.enter, self.exchange, self.reason = _decline, _decline_objects, outcome
         else:
-            self.enter, self.exchange = self._buffers.enter, self._objects.exchange
+            from hpccoll.interop.mpi4py.buffers import Buffers
+            from hpccoll.interop.mpi4py.objects import Objects
+
+            self._buffers = buffers = Buffers(outcome)
+            self._objects = Objects(buffers)
+            self._group, self._is_one_node = outcome, buffers.is_one_node
+            self.enter, self.exchange, self.reason = buffers.enter, self._objects.exchange, ""
+
+
+def _is_from_mpi4py(error: Exception) -> bool:
+    """Otherwise a signal's handler has raised it, after the call."""
+    callee = error.__traceback__ and error.__traceback__.tb_next
+    return callee is not None and callee.tb_frame.f_globals is vars(MPI)
 
 
 class AllreduceState(State):
@@ -211,31 +255,30 @@ class AllreduceState(State):
     communicator, made in the first call, when mpi4py makes its own.
     """
 
-    _private: MPI.Intracomm | None = None
-
-    def _reason_for(self, method: Pickling) -> str:
-        return self._reason_now() if REDUCES_BY_TREE else OTHER_ORDER
-
-    def _pass_on_and_count(
-        self, comm: MPI.Comm, method: Pickling, obj: Any, op: Any, root: int | None
-    ) -> Any:
-        try:
-            return objects_in_mpi(comm, method, obj, op, root)
-        finally:
-            self._warm_up(comm)  # on all ranks, though only some may fail to unpickle
+    def __init__(self, reason: str, rank: int = 0, size: int = 0) -> None:
+        is_other_order = reason is WARMING_UP and not REDUCES_BY_TREE
+        super().__init__(OTHER_ORDER if is_other_order else reason, rank, size)
+        self._next_vote = 1
+        self._private: MPI.Intracomm | None = None
 
     def release(self) -> None:
         super().release()
         self._free_private()
 
-    def _warm_up(self, comm: MPI.Comm) -> None:
+    def _has_travelled(self, method: Pickling, obj: Any, root: Any) -> bool:
+        return self._is_valid(method, obj, root)
+
+    def _apply(self, comm: MPI.Intracomm) -> GroupState | str | int:
         if self._private is None:
-            outcome = setup.private_copy(MPI.Intracomm(comm))
+            outcome = setup.private_copy(comm)
             if isinstance(outcome, str):
-                self.reason = outcome
-                return
+                return outcome
             self._private = outcome
-        self._note_use(self._private)
+            return setup.FIRST_USE
+        return super()._apply(self._private)
+
+    def _adopt(self, outcome: GroupState | str | int) -> None:
+        super()._adopt(outcome)
         if self.reason is not WARMING_UP:
             self._free_private()
 
@@ -255,15 +298,6 @@ class States(NamedTuple):
     def release(self) -> None:
         for state in self:
             state.release()
-
-
-def _counting(enter: Callable[..., int]) -> Callable[..., int]:
-    def counting_enter(method: Method, *arguments: object) -> int:
-        if (status := enter(method, *arguments)) != DECLINED:
-            tally.count(method.name)
-        return status
-
-    return counting_enter
 
 
 UNATTACHED = States.of(NOT_OPEN)

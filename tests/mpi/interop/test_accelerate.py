@@ -13,7 +13,7 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 
 import hpccoll
-from hpccoll.interop.mpi4py import calls
+from hpccoll.interop.mpi4py import messages
 from support.accelerated import calls_made, has_group, warm, warm_up
 
 PLAIN = MPI.COMM_WORLD
@@ -371,7 +371,7 @@ def test_an_unusual_array_on_one_rank_does_not_part_it_from_the_others(fast, for
     expected = np.arange(16, dtype=np.uint8)
     unusual = form(expected)
     # Alone, so that a rank which left for MPI fails here, and does not hang below.
-    assert calls.read(unusual, must_write=False).block_bytes == expected.nbytes
+    assert messages.read(unusual, must_write=False).block_bytes == expected.nbytes
     x = np.zeros_like(expected)
     fast.Bcast(x if RANK else unusual)
     assert RANK == 0 or (x == expected).all()

@@ -7,8 +7,8 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
-import hpccoll
-from hpccoll.interop.mpi4py import datatypes, setup
+from hpccoll.interop.mpi4py import datatypes
+from support.accelerated import warm
 
 pytestmark = pytest.mark.mpi
 
@@ -18,10 +18,7 @@ RANK, SIZE = WORLD.rank, WORLD.size
 
 @pytest.fixture(scope="module")
 def comm():
-    comm = hpccoll.accelerate(WORLD.Dup())
-    for _ in range(setup.FIRST_USE + 1):
-        comm.Barrier()
-        comm.allreduce(0)
+    comm = warm(WORLD.Dup())
     yield comm
     comm.Free()
 

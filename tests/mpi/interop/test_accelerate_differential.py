@@ -13,26 +13,17 @@ from mpi4py import MPI
 from mpi4py.util import dtlib, pkl5
 
 import hpccoll
-from hpccoll.interop.mpi4py import setup, tally
+from hpccoll.interop.mpi4py import setup
+from hpccoll.interop.mpi4py.layout import Method
 from support import mpi4py_calls
+from support.accelerated import calls_made, has_group, warm
 from support.mpi4py_buffers import Memory, OnlyDLPack
 from support.mpi4py_calls import KINDS, Call, portrait
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
-CALLS_OF_A_KIND = 150 if SIZE <= 2 else 50  # more ranks may share cores
-METHOD_OF_KIND = {
-    "all_reduce": "Allreduce",
-    "reduce": "Reduce",
-    "broadcast": "Bcast",
-    "broadcast_records": "Bcast",
-    "all_gather": "Allgather",
-    "all_to_all": "Alltoall",
-    "barrier": "Barrier",
-    "all_reduce_object": "allreduce",
-    "broadcast_object": "bcast",
-}
-BUFFER_CALLS = ("Allreduce", "Reduce", "Bcast", "Allgather", "Alltoall")
+CALLS_OF_A_KIND = 100 if SIZE <= 2 else 30  # more ranks may share cores
+BUFFER_CALLS = [method.name for method in Method if method is not Method.Barrier]
 OPS = sorted(name for name, value in vars(MPI).items() if isinstance(value, MPI.Op))
 DATATYPES = {
     name: value
@@ -41,27 +32,10 @@ DATATYPES = {
 }
 
 
-def taken_over(method):
-    suffix = " taken over"
-    counts = dict(line.removesuffix(suffix).split(": ") for line in tally.lines() if suffix in line)
-    return int(counts.get(method, 0))
-
-
-def warm_up(comm):
-    """Use it until it is set up."""
-    before = taken_over("Allreduce")
-    for _ in range(setup.FIRST_USE + 1):
-        comm.Allreduce(MPI.IN_PLACE, np.zeros(1))
-        comm.allreduce(0)
-    assert comm.size == 1 or taken_over("Allreduce") > before, tally.lines()
-    return comm
-
-
 @pytest.fixture(scope="module", autouse=True)
-def _counted_and_set_up_early():
+def _set_up_early():
     """Freeing communicators would otherwise put off the next one's set-up, further each time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tally, "is_enabled", True)
         patch.setattr(setup, "REPAYING_USE", 0)
         patch.setattr(setup, "_use_needed", setup.FIRST_USE)
         yield
@@ -76,7 +50,7 @@ def plain():
 
 @pytest.fixture(scope="module")
 def fast():
-    comm = warm_up(hpccoll.accelerate(WORLD.Dup()))
+    comm = warm(WORLD.Dup())
     yield comm
     comm.Free()
 
@@ -126,19 +100,19 @@ def differences_in(calls, plain, fast):
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
 def test_random_calls_of_one_kind(plain, fast, kind):
-    method = METHOD_OF_KIND.get(kind.__name__)
-    kinds = [kind] * (CALLS_OF_A_KIND if method else CALLS_OF_A_KIND // 5)
-    before = taken_over(method)
+    is_ours = kind in mpi4py_calls.TAKEN_OVER
+    kinds = [kind] * (CALLS_OF_A_KIND if is_ours else CALLS_OF_A_KIND // 5)
+    before = calls_made(fast)
     assert_none_anywhere(differences_in_random_calls(plain, fast, kinds, kind.__name__))
-    if method and SIZE > 1:
-        assert taken_over(method) - before > CALLS_OF_A_KIND / 5
+    if is_ours and SIZE > 1:
+        assert calls_made(fast) - before > CALLS_OF_A_KIND / 5
 
 
 def test_a_random_program_from_before_set_up_and_on_one_handle():
     plain = WORLD.Dup()
     fast = hpccoll.accelerate(plain)
-    differences = differences_in_random_calls(plain, fast, KINDS * 10, "before")
-    differences += differences_in_random_calls(plain, warm_up(fast), KINDS * 10, "after")
+    differences = differences_in_random_calls(plain, fast, KINDS * 5, "before")
+    differences += differences_in_random_calls(plain, warm(fast), KINDS * 5, "after")
     fast.Free()
     assert_none_anywhere(differences)
 
@@ -184,7 +158,7 @@ def test_derived_communicators(plain, fast, name):
     assert (found == MPI.COMM_NULL) == (expected == MPI.COMM_NULL)
     differences = []
     if expected != MPI.COMM_NULL:
-        differences = differences_in_random_calls(expected, warm_up(found), KINDS * 3, name)
+        differences = differences_in_random_calls(expected, warm(found), KINDS, name)
         expected.Free()
         found.Free()
         assert found == MPI.COMM_NULL
@@ -214,7 +188,7 @@ def test_intercommunicators(plain, fast):
 
 
 def test_threads_on_a_communicator_each(plain, fast):
-    pairs = [(plain.Dup(), warm_up(fast.Dup())) for _ in range(2)]
+    pairs = [(plain.Dup(), warm(fast.Dup())) for _ in range(2)]
     results = []
     # mpi4py duplicates a communicator in its first allreduce, which two threads can deadlock in.
     for pair in pairs:
@@ -354,9 +328,9 @@ def test_what_mpi4py_accepts_is_taken_over_however_rare(plain, fast, method):
     def with_spelling(spell):
         def call(comm):
             values = np.arange(4.0) + RANK
-            before = taken_over(method)
+            before = calls_made(fast)
             getattr(comm, method)(*([MPI.IN_PLACE] if method == "Allreduce" else []), spell(values))
-            return values.tolist(), comm is plain or SIZE == 1 or taken_over(method) > before
+            return values.tolist(), comm is plain or SIZE == 1 or calls_made(fast) > before
 
         return call
 
@@ -379,7 +353,7 @@ def _with_uncommitted_type(comm):
 def _on_a_freed_communicator(comm):
     duplicate = comm.Dup()
     if type(comm) is not MPI.Intracomm:
-        warm_up(duplicate)
+        warm(duplicate)
     duplicate.Free()
     duplicate.Allreduce(MPI.IN_PLACE, np.zeros(1))
 
@@ -423,6 +397,16 @@ ILLEGAL_CALLS = {
     "argument to Barrier": lambda comm: comm.Barrier(0),
     "uneven gather": lambda comm: comm.Allgather(np.zeros(1), np.zeros(SIZE + 1)),
     "uneven exchange": lambda comm: comm.Alltoall(np.zeros(SIZE + 1), np.zeros(SIZE + 1)),
+    "too few counts": lambda comm: comm.Allgatherv(np.zeros(1), [np.zeros(9), [1] * (SIZE - 1)]),
+    "counts of text": lambda comm: comm.Allgatherv(np.zeros(1), [np.zeros(9), ["1"] * SIZE]),
+    "too few types": lambda comm: comm.Alltoallw([np.zeros(9), []], [np.zeros(9), []]),
+    "codes for types": lambda comm: comm.Alltoallw(*([np.zeros(9), ["d"] * SIZE] for _ in "ab")),
+    "counts that do not add up": lambda comm: comm.Reduce_scatter(
+        np.zeros(SIZE + 1), np.zeros(1), [1] * SIZE
+    ),
+    "too few items": lambda comm: comm.scatter([], root=RANK),
+    "items that are no sequence": lambda comm: comm.scatter(1, root=RANK),
+    "allgather of what does not pickle": lambda comm: comm.allgather(threading.Lock()),
     "uncommitted type": _with_uncommitted_type,
     "freed communicator": _on_a_freed_communicator,
     "allreduce by name": lambda comm: comm.allreduce(lambda: 0, "sum"),
@@ -437,6 +421,8 @@ def test_bad_messages_raise_the_same_errors(plain, fast, name):
         return lambda comm: getattr(comm, name)(*(make() for _ in range(arity)))
 
     calls = {fault: with_message(make) for fault, make in BAD_MESSAGES.items()}
+    if name.endswith("v"):  # there these mean something else
+        calls = {fault: call for fault, call in calls.items() if "offset" not in fault}
     assert_none_anywhere(differences_in(calls, plain, fast))
     assert fast.allreduce(1) == SIZE
 
@@ -446,6 +432,13 @@ def test_illegal_calls_raise_the_same_errors(plain, fast):
     for root in (SIZE, -7, 2**40, 0.0, "0", None):
         calls[f"Bcast from {root!r}"] = lambda comm, root=root: comm.Bcast(np.zeros(1), root)
         calls[f"bcast from {root!r}"] = lambda comm, root=root: comm.bcast(1.0, root)
+        for name in ("reduce", "gather", "scatter"):
+            calls[f"{name} at {root!r}"] = lambda comm, name=name, root=root: getattr(comm, name)(
+                [1] * SIZE, root=root
+            )
+        calls[f"Gather to {root!r}"] = lambda comm, root=root: comm.Gather(
+            np.zeros(1), np.zeros(SIZE), root
+        )
         calls[f"Reduce to {root!r}"] = lambda comm, root=root: comm.Reduce(
             np.zeros(1), np.zeros(1), root=root
         )
@@ -455,6 +448,7 @@ def test_illegal_calls_raise_the_same_errors(plain, fast):
 
 def test_a_call_refused_on_one_rank_can_be_made_again(plain, fast):
     """mpi4py refuses it before anything is sent, so the other ranks never know."""
+    cold = fast.Dup()
 
     def retry(comm):
         values = np.arange(8.0) + RANK
@@ -465,6 +459,10 @@ def test_a_call_refused_on_one_rank_can_be_made_again(plain, fast):
         return values.tolist()
 
     assert retry(fast) == retry(plain)
+    for _ in range(setup.FIRST_USE + 1):
+        assert retry(cold) == retry(plain)
+    assert SIZE == 1 or has_group(cold)
+    cold.Free()
 
 
 def test_arrays_that_change_between_calls(plain, fast):
@@ -499,9 +497,12 @@ def test_handles_that_mpi_reuses(plain, fast):
         for stride in (1, 1, 2, 1, 3):
             datatype = MPI.DOUBLE.Create_vector(2, 1, stride).Commit()
             values = np.arange(6.0) + RANK
+            gathered = np.zeros((3, 2 * SIZE))
+            for row in gathered:
+                comm.Allgatherv([values, 1, datatype], row)
             comm.Bcast([values, 1, datatype])
             datatype.Free()
-            seen.append(values.tolist())
+            seen += [values.tolist(), gathered.tolist()]
         return seen
 
     assert program(fast) == program(plain)

@@ -9,23 +9,32 @@ import ctypes
 from hpccoll.interop.mpi4py.compiled.buffers import (
     NO_LIST,
     ON_ELEMENTS,
+    REDUCE,
     UNKNOWN,
     apply_shielded,
     arguments_at,
     clear_error,
     element_at,
+    find_op,
     interposition_at,
     is_in_place,
-    is_subtype,
+    is_instance,
+    is_unsupported,
     item_of,
+    known_op_at,
     length_of,
+    narrow,
+    rank_of,
     read,
     read_array,
+    read_memory,
     region_at,
     try_call,
+    type_map_at,
+    type_map_of,
+    whole_number,
 )
 from hpccoll.interop.mpi4py.layout import (
-    OBJECT_HEADER_BYTES,
     SCRATCH_BYTES,
     Blocks,
     Interposition,
@@ -34,11 +43,18 @@ from hpccoll.interop.mpi4py.layout import (
     TypeMap,
 )
 from hpccoll.native import post_layout
-from hpccoll.native.intrinsics import accessor, address_of, c_function, compiled, copy, load, store
-from hpccoll.native.layout import Box, Cutting, Program
+from hpccoll.native.intrinsics import address_of, c_function, compiled, copy, load, store
+from hpccoll.native.layout import WORD_BYTES, Box, Cutting, Program
 from hpccoll.native.packer import LOOPS_OFFSET
-from hpccoll.native.post_layout import C_INT_MASK, NO_ROOT
-from hpccoll.native.references import RAISED, drop, has_succeeded, single
+from hpccoll.native.post_layout import NO_ROOT
+from hpccoll.native.references import (
+    NO_KEYWORDS,
+    RAISED,
+    call_with_many,
+    drop,
+    has_succeeded,
+    single,
+)
 from hpccoll.native.spans import DONE, box_at
 from hpccoll.runtime.compiled.entry import (
     DECLINED,
@@ -48,9 +64,9 @@ from hpccoll.runtime.compiled.entry import (
     find_cached_program,
     is_free,
     keep_if_unfinished,
+    list_item,
     long_as_address,
     new_long,
-    root_of,
     run,
 )
 
@@ -63,32 +79,12 @@ SCATTER, SCATTERV = Method.Scatter.value, Method.Scatterv.value
 ALLGATHERV, ALLTOALLW = Method.Allgatherv.value, Method.Alltoallw.value
 WINDOW = Cutting.WINDOW.value
 BOX_BYTES, PROGRAM_BYTES = ctypes.sizeof(Box), ctypes.sizeof(Program)
-MOST_ENTRIES = 2**40  # so that no product with an extent overflows
-ALREADY_READ = len(InterpositionArguments.__annotations__) + 1  # arguments
+ARGUMENTS = len(InterpositionArguments.__annotations__)
 
-type_map_at = accessor(TypeMap)
 mix = compiled(post_layout.mix)
 few_bits = compiled(post_layout.few_bits)
-as_integer = c_function("PyLong_AsLongLong")
-dict_item = c_function("PyDict_GetItem")
-error_is_set = c_function("PyErr_Occurred")
 sequence_item = c_function("PySequence_GetItem")
 sequence_size = c_function("PySequence_Size")
-
-
-@compiled
-def is_datatype(interposition: Interposition, given: int) -> bool:
-    return is_subtype(array_at(given).type, interposition.datatype_type) & C_INT_MASK != 0
-
-
-@compiled
-def type_map_of(interposition: Interposition, datatype: int) -> int:
-    if not is_datatype(interposition, datatype):
-        return 0
-    handle = new_long(load(datatype + OBJECT_HEADER_BYTES, 0) & interposition.handle_mask)
-    found = dict_item(interposition.type_maps, handle)
-    drop(handle)
-    return long_as_address(found) if found != 0 else 0
 
 
 @compiled
@@ -100,14 +96,25 @@ def read_integers(interposition: Interposition, given: int, words: int) -> bool:
     is_read = sequence_size(given) == interposition.size
     for rank in range(interposition.size if is_read else 0):
         item = sequence_item(given, rank)
-        store(words, rank, as_integer(item) if item != RAISED else -1)
+        store(words, rank, whole_number(item) if item != RAISED else UNKNOWN)
         drop(item)
-        if not 0 <= load(words, rank) < MOST_ENTRIES:
+        if load(words, rank) == UNKNOWN:
             is_read = False
             break
-    if not is_read and error_is_set() != 0:
+    if not is_read:
         clear_error()
     return is_read
+
+
+@compiled
+def read_series(interposition: Interposition, given: int, words: int, is_step: bool) -> bool:
+    """In a vector's list, one integer is the count for all ranks, or the step between them."""
+    if array_at(given).type != entry_at(interposition.entry).long:
+        return read_integers(interposition, given, words)
+    number = whole_number(given)
+    for rank in range(interposition.size):
+        store(words, rank, number * rank if is_step else number)
+    return number != UNKNOWN
 
 
 @compiled
@@ -139,63 +146,18 @@ def clear(interposition: Interposition, blocks: Blocks) -> None:
 
 
 @compiled
-def read_memory(interposition: Interposition, given: int, datatype: int, must_write: bool) -> int:
-    """Fill in the region `sent`. Return the `TypeMap` of `datatype` or else the inferred one."""
-    region = region_at(interposition.sent)
-    is_listed = length_of(interposition, given) != NO_LIST
-    array = item_of(interposition, given, 0) if is_listed else given
-    if not read_array(interposition, array, must_write, region):
-        return 0
-    if datatype == 0 and region.element != UNKNOWN:
-        datatype = element_at(interposition.elements, region.element).datatype
-    return type_map_of(interposition, datatype) if datatype != 0 else 0
-
-
-@compiled
-def fields_of(interposition: Interposition, given: int) -> tuple[int, int, int]:
-    """Return the counts, the displacements and the datatype of a buffer's list, or 0 for each."""
-    length, none = length_of(interposition, given), entry_at(interposition.entry).none
-    counts = displacements = datatype = 0
-    if length == 2 and is_datatype(interposition, item_of(interposition, given, 1)):
-        datatype = item_of(interposition, given, 1)
-    elif length >= 2:
-        counts = item_of(interposition, given, 1)
-        datatype = item_of(interposition, given, length - 1) if length > 2 else 0
-    if length == 4:
-        displacements = item_of(interposition, given, 2)
-    elif counts != 0 and array_at(counts).type == interposition.tuple:
-        if length_of(interposition, counts) != 2:
-            return 0, 0, none  # which is no datatype
-        counts, displacements = item_of(interposition, counts, 0), item_of(interposition, counts, 1)
-    return (
-        0 if counts == none else counts,
-        0 if displacements == none else displacements,
-        0 if datatype == none else datatype,
-    )
-
-
-@compiled
-def is_well_formed(interposition: Interposition, given: int) -> bool:
-    length = length_of(interposition, given)
-    return length == NO_LIST or 2 <= length <= 4
-
-
-@compiled
 def read_equal(
     interposition: Interposition, given: int, must_write: bool, ranks: tuple[int, int], parts: int
 ) -> bool:
     """Give each of the `ranks`, from and to, one of `parts` equal blocks, or all the same one."""
-    if not is_well_formed(interposition, given):
+    region = region_at(interposition.sent)
+    is_read, given_count, displacement = read_memory(interposition, given, must_write, region)
+    found = type_map_of(interposition, region.datatype) if is_read else 0
+    if found == 0:
         return False
-    counts, displacements, datatype = fields_of(interposition, given)
-    found = read_memory(interposition, given, datatype, must_write)
-    if found == 0 or displacements != 0:
-        return False
-    type_map, region = type_map_at(found), region_at(interposition.sent)
-    count, left_over = divmod(region.nbytes, type_map.extent * parts)
-    if counts != 0:
-        count, left_over = root_of(entry_at(interposition.entry), counts), 0
-    if left_over != 0 or not 0 <= count < MOST_ENTRIES:
+    type_map = type_map_at(found)
+    count = narrow(region, given_count, displacement, type_map.extent, parts)
+    if count == UNKNOWN:
         return False
     blocks = interposition.incoming if must_write else interposition.outgoing
     for rank in range(interposition.size):
@@ -206,23 +168,22 @@ def read_equal(
 
 @compiled
 def read_vector(interposition: Interposition, given: int, must_write: bool) -> bool:
-    if not is_well_formed(interposition, given):
-        return False
-    counts, displacements, datatype = fields_of(interposition, given)
-    found = read_memory(interposition, given, datatype, must_write)
+    region, size = region_at(interposition.sent), interposition.size
+    is_read, counts, displacements = read_memory(interposition, given, must_write, region)
+    found = type_map_of(interposition, region.datatype) if is_read else 0
     if found == 0:
         return False
-    type_map, region, size = type_map_at(found), region_at(interposition.sent), interposition.size
-    entries, left_over = divmod(region.nbytes, type_map.extent)
-    for rank in range(size):
-        store(interposition.counts, rank, entries // size + (entries % size > rank))
-    if not (
-        read_integers(interposition, counts, interposition.counts) if counts else not left_over
-    ):
-        return False
-    if displacements and not read_integers(
-        interposition, displacements, interposition.displacements
-    ):
+    type_map = type_map_at(found)
+    if counts:
+        is_read = read_series(interposition, counts, interposition.counts, False)
+    else:
+        entries, left_over = divmod(region.nbytes, type_map.extent)
+        is_read = left_over == 0
+        for rank in range(size):
+            store(interposition.counts, rank, entries // size + (entries % size > rank))
+    if is_read and displacements:
+        is_read = read_series(interposition, displacements, interposition.displacements, True)
+    if not is_read:
         return False
     blocks, following = interposition.incoming if must_write else interposition.outgoing, 0
     for rank in range(size):
@@ -258,7 +219,9 @@ def read_with_types(interposition: Interposition, given: int, must_write: bool) 
         return False
     blocks = interposition.incoming if must_write else interposition.outgoing
     for rank in range(interposition.size):
-        found = type_map_of(interposition, item_of(interposition, datatypes, rank))
+        datatype = item_of(interposition, datatypes, rank)
+        is_datatype = is_instance(datatype, interposition.datatype_type)
+        found = type_map_of(interposition, datatype) if is_datatype else 0
         if found == 0:
             return False
         count = load(interposition.counts, rank) if length > 2 else 1
@@ -318,20 +281,43 @@ def read_all_gather(interposition: Interposition, given: InterpositionArguments)
 
 
 @compiled
+def send_from_scratch(interposition: Interposition) -> bool:
+    """Make `outgoing` a copy of the blocks of `incoming`, if they are short and have no gaps."""
+    incoming, outgoing = interposition.incoming, interposition.outgoing
+    keep_in_place(interposition, incoming)
+    if load(incoming.bounds, interposition.size) > SCRATCH_BYTES:
+        return False
+    for rank in range(interposition.size):
+        box, nbytes = box_at(incoming.boxes, rank), bytes_of(incoming, rank)
+        if box.loop_count != 0:
+            return False
+        address = interposition.scratch + load(incoming.bounds, rank)
+        copy(address, box.address, nbytes)
+        set_plain(outgoing, rank, address, nbytes)
+    return True
+
+
+@compiled
+def read_side(interposition: Interposition, given: int, must_write: bool, method: int) -> bool:
+    if method == ALLTOALLW:
+        return read_with_types(interposition, given, must_write)
+    return read_vector(interposition, given, must_write)
+
+
+@compiled
 def read_all_to_all(
     interposition: Interposition, given: InterpositionArguments, method: int
 ) -> bool:
-    addresses = 0
-    for must_write in (False, True):
-        side = given.recvbuf if must_write else given.sendbuf
-        if method == ALLTOALLW:
-            is_read = read_with_types(interposition, side, must_write)
-        else:
-            is_read = read_vector(interposition, side, must_write)
-        if not is_read:
-            return False
-        addresses ^= region_at(interposition.sent).address
-    return addresses != 0  # one buffer for both has to be copied first
+    if not read_side(interposition, given.recvbuf, True, method):
+        return False
+    region = region_at(interposition.sent)
+    target = region.address
+    if length_of(interposition, given.sendbuf) == NO_LIST and is_in_place(
+        interposition, given.sendbuf
+    ):
+        return send_from_scratch(interposition)
+    # One buffer for both has to be copied first.
+    return read_side(interposition, given.sendbuf, False, method) and region.address != target
 
 
 @compiled
@@ -368,10 +354,10 @@ def try_blocks(
     interposition: Interposition, given: InterpositionArguments, method: int, count: int
 ) -> int:
     is_rooted = method in (GATHER, GATHERV, SCATTER, SCATTERV)
-    root = root_of(entry_at(interposition.entry), given.root)
-    if not interposition.is_one_node or (is_rooted and not 0 <= root < interposition.size):
+    root = rank_of(interposition, given.root)
+    if not interposition.is_one_node or (is_rooted and root < 0):
         return DECLINED
-    if count == ALREADY_READ:
+    if count > ARGUMENTS:
         is_read = True
     elif is_rooted:
         is_read = read_rooted(interposition, given, method, root)
@@ -387,65 +373,49 @@ def read_reduce_scatter(
     interposition: Interposition, given: InterpositionArguments, method: int
 ) -> bool:
     """Fill in both regions, and the counts."""
-    sent, received, size = (
-        region_at(interposition.sent),
-        region_at(interposition.received),
-        interposition.size,
-    )
-    is_one_buffer, parts = (
-        is_in_place(interposition, given.sendbuf),
-        size if method == REDUCE_SCATTER_BLOCK else 1,
-    )
-    if not read(
-        interposition, given.recvbuf if is_one_buffer else given.sendbuf, is_one_buffer, parts, sent
-    ):
+    sent, received = region_at(interposition.sent), region_at(interposition.received)
+    is_one_buffer, counts = is_in_place(interposition, given.sendbuf), interposition.counts
+    whole = given.recvbuf if is_one_buffer else given.sendbuf
+    parts = interposition.size if method == REDUCE_SCATTER_BLOCK else 1
+    if not read(interposition, whole, is_one_buffer, parts, sent):
         return False
-    itemsize = element_at(interposition.elements, sent.element).itemsize
+    if method == REDUCE_SCATTER and not read_integers(interposition, given.root, counts):
+        return False
     total = 0
-    if method == REDUCE_SCATTER and not read_integers(
-        interposition, given.root, interposition.counts
-    ):
-        return False
-    for rank in range(size):
+    for rank in range(interposition.size):
         if method == REDUCE_SCATTER_BLOCK:
-            store(interposition.counts, rank, sent.nbytes // itemsize)
-        total += load(interposition.counts, rank) * itemsize
-    own_bytes = load(interposition.counts, interposition.rank) * itemsize
-    if total != sent.nbytes * parts:
+            store(counts, rank, sent.nbytes // sent.itemsize)
+        total += load(counts, rank) * sent.itemsize
+    if total != sent.nbytes * parts or (is_one_buffer and total > SCRATCH_BYTES):
         return False
-    if is_one_buffer and total <= SCRATCH_BYTES:
+    if is_one_buffer:
         copy(interposition.scratch, sent.address, total)
         received.address, sent.address = sent.address, interposition.scratch
         return True
-    if own_bytes == 0 and not is_one_buffer:  # Python checks an empty buffer, and then gives this
-        return given.recvbuf == given.sendbuf
-    if is_one_buffer or not read(interposition, given.recvbuf, True, 1, received):
+    if not read(interposition, given.recvbuf, True, 1, received):
         return False
-    is_apart = (
-        sent.address + total <= received.address or received.address + own_bytes <= sent.address
-    )
+    own_bytes = load(counts, interposition.rank) * sent.itemsize
+    is_apart = own_bytes == 0 or not -own_bytes < received.address - sent.address < total
     return is_apart and received.nbytes == own_bytes and received.element == sent.element
 
 
 @compiled
 def try_reduce_scatter(
-    interposition: Interposition, given: InterpositionArguments, method: int
+    interposition: Interposition, given: InterpositionArguments, method: int, op: int
 ) -> int:
     if not read_reduce_scatter(interposition, given, method):
         return DECLINED
-    entry, bounds, detail, longest = (
-        entry_at(interposition.entry),
-        interposition.outgoing.bounds,
-        1,
-        0,
-    )
+    entry, bounds = entry_at(interposition.entry), interposition.outgoing.bounds
+    detail, longest = 1, 0
     for rank in range(interposition.size):
         count = load(interposition.counts, rank)
         store(bounds, rank + 1, load(bounds, rank) + count)
         detail, longest = mix(detail, count), max(longest, count)
     sent, total = region_at(interposition.sent), load(bounds, interposition.size)
+    if total == 0:
+        return DONE
     datatype = element_at(interposition.elements, sent.element).datatype
-    found = find_cached_program(entry, given.method, given.op, NO_ROOT, entry.none, datatype, total)
+    found = find_cached_program(entry, given.method, op, NO_ROOT, entry.none, datatype, total)
     if found == 0:
         return DECLINED
     header = copy_header(interposition, found)
@@ -458,25 +428,38 @@ def try_reduce_scatter(
     return run(entry, address_of(header), sent.address, target, covered)
 
 
+@compiled
+def pass_on(interposition: Interposition, given: InterpositionArguments, method: int) -> int:
+    """The arguments from `comm` on are those of mpi4py's reductions."""
+    function = list_item(interposition.originals, method)
+    count = ARGUMENTS - (1 if method in (REDUCE, REDUCE_SCATTER) else 2)
+    result = call_with_many(function, address_of(given) + WORD_BYTES, count, NO_KEYWORDS)
+    return new_long(DONE) if has_succeeded(result) else RAISED
+
+
 def take_over(bound_to: int, arguments: int, count: int) -> int:
-    """take_over(method, sendbuf, recvbuf, op, root) makes the whole call, or declines it.
+    """take_over(method, comm, sendbuf, recvbuf, op, root) makes the whole call, or declines it.
 
     One more argument says that Python has filled in the blocks.
     """
     interposition, given = interposition_at(long_as_address(bound_to)), arguments_at(arguments)
-    entry, method = entry_at(interposition.entry), long_as_address(given.method)
-    is_reduction = method in ON_ELEMENTS or method in (REDUCE_SCATTER, REDUCE_SCATTER_BLOCK)
-    interposition.elements_in_use = (
-        interposition.element_count if is_reduction else interposition.dense_count
-    )
+    entry, method, op = entry_at(interposition.entry), long_as_address(given.method), given.op
+    is_reducing = method in ON_ELEMENTS or method in (REDUCE_SCATTER, REDUCE_SCATTER_BLOCK)
+    if is_reducing:
+        index = find_op(interposition, op)
+        lacks_counts = method == REDUCE_SCATTER and given.root == entry.none
+        if lacks_counts or is_unsupported(interposition, given, method, index):
+            return pass_on(interposition, given, method)
+        op = known_op_at(interposition.ops, index).op
+    interposition.is_reducing = is_reducing
     if not is_free(entry):
         status = DECLINED
     elif method >= GATHER:
         status = try_blocks(interposition, given, method, count)
     elif method >= REDUCE_SCATTER:
-        status = try_reduce_scatter(interposition, given, method)
+        status = try_reduce_scatter(interposition, given, method, op)
     else:
-        status = try_call(interposition, given, method)
+        status = try_call(interposition, given, method, op)
     if status in (DONE, DECLINED):
         return new_long(status)
     keep_if_unfinished(entry, status, given.sendbuf, given.recvbuf)

@@ -1,7 +1,7 @@
 """Reads buffers as mpi4py does, for the calls in which all ranks know all lengths.
 
-It knows arrays, `[array, datatype]`, `[array, count, datatype]` and `IN_PLACE`. It declines all
-other forms, and whatever might be an error.
+It declines datatypes with gaps, objects that lack the buffer protocol, and whatever might be an
+error.
 
 Under mpi4py a handler runs only once the call is over. A signal that has come while compiled code
 was waiting cannot be deferred any more: its handler would run at the main thread's next bytecode.
@@ -11,6 +11,7 @@ So that thread runs none, and sleeps while another makes the call.
 from hpccoll.interop.mpi4py import layout
 from hpccoll.interop.mpi4py.layout import (
     ARRAY_F_CONTIGUOUS,
+    OBJECT_HEADER_BYTES,
     SCRATCH_BYTES,
     Interposition,
     InterpositionArguments,
@@ -23,7 +24,6 @@ from hpccoll.native.intrinsics import (
     compiled,
     copy,
     load,
-    store,
     two_stack_words,
 )
 from hpccoll.native.post_layout import (
@@ -31,6 +31,7 @@ from hpccoll.native.post_layout import (
     ARRAY_C_CONTIGUOUS,
     ARRAY_WRITEABLE,
     C_INT_MASK,
+    NO_ROOT,
 )
 from hpccoll.native.references import (
     RAISED,
@@ -42,7 +43,9 @@ from hpccoll.native.references import (
     tuple_item,
     tuple_size,
 )
+from hpccoll.native.spans import DONE
 from hpccoll.runtime.compiled.entry import (
+    BAD_ROOT,
     DECLINED,
     acquire_gil,
     array_at,
@@ -52,9 +55,9 @@ from hpccoll.runtime.compiled.entry import (
     find_cached_program,
     list_item,
     list_size,
-    long_as_long,
+    long_as_address,
+    new_long,
     release_gil,
-    root_of,
     run,
 )
 
@@ -64,12 +67,14 @@ BCAST = Method.Bcast.value
 ALLGATHER = Method.Allgather.value
 ALLTOALL = Method.Alltoall.value
 BARRIER = Method.Barrier.value
-ON_ELEMENTS = (ALLREDUCE, REDUCE, Method.Scan.value, Method.Exscan.value)
+SCANS = (Method.Scan.value, Method.Exscan.value)
+ON_ELEMENTS = (ALLREDUCE, REDUCE, *SCANS)
 VIEW_WRITABLE, VIEW_FLAGS = 0x1, 0x9C  # PyBUF_ANY_CONTIGUOUS | PyBUF_FORMAT
 VIEW_LENGTH, VIEW_FORMAT = 2, 5  # words of a Py_buffer
 CONTIGUOUS = ARRAY_C_CONTIGUOUS | ARRAY_F_CONTIGUOUS
 UNKNOWN = -1
-NO_LIST, WITH_DATATYPE, WITH_COUNT = -1, 2, 3  # lengths of a buffer's list
+NO_LIST = -1  # in place of a length
+MOST_ENTRIES = 2**40  # so that no product with an extent overflows
 
 arguments_at = accessor(InterpositionArguments)
 element_at = accessor(layout.Element)
@@ -79,16 +84,72 @@ get_buffer = c_function("PyObject_GetBuffer")
 has_buffer = c_function("PyObject_CheckBuffer")
 release_buffer = c_function("PyBuffer_Release")
 is_subtype = c_function("PyType_IsSubtype")
+as_integer = c_function("PyLong_AsLongLong")
+dict_item = c_function("PyDict_GetItem")
+dict_item_by_text = c_function("PyDict_GetItemString")
 interposition_at = accessor(Interposition)
+known_op_at = accessor(layout.KnownOp)
+type_map_at = accessor(layout.TypeMap)
 
 
 @compiled
-def find_element(interposition: Interposition, datatype: int, dtype: int) -> int:
-    for index in range(interposition.elements_in_use):
-        element = element_at(interposition.elements, index)
-        if element.datatype == datatype or element.dtype == dtype:
+def is_instance(given: int, kind: int) -> bool:
+    return array_at(given).type == kind or is_subtype(array_at(given).type, kind) & C_INT_MASK != 0
+
+
+@compiled
+def whole_number(given: int) -> int:
+    """Return UNKNOWN unless it is an integer that may be a count, a displacement or a rank."""
+    number = as_integer(given)
+    if number == -1:
+        clear_error()
+    return number if 0 <= number < MOST_ENTRIES else UNKNOWN
+
+
+@compiled
+def rank_of(interposition: Interposition, root: int) -> int:
+    if root == entry_at(interposition.entry).none:
+        return NO_ROOT
+    rank = whole_number(root)
+    return rank if 0 <= rank < interposition.size else BAD_ROOT
+
+
+@compiled
+def handle_of(interposition: Interposition, given: int) -> int:
+    return load(given + OBJECT_HEADER_BYTES, 0) & interposition.handle_mask
+
+
+@compiled
+def find_op(interposition: Interposition, op: int) -> int:
+    if is_instance(op, interposition.op_type):
+        for index in range(interposition.op_count):
+            if known_op_at(interposition.ops, index).handle == handle_of(interposition, op):
+                return index
+    return UNKNOWN
+
+
+@compiled
+def find_element(interposition: Interposition, datatype: int) -> int:
+    for index in range(interposition.element_count):
+        if element_at(interposition.elements, index).handle == handle_of(interposition, datatype):
             return index
     return UNKNOWN
+
+
+@compiled
+def datatype_of(interposition: Interposition, given: int) -> int:
+    """Return 0 unless it is a datatype, or a type code that Python has met."""
+    if array_at(given).type == interposition.text:
+        return dict_item(interposition.datatype_of_code, given)
+    return given if is_instance(given, interposition.datatype_type) else 0
+
+
+@compiled
+def type_map_of(interposition: Interposition, datatype: int) -> int:
+    handle = new_long(handle_of(interposition, datatype))
+    found = dict_item(interposition.type_maps, handle)
+    drop(handle)
+    return long_as_address(found) if found != 0 else 0
 
 
 @compiled
@@ -101,29 +162,27 @@ def read_view(interposition: Interposition, given: int, must_write: bool, region
     if get_buffer(given, view, flags) & C_INT_MASK != 0:
         clear_error()
         return False
-    region.address, region.nbytes, region.element = load(view, 0), load(view, VIEW_LENGTH), UNKNOWN
-    code = two_stack_words()
-    store(code, 0, 0)
-    copy(code, load(view, VIEW_FORMAT), 2 if load(view, VIEW_FORMAT) else 0)
-    for index in range(interposition.dense_count):
-        if element_at(interposition.elements, index).code == load(code, 0) != 0:
-            region.element = index
+    region.address, region.nbytes, region.datatype = load(view, 0), load(view, VIEW_LENGTH), 0
+    if load(view, VIEW_FORMAT) != 0:
+        formats = interposition.datatype_of_format
+        region.datatype = dict_item_by_text(formats, load(view, VIEW_FORMAT))
     release_buffer(view)
     return True
 
 
 @compiled
 def read_array(interposition: Interposition, given: int, must_write: bool, region: Region) -> bool:
-    """Its element is UNKNOWN if mpi4py's choice of datatype is not plain."""
-    array, ndarray = array_at(given), entry_at(interposition.entry).ndarray
-    is_ndarray = array.type == ndarray or is_subtype(array.type, ndarray) & C_INT_MASK != 0
-    region.element = find_element(interposition, UNKNOWN, array.dtype) if is_ndarray else UNKNOWN
-    if region.element == UNKNOWN:
-        return read_view(interposition, given, must_write, region)
+    """Fill in its address and length, and the datatype that mpi4py would infer."""
+    array = array_at(given)
     needed = ARRAY_ALIGNED | ARRAY_WRITEABLE if must_write else ARRAY_ALIGNED
-    itemsize = element_at(interposition.elements, region.element).itemsize
-    region.address, region.nbytes = array.data, element_count(array) * itemsize
-    return array.flags & needed == needed and array.flags & CONTIGUOUS != 0
+    if is_instance(given, entry_at(interposition.entry).ndarray) and array.flags & needed == needed:
+        for index in range(interposition.element_count):
+            element = element_at(interposition.elements, index)
+            if element.dtype == array.dtype:
+                region.address, region.datatype = array.data, element.datatype
+                region.nbytes = element_count(array) * element.itemsize
+                return array.flags & CONTIGUOUS != 0
+    return read_view(interposition, given, must_write, region)
 
 
 @compiled
@@ -142,12 +201,67 @@ def length_of(interposition: Interposition, given: int) -> int:
 
 
 @compiled
+def fields_of(interposition: Interposition, given: int) -> tuple[int, int, int, int]:
+    """Return the buffer, the counts, the displacements and the datatype, or 0 for each.
+
+    There is no buffer if the list is not understood.
+    """
+    length, none = length_of(interposition, given), entry_at(interposition.entry).none
+    if not 2 <= length <= 4:
+        return given if length == NO_LIST else 0, 0, 0, 0
+    counts, last = item_of(interposition, given, 1), item_of(interposition, given, length - 1)
+    displacements = item_of(interposition, given, 2) if length == 4 else none
+    datatype = datatype_of(interposition, last)
+    if length > 2 and datatype == 0 and last != none:
+        return 0, 0, 0, 0
+    if length == 2 and datatype != 0:
+        counts = none
+    elif length < 4 and array_at(counts).type == interposition.tuple:
+        if tuple_size(counts) != 2:
+            return 0, 0, 0, 0
+        counts, displacements = tuple_item(counts, 0), tuple_item(counts, 1)
+    return (
+        item_of(interposition, given, 0),
+        0 if counts == none else counts,
+        0 if displacements == none else displacements,
+        datatype,
+    )
+
+
+@compiled
+def read_memory(
+    interposition: Interposition, given: int, must_write: bool, region: Region
+) -> tuple[bool, int, int]:
+    """Fill in a whole buffer and its datatype. Return too the counts and the displacements."""
+    owner, counts, displacements, datatype = fields_of(interposition, given)
+    if owner == 0 or not read_array(interposition, owner, must_write, region):
+        return False, 0, 0
+    if datatype != 0:
+        region.datatype = datatype
+    return region.datatype != 0, counts, displacements
+
+
+@compiled
+def narrow(region: Region, count: int, displacement: int, extent: int, blocks: int) -> int:
+    """Apply these two fields of a list. Return the entries of one of the `blocks`, or UNKNOWN."""
+    skipped = whole_number(displacement) * extent if displacement != 0 else 0
+    if not 0 <= skipped <= region.nbytes:
+        return UNKNOWN
+    region.address += skipped
+    if count != 0:
+        return whole_number(count)
+    entries, left_over = divmod(region.nbytes - skipped, extent * blocks)
+    return UNKNOWN if left_over else entries
+
+
+@compiled
 def is_in_place(interposition: Interposition, sendbuf: int) -> bool:
-    if length_of(interposition, sendbuf) == WITH_DATATYPE:
-        if find_element(interposition, item_of(interposition, sendbuf, 1), UNKNOWN) == UNKNOWN:
-            return False
-        return item_of(interposition, sendbuf, 0) == interposition.in_place
-    return sendbuf == interposition.in_place
+    owner, count, displacement, datatype = fields_of(interposition, sendbuf)
+    if owner == sendbuf:
+        return sendbuf in (interposition.in_place, entry_at(interposition.entry).none)
+    is_plain = displacement == 0 and (count == 0 or whole_number(count) != UNKNOWN)
+    is_typed = datatype != 0 and find_element(interposition, datatype) != UNKNOWN
+    return owner == interposition.in_place and is_plain and is_typed
 
 
 @compiled
@@ -155,31 +269,56 @@ def read(
     interposition: Interposition, given: int, must_write: bool, blocks: int, region: Region
 ) -> bool:
     """Fill in `region`, whose length is that of one of the `blocks`."""
-    length = length_of(interposition, given)
-    if length not in (NO_LIST, WITH_DATATYPE, WITH_COUNT):
+    is_read, count, displacement = read_memory(interposition, given, must_write, region)
+    if not is_read:
         return False
-    array = given if length == NO_LIST else item_of(interposition, given, 0)
-    if not read_array(interposition, array, must_write, region):
-        return False
-    if length != NO_LIST:
-        region.element = find_element(
-            interposition, item_of(interposition, given, length - 1), UNKNOWN
-        )
-    if region.element == UNKNOWN:
-        return False
-    itemsize = element_at(interposition.elements, region.element).itemsize
-    count = region.nbytes // (itemsize * blocks)
-    if length == WITH_COUNT:
-        given_count = item_of(interposition, given, 1)
-        if array_at(given_count).type != entry_at(interposition.entry).long:
+    region.element = find_element(interposition, region.datatype)
+    if interposition.is_reducing:
+        if region.element == UNKNOWN:
             return False
-        most, count = count, long_as_long(given_count, two_stack_words())
-        if count > most:
-            return False
-    elif count * itemsize * blocks != region.nbytes:
+        region.itemsize = element_at(interposition.elements, region.element).itemsize
+    elif not is_dense(interposition, region):
         return False
-    region.nbytes = count * itemsize
-    return count > 0 and region.address & (itemsize - 1) == 0
+    entries = narrow(region, count, displacement, region.itemsize, blocks)
+    region.nbytes = entries * region.itemsize
+    must_align = interposition.is_reducing and entries > 0
+    return entries != UNKNOWN and not (must_align and region.address & (region.itemsize - 1))
+
+
+@compiled
+def is_dense(interposition: Interposition, region: Region) -> bool:
+    """If its datatype has no gaps, fill in its `itemsize`."""
+    if 0 <= region.element < interposition.dense_count:
+        region.itemsize = element_at(interposition.elements, region.element).itemsize
+        return True
+    found = type_map_of(interposition, region.datatype)
+    if found == 0:
+        return False
+    type_map = type_map_at(found)
+    region.itemsize = type_map.size
+    return type_map.size == type_map.extent and type_map.box.loop_count == type_map.box.address == 0
+
+
+@compiled
+def is_unsupported(
+    interposition: Interposition, given: InterpositionArguments, method: int, op: int
+) -> bool:
+    """Return whether `calls.examine` is sure to refuse a reduction for its op or its datatype."""
+    if op == UNKNOWN:
+        return True
+    region = region_at(interposition.sent)
+    owner, _, _, datatype = fields_of(interposition, given.sendbuf)
+    if owner in (interposition.in_place, entry_at(interposition.entry).none):
+        owner, _, _, datatype = fields_of(interposition, given.recvbuf)
+    if datatype == 0 and owner != 0 and read_array(interposition, owner, False, region):
+        datatype = region.datatype
+    if datatype == 0:
+        return False
+    index = find_element(interposition, datatype)
+    if index == UNKNOWN:
+        return True
+    element = element_at(interposition.elements, index)
+    return not (element.scan_ops if method in SCANS else element.ops) >> op & 1
 
 
 @compiled
@@ -212,9 +351,13 @@ def read_both(interposition: Interposition, method: int, sendbuf: int, recvbuf: 
 
 
 @compiled
-def try_call(interposition: Interposition, given: InterpositionArguments, method: int) -> int:
+def try_call(
+    interposition: Interposition, given: InterpositionArguments, method: int, op: int
+) -> int:
     entry = entry_at(interposition.entry)
-    root = root_of(entry, given.root)
+    root = rank_of(interposition, given.root)
+    if root < 0 and method in (BCAST, REDUCE):
+        return DECLINED
     is_root = root == interposition.rank
     sent, received = region_at(interposition.sent), region_at(interposition.received)
     if method == BCAST or (method == REDUCE and not is_root):
@@ -225,13 +368,15 @@ def try_call(interposition: Interposition, given: InterpositionArguments, method
         sent.address = received.address = sent.nbytes = 0
     elif not read_both(interposition, method, given.sendbuf, given.recvbuf):
         return DECLINED
+    if sent.nbytes == 0 and method != BARRIER:
+        return DONE
 
     # Calls that only move data match by their bytes, whatever each rank's datatype.
     datatype, count = entry.none, sent.nbytes
     if method in ON_ELEMENTS:
         element = element_at(interposition.elements, sent.element)
         datatype, count = element.datatype, sent.nbytes // element.itemsize
-    found = find_cached_program(entry, given.method, given.op, root, entry.none, datatype, count)
+    found = find_cached_program(entry, given.method, op, root, entry.none, datatype, count)
     if found == 0:
         return DECLINED
     cached_program = cached_program_at(found)

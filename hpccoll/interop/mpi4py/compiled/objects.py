@@ -9,10 +9,10 @@ See `native/references.py` for who owns an object.
 from hpccoll.interop.mpi4py import layout
 from hpccoll.interop.mpi4py.compiled.blocks import exchange_blocks, set_plain
 from hpccoll.interop.mpi4py.compiled.buffers import (
-    NO_THREAD,
     apply_shielded,
     interposition_at,
     length_of,
+    rank_of,
 )
 from hpccoll.interop.mpi4py.layout import (
     NOT_A_NUMBER,
@@ -72,7 +72,6 @@ from hpccoll.runtime.compiled.entry import (
     long_as_long,
     new_long,
     release_gil,
-    root_of,
     run,
 )
 from hpccoll_kernels.float_control import enter_default_mode, restore_mode
@@ -199,7 +198,8 @@ wait_for_semaphore = c_function("sem_wait")
 post_semaphore = c_function("sem_post")
 
 RETIRED = State.RETIRED.value
-PLAIN_ARGUMENTS = len(ObjectArguments.__annotations__)
+# Once so many reductions in a row have gone to mpi4py, only one in so many looks for numbers.
+PATIENCE, RETRY_PERIOD = 4, 17
 UNFILLED = 0  # in place of the address of a new bytes object's content
 
 arguments_at = accessor(ObjectArguments)
@@ -234,12 +234,6 @@ def end_turn(turns: Turns) -> None:
 
 
 @compiled
-def call_back(objects: Objects, function: int, operands: int) -> int:
-    thread_function = NO_THREAD if objects.is_deferring else objects.thread_function
-    return apply_shielded(thread_function, function, operands)
-
-
-@compiled
 def try_move(
     objects: Objects, method: int, root: int, source: int, target: int, nbytes: int
 ) -> int:
@@ -265,13 +259,13 @@ def move(
     status = try_move(objects, method, root, ends[0], ends[1], nbytes)
     if status == DECLINED:
         operands = pair(hold(method), pair(new_long(nbytes), new_long(root)))
-        if not has_succeeded(call_back(objects, objects.prepare, operands)):
+        if not has_succeeded(apply_shielded(objects.thread_function, objects.prepare, operands)):
             return keep_if(False, kept)
         status = try_move(objects, method, root, ends[0], ends[1], nbytes)
     if status == DONE:
         return kept
     keep_if_unfinished(entry_at(objects.entry), status, kept, kept)
-    outcome = call_back(objects, objects.finish, single(new_long(status)))
+    outcome = apply_shielded(objects.thread_function, objects.finish, single(new_long(status)))
     return keep_if(has_succeeded(outcome), kept)
 
 
@@ -337,7 +331,7 @@ def broadcast(objects: Objects, value: int, root: int) -> int:
 @compiled
 def reduce_in_mpi(objects: Objects, given: ObjectArguments, is_rooted: bool) -> int:
     """The arguments from `comm` on are those of mpi4py's methods."""
-    objects.has_passed_on = True
+    objects.passed_on += 1
     function, count = (objects.mpi_reduce, 4) if is_rooted else (objects.mpi_allreduce, 3)
     return call_with_many(function, address_of(given) + WORD_BYTES, count, NO_KEYWORDS)
 
@@ -346,7 +340,9 @@ def reduce_in_mpi(objects: Objects, given: ObjectArguments, is_rooted: bool) -> 
 def reduce(objects: Objects, given: ObjectArguments, root: int) -> int:
     """With no root, it is an `allreduce`."""
     numbers, none = objects.numbers, entry_at(objects.entry).none
-    known_op, objects.has_passed_on = find_op(numbers, given.op), False
+    if objects.passed_on >= PATIENCE and objects.passed_on % RETRY_PERIOD != 0:
+        return reduce_in_mpi(objects, given, root != NO_ROOT)
+    known_op = find_op(numbers, given.op)
     if known_op == UNKNOWN_OP or not wrap(numbers, given.value, numbers.own):
         payload_at(numbers.own).kind = NOT_A_NUMBER
     ends = numbers.own, numbers.payloads
@@ -354,6 +350,7 @@ def reduce(objects: Objects, given: ObjectArguments, root: int) -> int:
         return RAISED
     if not are_all_numbers(numbers):
         return reduce_in_mpi(objects, given, root != NO_ROOT)
+    objects.passed_on = 0
     if root not in (NO_ROOT, numbers.rank):
         return hold(none)
     if can_fold(numbers, known_op):
@@ -448,27 +445,22 @@ def is_ours(objects: Objects, given: ObjectArguments, method: int, root: int) ->
     has_root = method in (REDUCE, BCAST, GATHER, SCATTER)
     if engine_at(entry_at(objects.entry).engine).state == RETIRED:
         return False
-    if has_root and not 0 <= root < interposition.size:
+    if has_root and root < 0:
         return False
     deals = method == SCATTER and root == interposition.rank
     if deals and length_of(interposition, given.value) != interposition.size:
         return False
-    if method <= REDUCE:
-        return objects.reduces_by_tree != 0
-    return method == BCAST or interposition.is_one_node != 0
+    return method <= BCAST or interposition.is_one_node != 0
 
 
 def exchange(bound_to: int, arguments: int, count: int) -> int:
-    """exchange(method, comm, value, op, root) returns the call's result, or `Objects.declined`.
-
-    One more argument says that the caller has deferred signals.
-    """
+    """exchange(method, comm, value, op, root) returns the call's result, or `Objects.declined`."""
     objects, given = objects_at(long_as_address(bound_to)), arguments_at(arguments)
-    method, root = long_as_address(given.method), root_of(entry_at(objects.entry), given.root)
+    method = long_as_address(given.method)
+    root = rank_of(interposition_at(objects.interposition), given.root)
     if not is_ours(objects, given, method, root):
         return hold(objects.declined)
     is_outermost = take_turn(objects.turns)
-    objects.is_deferring = count > PLAIN_ARGUMENTS
     if method <= REDUCE:
         result = reduce(objects, given, root)
     elif method == BCAST:
