@@ -303,15 +303,17 @@ class Buffers:
                 "deep": deep,
                 "darray": distributed,
                 "struct": lambda: MPI.Datatype.Create_struct(
-                    [1, count - 1], [count * step, 0], [base, base]
+                    [outer] * inner,
+                    [-n % inner * outer * step for n in range(inner)],
+                    [base] * inner,
                 ),
             }
         )
 
-    def vector(self, base, fill, counts, unit, is_read_only=False):
+    def vector(self, base, fill, counts, unit, is_read_only=False, may_derive=True):
         """A message of a `v` call. Every count is a multiple of `unit`."""
         datatype = base
-        if self.draw.random() < 0.5:
+        if may_derive and self.draw.random() < 0.5:
             datatype = self.commit(self.layout(base, unit))
             counts = [count // unit for count in counts]
         width = datatype.extent // base.extent

@@ -16,6 +16,7 @@ from support.mpi4py_buffers import Buffers, Element
 
 COUNTS = (0, 1, 1, 1, 2, 3, 6, 7, 16, 63, 255, 1026, 4099)
 LONG_COUNTS = (33_001, 140_002)
+SHORT_COUNT = 16
 LONG_SHARE = 0.04
 PAIRS_SHARE = 0.15
 MOST_RECORDS = 255  # more have a test of their own
@@ -180,7 +181,7 @@ class Call:
 
     def counts(self):
         """Return one for each rank. They may all be equal, and often some are 0."""
-        choices = [self.count] if self.shared.random() < 0.2 else [0, 1, 2, 16, self.count]
+        choices = [self.count] if self.shared.random() < 0.2 else [0, 1, 2, SHORT_COUNT, self.count]
         return [self.shared.choice(choices) for _ in range(self.comm.size)]
 
     def uneven_cargo(self):
@@ -199,9 +200,9 @@ class Call:
             return buffers.pick(choices)
 
         def of_each(make):
-            def message(counts, is_read_only=False):
+            def message(counts, *args, **kwargs):
                 self.story.append(str(counts))
-                return make(datatype, fill, [each * unit for each in counts], unit, is_read_only)
+                return make(datatype, fill, [each * unit for each in counts], unit, *args, **kwargs)
 
             return message
 
@@ -341,7 +342,9 @@ def all_gather_unevenly(call):
     (single, vector, _), counts = call.uneven_cargo(), call.counts()
     is_in_place = call.shared.random() < 0.3
     sent = call.in_place() if is_in_place else single(counts[call.comm.rank], is_read_only=True)
-    return call.invoke("Allgatherv", sendbuf=sent, recvbuf=vector(counts))
+    # MPICH cuts long blocks by each rank's own datatype, and so fails if those differ.
+    received = vector(counts, may_derive=max(counts) <= SHORT_COUNT)
+    return call.invoke("Allgatherv", sendbuf=sent, recvbuf=received)
 
 
 def all_to_all_unevenly(call):
@@ -429,11 +432,11 @@ def call_left_to_mpi(call):
 
 def call_among_pending_requests(call):
     """A receive from anyone must not catch the call's messages, and must advance meanwhile."""
-    comm, buffers = call.comm, call.buffers
+    comm = call.comm
     if comm.size == 1:  # there is no peer to leave a request with
         return call.shared.choice(TAKEN_OVER)(call)
     fill = call.small_values(np.dtype(float))
-    sent, received, total = (buffers.hold(fill(LONG_COUNTS[0])) for _ in range(3))
+    sent, received, total = (fill(LONG_COUNTS[0]) for _ in range(3))
     comm.Ibarrier().Wait()  # no earlier message is still on its way
     requests = [comm.Iallreduce(MPI.IN_PLACE, total), comm.Irecv(received)]
     sends_first = call.toss()
@@ -444,7 +447,7 @@ def call_among_pending_requests(call):
     if not sends_first:
         comm.Ssend(sent, (comm.rank + 1) % comm.size, tag=7)
     MPI.Request.Waitall(requests)
-    return returned
+    return returned, received.tobytes(), total.tobytes()
 
 
 TAKEN_OVER = (

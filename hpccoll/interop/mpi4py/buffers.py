@@ -123,8 +123,7 @@ class Buffers:
         self.is_one_node = endpoint.links.shared_memory and not endpoint.links.mpi
         self._group = group
         self._arrays: dict[int, NDArray[Any]] = {}  # by address
-        self._regions = Region(), Region()
-        self._scratch = np.empty(SCRATCH_BYTES, np.uint8)
+        self._regions = [Region(scratch=self._allocate(BYTE, SCRATCH_BYTES)) for _ in range(2)]
         self._elements = _element_table()
         self._finish = signals.deferred_to_end(endpoint.finish)
         self._interposition = Interposition(
@@ -155,7 +154,7 @@ class Buffers:
             buffer_view=self._allocate(np.int64, VIEW_WORDS),
             sent=ctypes.addressof(self._regions[0]),
             received=ctypes.addressof(self._regions[1]),
-            scratch=self._scratch.ctypes.data,
+            scratch=self._allocate(BYTE, SCRATCH_BYTES),
             thread_function=thread_function(),
             finish=id(self._finish),
         )

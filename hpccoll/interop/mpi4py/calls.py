@@ -15,6 +15,7 @@ from hpccoll.interop.mpi4py.elements import Element, Op, find_element, find_op
 from hpccoll.interop.mpi4py.layout import Method, Pickling
 from hpccoll.interop.mpi4py.messages import (
     Message,
+    integer_of,
     integers,
     is_in_place,
     owner_of,
@@ -135,13 +136,12 @@ def _name_of(op: MPI.Op) -> str:
 
 
 def rank_of(root: Any, size: int) -> int | None:
-    """mpi4py takes as a root whatever number converts to an int. Return None if it is invalid."""
-    if not (hasattr(root, "__int__") or hasattr(root, "__index__")):
-        return None
+    """Return None if it is invalid."""
     try:
-        return int(root) if 0 <= int(root) < size else None
+        rank = integer_of(root)
     except (OverflowError, TypeError, ValueError):
         return None
+    return rank if 0 <= rank < size else None
 
 
 def _read(

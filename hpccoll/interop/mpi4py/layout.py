@@ -119,6 +119,9 @@ class Region(ctypes.Structure):
     datatype: int  # or 0 if mpi4py's choice is not known
     element: int
     itemsize: int
+    scratch: int  # a buffer with gaps is packed there, and `address` then points to it
+    packed_bytes: int
+    box: Box  # of that buffer
 
 
 @struct
@@ -152,7 +155,8 @@ class Interposition(ctypes.Structure):
     buffer_view: int  # room for a Py_buffer
     sent: int  # a Region to work in
     received: int  # another
-    scratch: int  # for the input of an `Alltoall` in place
+    scratch: int  # for the input of a call in place
+    to_unpack: int  # the Region that the call under way receives into, if that has gaps
     thread_function: int  # see `compiled/buffers.py`
     finish: int  # a Python function
 
@@ -230,7 +234,8 @@ class Objects(ctypes.Structure):
     turns: Turns
     thread_function: int  # see `compiled/buffers.py`
     passed_on: int  # the reductions in a row that have gone to mpi4py
-    lengths: int  # of the pickles for each rank, and then of those from each
+    outgoing: int  # a Payload for each rank
+    bytes: int
 
     allgather: int  # the `Method`s under which programs are filed
     bcast: int

@@ -187,7 +187,7 @@ def read_vector(spec: Any, must_write: bool, size: int) -> list[Message]:
     if counts is None:
         share, extra = divmod(whole.entries, size)
         counts = [share + (rank < extra) for rank in range(size)]
-    counts = [operator.index(counts)] * size if _is_integer(counts) else integers(counts, size)
+    counts = integers([counts] * size if _is_integer(counts) else counts, size)
     if displacements is None:
         displacements = list(itertools.accumulate(counts[:-1], initial=0))
     elif _is_integer(displacements):
@@ -217,8 +217,15 @@ def _is_integer(value: Any) -> bool:
     return hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0
 
 
+def integer_of(value: Any) -> int:
+    """For a root, or one of many counts, mpi4py takes whatever number converts to an int."""
+    if not (hasattr(value, "__int__") or hasattr(value, "__index__")):
+        raise TypeError("that is no number")
+    return int(value)
+
+
 def integers(values: Any, size: int, may_be_negative: bool = False) -> list[int]:
-    numbers = [int(value) for value in values]
+    numbers = [integer_of(value) for value in values]
     if len(numbers) != size or (min(numbers) < 0 and not may_be_negative):
         raise ValueError("there must be a count for each rank")
     return numbers

@@ -61,13 +61,14 @@ class Objects:
         self._payloads = _Payloads(buffers.rank, buffers.size)
         self._semaphore = (ctypes.c_int64 * SEMAPHORE_WORDS)()
         ctypes.CDLL(None).sem_init(self._semaphore, False, 0)
-        self._lengths = np.zeros(2 * buffers.size, np.int64)
+        self._outgoing = np.zeros(buffers.size * NUMBER_BYTES, BYTE)
         self._held = {
             "allgather": Method.Allgather,
             "bcast": Method.Bcast,
             "allgatherv": Method.Allgatherv,
             "gatherv": Method.Gatherv,
             "scatterv": Method.Scatterv,
+            "bytes": bytes,
             "declined": NO_RESULT,
             "dumps": PICKLE.dumps,
             "custom_loads": _custom_loads,
@@ -81,7 +82,7 @@ class Objects:
         self._objects = layout.Objects(
             entry=ctypes.addressof(program_cache.entry),
             interposition=buffers.address,
-            lengths=self._lengths.ctypes.data,
+            outgoing=self._outgoing.ctypes.data,
             numbers=self._payloads.numbers,
             turns=Turns(semaphore=ctypes.addressof(self._semaphore)),
             thread_function=thread_function(),

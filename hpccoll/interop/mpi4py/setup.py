@@ -6,6 +6,7 @@ import array
 import contextlib
 import dataclasses
 import importlib
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ BYTES_PER_CALL = 128 * 1024
 FIRST_USE = 128
 REPAYING_USE = 16384
 FIRST_VOTE = 8  # calls. Lengths differ between ranks, so these compare their use now and then
-VOTE_SPACING = 4  # the factor between the calls at one vote and at the next
+VOTE_SPACING = 4  # the most, as a factor, between the calls at one vote and at the next
 MOST_GROUPS = 16  # each takes one of MPI's contexts, and 6 MiB of shared memory per rank
 MOST_PRIVATE_COPIES = 64  # each takes one of MPI's contexts
 CONTEXTS_NEEDED = 4  # for a moment, during the set-up
@@ -76,7 +77,7 @@ def apply(comm: MPI.Intracomm, calls: int, nbytes: int, on_device: bool) -> Grou
         objection = ON_DEVICE if on_device else NO_OBJECTION if has_room else TOO_MANY
         objection, use_needed, use = _vote(comm, objection, _use_needed, use_of(calls, nbytes))
         if use < use_needed:
-            return min(calls + use_needed - use, max(VOTE_SPACING * calls, FIRST_VOTE))
+            return min(math.ceil(calls * use_needed / use), VOTE_SPACING * calls)
         return objection or _set_up(comm)
 
 

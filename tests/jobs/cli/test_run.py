@@ -1,5 +1,7 @@
 """`hpccoll run`, compared with `python` itself."""
 
+import importlib.util
+import pickle
 import py_compile
 import re
 import sys
@@ -49,6 +51,12 @@ def write(tmp_path, monkeypatch):
         return name
 
     return write_program
+
+
+def report_of(job):
+    """Return the count, bytes and seconds of each call, by what made it."""
+    rows = re.findall(r"^  (\S+) +(\d+) +(\d+) +([\d.]+)  (.+)$", job.stderr, re.MULTILINE)
+    return {(row[0], row[4]): (int(row[1]), int(row[2]), float(row[3])) for row in rows}
 
 
 def python(*arguments):
@@ -111,7 +119,7 @@ def test_the_program_is_the_first_to_import_numpy(write):
     """
     job = launch.mpiexec(2, *RUN, "--report", write(program))
     assert job.status == 0, job
-    assert re.search(r"allreduce: \d+ taken over", job.stderr), job
+    assert ("allreduce", "hpccoll") in report_of(job), job
 
 
 @pytest.mark.slow
@@ -125,7 +133,7 @@ def test_a_rank_that_cannot_import_numpy_keeps_all_with_mpi(write):
     """
     job = launch.mpiexec(2, *RUN, "--report", write(program))
     assert job.status == 0, job
-    assert "resources ran out" in job.stderr, job
+    assert "the engine cannot be loaded" in job.stderr, job
 
 
 @pytest.mark.slow
@@ -179,8 +187,8 @@ def test_the_program_starts_and_finalizes_mpi_in_its_own_way(write):
     """
     job = launch.mpiexec(2, *RUN, "--report", write(program))
     assert (job.status, job.stdout) == (0, ""), job
-    assert job.stderr.count("hpccoll") == 1, job
-    assert re.search(r"allreduce: \d+ taken over", job.stderr), job
+    assert job.stderr.count("hpccoll:") == 1, job
+    assert ("allreduce", "hpccoll") in report_of(job), job
 
 
 def test_the_thread_level_is_the_programs(write):
@@ -219,5 +227,85 @@ def test_the_example_prints_the_same(ranks):
     job = launch.mpiexec(ranks, *RUN, "--report", *example)
     assert (job.status, job.stdout) == (0, expected.stdout), job
     for method in ("Allreduce", "allreduce", "Reduce"):
-        assert len(re.findall(rf"{method}: \d+ taken over", job.stderr)) == 1, job
-    assert "Bcast: 1 passed on to MPI (" in job.stderr
+        assert (method, "hpccoll") in report_of(job), job
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_mpi4py_fft_gives_the_same_bits_and_is_soon_taken_over(ranks):
+    if importlib.util.find_spec("mpi4py_fft") is None:
+        pytest.skip("mpi4py-fft is not installed. pip builds it against FFTW's headers")
+    example = (EXAMPLE.with_name("pencil_fft.py"), "--points", "64", "--steps", "20")
+    expected = launch.mpiexec(ranks, *example)
+    assert (expected.status, "digest" in expected.stdout) == (0, True), expected
+    job = launch.mpiexec(ranks, *RUN, "--report", *example)
+    assert (job.status, job.stdout) == (0, expected.stdout), job
+    taken_over, nbytes, _ = report_of(job)["Alltoallw", "hpccoll"]
+    assert taken_over >= 20
+    assert nbytes == taken_over * 64**3 * 16 // ranks
+
+
+def test_the_report_lists_every_call(write):
+    program = """
+        import time, numpy as np
+        from mpi4py import MPI
+        comm, x = MPI.COMM_WORLD.Create_cart([2], periods=[True]), np.zeros(10)
+        peer, own_op = 1 - comm.rank, MPI.Op.Create(lambda *_: None)
+        for _ in range(200):
+            comm.Allreduce(MPI.IN_PLACE, x)
+        comm.Allreduce(MPI.IN_PLACE, x, own_op)
+        comm.Allreduce(MPI.IN_PLACE, np.zeros(1, "g"))
+        comm.Gatherv(x[: 3 + comm.rank].copy(), [x, [3, 4]])
+        time.sleep(0.3 * comm.rank)
+        requests = [comm.Irecv([x, 4, MPI.DOUBLE], peer), comm.Isend(np.ones(4), dest=peer)]
+        assert all(isinstance(request, MPI.Request) for request in requests)
+        MPI.Request.Waitall(requests)
+        assert x[0] == 1 and requests[0] == MPI.REQUEST_NULL
+        comm.Iallreduce(MPI.IN_PLACE, x).Wait()
+        persistent = comm.Send_init(x, MPI.PROC_NULL)
+        assert isinstance(persistent, MPI.Request) and not isinstance(requests[0], MPI.Prequest)
+        persistent.Start()
+        persistent.Wait()
+        comm.send(bytes(1000), peer)
+        assert comm.irecv(source=peer).wait() == bytes(1000)
+        comm.Neighbor_alltoall(x, x.copy())
+        window = MPI.Win.Allocate(80, comm=comm)
+        window.Fence()
+        window.Put(x, peer)
+        window.Fence()
+        window.Free()
+    """
+    job = launch.mpiexec(2, *RUN, "--report", write(program))
+    assert job.status == 0, job
+    report, never = report_of(job), "MPI: never taken over"
+    pickled = len(pickle.dumps(bytes(1000), pickle.HIGHEST_PROTOCOL))
+    assert {key: row[:2] for key, row in report.items()} == {
+        ("Allreduce", "MPI: not yet used enough to repay the set-up"): (128, 128 * 80),
+        ("Allreduce", "hpccoll"): (72, 72 * 80),
+        ("Allreduce", "MPI: an op of the program's is not supported"): (1, 80),
+        ("Allreduce", "MPI: MPI_SUM is not supported on MPI_LONG_DOUBLE"): (1, 16),
+        ("Gatherv", "hpccoll"): (1, 56),
+        ("Irecv", never): (1, 32),
+        ("Isend", never): (1, 32),
+        ("Request.Waitall", never): (1, 0),
+        ("Iallreduce", never): (1, 80),
+        ("Request.Wait", never): (1, 0),
+        ("Send_init", never): (1, 80),
+        ("Prequest.Start", never): (1, 0),
+        ("Prequest.Wait", never): (1, 0),
+        ("send", never): (1, pickled),
+        ("irecv", never): (1, 0),
+        ("Request.wait", never): (1, pickled),
+        ("Neighbor_alltoall", never): (1, 80),
+        ("Win.Fence", never): (2, 0),
+        ("Win.Put", never): (1, 80),
+    }
+    assert report["Request.Waitall", never][2] > 0.1
+
+
+def test_without_the_report_other_calls_are_mpi4pys_own(write):
+    program = """
+        from mpi4py import MPI
+        assert type(MPI.COMM_WORLD).Isend is MPI.Comm.Isend
+        assert type(MPI.REQUEST_NULL) is MPI.Request
+    """
+    assert python(*RUN, write(program)) == (0, "", "")

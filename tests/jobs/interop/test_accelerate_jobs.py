@@ -105,6 +105,25 @@ def test_threads_pending_requests_and_finalize():
     mpi.Finalize()
 
 
+@pytest.mark.parametrize("sent", [2, 9, 90_000])
+def test_a_block_of_the_wrong_length_is_an_error_and_nothing_is_written_beyond_it(sent):
+    program = f"""
+import hpccoll, numpy as np
+from mpi4py import MPI
+comm, whole = hpccoll.accelerate(MPI.COMM_WORLD), np.zeros(100_000)
+for _ in range(200):
+    comm.Gatherv(np.ones(4), [whole, [4, 4]])
+try:
+    comm.Gatherv(np.ones({sent} if comm.rank else 4), [whole, [4, 4]])
+finally:
+    print("beyond:", whole[8:].any(), flush=True)
+"""
+    job = launch.mpiexec(2, "-m", "mpi4py", "-c", program)
+    assert job.status != 0, job
+    assert "MismatchError" in job.stderr, job
+    assert "beyond: True" not in job.stdout, job
+
+
 LATE_RANK = """
 import time, hpccoll
 from mpi4py import MPI

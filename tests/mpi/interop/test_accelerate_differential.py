@@ -117,6 +117,18 @@ def test_a_random_program_from_before_set_up_and_on_one_handle():
     assert_none_anywhere(differences)
 
 
+def test_a_random_program_where_ranks_share_no_memory(plain, monkeypatch):
+    """As on several nodes, the gathers, scatters and uneven calls are then left to MPI."""
+    monkeypatch.setenv("HPCCOLL_SHARED_MEMORY", "0")
+    fast = warm(WORLD.Dup())
+    differences = differences_in_random_calls(plain, fast, KINDS * 3, "apart")
+    fast.Gather(np.zeros(1), np.zeros(SIZE))
+    is_left_to_mpi = getattr(fast.Gather, "__func__", None) is MPI.Comm.Gather
+    fast.Free()
+    assert_none_anywhere(differences)
+    assert is_left_to_mpi
+
+
 def _row_of_a_grid(comm):
     grid = comm.Create_cart([1, SIZE], periods=[True, False])
     row = grid.Sub([False, True])

@@ -1,4 +1,4 @@
-"""The pickling `allreduce` and `bcast`, against mpi4py's own, on objects and from threads."""
+"""The pickling calls, against mpi4py's own, on objects and from threads."""
 
 import gc
 import pickle
@@ -102,15 +102,19 @@ def test_objects_take_mpi4pys_way(fast, padding):
     own = Traveller(padding + str(RANK))
     assert fast.allreduce(own).text == PLAIN.allreduce(own).text
     assert fast.bcast(own, LAST).text == PLAIN.bcast(own, LAST).text
+    for call in (lambda comm: comm.allgather(own), lambda comm: [comm.scatter([own] * SIZE)]):
+        assert [each.text for each in call(fast)] == [each.text for each in call(PLAIN)]
     assert own.text == padding + str(RANK)
     assert list(TRAVELLERS) == [own]
 
 
 @several_ranks
-def test_a_short_object_needs_no_call_of_its_own(fast):
+def test_numbers_and_a_short_broadcast_take_one_exchange(fast):
     before = calls_made(fast)
     assert fast.bcast([RANK]) == [0]
-    assert calls_made(fast) == before + 1
+    assert fast.allgather(RANK) == list(range(SIZE))
+    assert fast.scatter(range(SIZE)) == RANK
+    assert calls_made(fast) == before + 3
 
 
 def test_a_wait_may_outlast_the_compiled_entry(fast):
@@ -128,8 +132,12 @@ def test_no_reference_is_lost_or_kept(fast):
         for obj in (number, short, long, unpicklable):
             outcome(fast.allreduce, obj, op)
             outcome(fast.allreduce, obj)
+            outcome(fast.allgather, obj)
+            outcome(fast.gather, obj)
         for obj in (number, short, long, unwelcome):
             outcome(fast.bcast, obj, LAST)
+            outcome(fast.scatter, [obj] * SIZE)
+            outcome(fast.allgather, obj if RANK else number)
         gc.collect(0)
 
     number, short, long, op = RANK + 0.5, [1], [1] * 99, pair
@@ -156,6 +164,7 @@ def test_the_settings_of_mpi_pickle_apply(fast):
     for obj in ([RANK], [RANK] * 99):
         assert fast.allreduce(obj) == PLAIN.allreduce(obj)
         assert fast.bcast(obj, LAST) == PLAIN.bcast(obj, LAST)
+        assert fast.allgather(obj) == PLAIN.allgather(obj)
     assert fast.bcast("nothing") is PLAIN.bcast("nothing") is None
 
     MPI.pickle.__init__(lambda obj: bytearray(pickle.dumps(obj)))
@@ -173,6 +182,8 @@ def test_failures_to_pickle_and_unpickle_leave_the_ranks_in_step():
         if RANK == 0:
             seen.append(outcome(comm.bcast, threading.Lock()))
         seen.append(outcome(comm.allreduce, None, unwelcome_sum))
+        seen += [outcome(comm.allgather, Unwelcome()), outcome(comm.gather, Unwelcome(), LAST)]
+        seen += [outcome(comm.scatter, [Unwelcome()] * SIZE), outcome(comm.scatter, [], RANK)]
         return [*seen, outcome(comm.bcast, Unwelcome()), outcome(comm.bcast, Unwelcome(), LAST)]
 
     expected, comm = steps(PLAIN), hpccoll.accelerate(PLAIN.Dup())

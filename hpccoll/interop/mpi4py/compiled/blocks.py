@@ -7,6 +7,7 @@ It declines a datatype that Python has not made a `TypeMap` for, and whatever mi
 import ctypes
 
 from hpccoll.interop.mpi4py.compiled.buffers import (
+    BOX_BYTES,
     NO_LIST,
     ON_ELEMENTS,
     REDUCE,
@@ -16,6 +17,7 @@ from hpccoll.interop.mpi4py.compiled.buffers import (
     clear_error,
     element_at,
     find_op,
+    has_gaps,
     interposition_at,
     is_in_place,
     is_instance,
@@ -23,12 +25,14 @@ from hpccoll.interop.mpi4py.compiled.buffers import (
     item_of,
     known_op_at,
     length_of,
+    move_packed,
     narrow,
     rank_of,
     read,
     read_array,
     read_memory,
     region_at,
+    set_box,
     try_call,
     type_map_at,
     type_map_of,
@@ -44,8 +48,7 @@ from hpccoll.interop.mpi4py.layout import (
 )
 from hpccoll.native import post_layout
 from hpccoll.native.intrinsics import address_of, c_function, compiled, copy, load, store
-from hpccoll.native.layout import WORD_BYTES, Box, Cutting, Program
-from hpccoll.native.packer import LOOPS_OFFSET
+from hpccoll.native.layout import WORD_BYTES, Cutting, Program
 from hpccoll.native.post_layout import NO_ROOT
 from hpccoll.native.references import (
     NO_KEYWORDS,
@@ -78,7 +81,7 @@ GATHER, GATHERV = Method.Gather.value, Method.Gatherv.value
 SCATTER, SCATTERV = Method.Scatter.value, Method.Scatterv.value
 ALLGATHERV, ALLTOALLW = Method.Allgatherv.value, Method.Alltoallw.value
 WINDOW = Cutting.WINDOW.value
-BOX_BYTES, PROGRAM_BYTES = ctypes.sizeof(Box), ctypes.sizeof(Program)
+PROGRAM_BYTES = ctypes.sizeof(Program)
 ARGUMENTS = len(InterpositionArguments.__annotations__)
 
 mix = compiled(post_layout.mix)
@@ -128,15 +131,8 @@ def set_plain(blocks: Blocks, rank: int, address: int, nbytes: int) -> None:
 @compiled
 def set_block(blocks: Blocks, rank: int, address: int, count: int, type_map: TypeMap) -> None:
     set_plain(blocks, rank, address + type_map.box.address, count * type_map.size)
-    is_dense = type_map.box.loop_count == 0 and (type_map.size == type_map.extent or count == 1)
-    if is_dense or count * type_map.size == 0:
-        return
-    box = box_at(blocks.boxes, rank)
-    copy(address_of(box), address_of(type_map.box), BOX_BYTES)
-    box.address += address
-    store(address_of(box) + LOOPS_OFFSET, 2 * box.loop_count, count)  # it has left room
-    store(address_of(box) + LOOPS_OFFSET, 2 * box.loop_count + 1, type_map.extent)
-    box.loop_count += 1
+    if has_gaps(type_map, count):
+        set_box(box_at(blocks.boxes, rank), address, count, type_map)
 
 
 @compiled
@@ -451,19 +447,23 @@ def take_over(bound_to: int, arguments: int, count: int) -> int:
         if lacks_counts or is_unsupported(interposition, given, method, index):
             return pass_on(interposition, given, method)
         op = known_op_at(interposition.ops, index).op
-    interposition.is_reducing = is_reducing
     if not is_free(entry):
-        status = DECLINED
-    elif method >= GATHER:
+        return new_long(DECLINED)
+    interposition.is_reducing, interposition.to_unpack = is_reducing, 0
+    if method >= GATHER:
         status = try_blocks(interposition, given, method, count)
     elif method >= REDUCE_SCATTER:
         status = try_reduce_scatter(interposition, given, method, op)
     else:
         status = try_call(interposition, given, method, op)
-    if status in (DONE, DECLINED):
-        return new_long(status)
-    keep_if_unfinished(entry, status, given.sendbuf, given.recvbuf)
-    result = apply_shielded(
-        interposition.thread_function, interposition.finish, single(new_long(status))
-    )
-    return new_long(DONE) if has_succeeded(result) else RAISED
+    if status == DECLINED:
+        return new_long(DECLINED)
+    if status != DONE:
+        keep_if_unfinished(entry, status, given.sendbuf, given.recvbuf)
+        operands = single(new_long(status))
+        outcome = apply_shielded(interposition.thread_function, interposition.finish, operands)
+        if not has_succeeded(outcome):
+            return RAISED
+    if interposition.to_unpack != 0:
+        move_packed(region_at(interposition.to_unpack), False)
+    return new_long(DONE)

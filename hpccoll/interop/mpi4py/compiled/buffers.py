@@ -1,12 +1,14 @@
 """Reads buffers as mpi4py does, for the calls in which all ranks know all lengths.
 
-It declines datatypes with gaps, objects that lack the buffer protocol, and whatever might be an
+It declines long buffers with gaps, objects that lack the buffer protocol, and whatever might be an
 error.
 
 Under mpi4py a handler runs only once the call is over. A signal that has come while compiled code
 was waiting cannot be deferred any more: its handler would run at the main thread's next bytecode.
 So that thread runs none, and sleeps while another makes the call.
 """
+
+import ctypes
 
 from hpccoll.interop.mpi4py import layout
 from hpccoll.interop.mpi4py.layout import (
@@ -17,15 +19,20 @@ from hpccoll.interop.mpi4py.layout import (
     InterpositionArguments,
     Method,
     Region,
+    TypeMap,
 )
 from hpccoll.native.intrinsics import (
     accessor,
+    address_of,
     c_function,
     compiled,
     copy,
     load,
+    store,
     two_stack_words,
 )
+from hpccoll.native.layout import Box
+from hpccoll.native.packer import LOOPS_OFFSET, move_part
 from hpccoll.native.post_layout import (
     ARRAY_ALIGNED,
     ARRAY_C_CONTIGUOUS,
@@ -72,7 +79,9 @@ ON_ELEMENTS = (ALLREDUCE, REDUCE, *SCANS)
 VIEW_WRITABLE, VIEW_FLAGS = 0x1, 0x9C  # PyBUF_ANY_CONTIGUOUS | PyBUF_FORMAT
 VIEW_LENGTH, VIEW_FORMAT = 2, 5  # words of a Py_buffer
 CONTIGUOUS = ARRAY_C_CONTIGUOUS | ARRAY_F_CONTIGUOUS
+BOX_BYTES = ctypes.sizeof(Box)
 UNKNOWN = -1
+NO_THREAD = 0  # in place of a thread's function
 NO_LIST = -1  # in place of a length
 MOST_ENTRIES = 2**40  # so that no product with an extent overflows
 
@@ -89,7 +98,7 @@ dict_item = c_function("PyDict_GetItem")
 dict_item_by_text = c_function("PyDict_GetItemString")
 interposition_at = accessor(Interposition)
 known_op_at = accessor(layout.KnownOp)
-type_map_at = accessor(layout.TypeMap)
+type_map_at = accessor(TypeMap)
 
 
 @compiled
@@ -265,6 +274,26 @@ def is_in_place(interposition: Interposition, sendbuf: int) -> bool:
 
 
 @compiled
+def has_gaps(type_map: TypeMap, count: int) -> bool:
+    is_one_run = type_map.box.loop_count == 0 and (type_map.size == type_map.extent or count == 1)
+    return not is_one_run and count * type_map.size != 0
+
+
+@compiled
+def set_box(box: Box, address: int, count: int, type_map: TypeMap) -> None:
+    copy(address_of(box), address_of(type_map.box), BOX_BYTES)
+    box.address += address
+    store(address_of(box) + LOOPS_OFFSET, 2 * box.loop_count, count)  # it has left room
+    store(address_of(box) + LOOPS_OFFSET, 2 * box.loop_count + 1, type_map.extent)
+    box.loop_count += 1
+
+
+@compiled
+def move_packed(region: Region, is_packing: bool) -> None:
+    move_part(region.box, 0, region.packed_bytes, region.scratch, is_packing)
+
+
+@compiled
 def read(
     interposition: Interposition, given: int, must_write: bool, blocks: int, region: Region
 ) -> bool:
@@ -273,30 +302,35 @@ def read(
     if not is_read:
         return False
     region.element = find_element(interposition, region.datatype)
-    if interposition.is_reducing:
-        if region.element == UNKNOWN:
-            return False
+    is_reducing = interposition.is_reducing
+    usable = interposition.element_count if is_reducing else interposition.dense_count
+    if 0 <= region.element < usable:
         region.itemsize = element_at(interposition.elements, region.element).itemsize
-    elif not is_dense(interposition, region):
-        return False
-    entries = narrow(region, count, displacement, region.itemsize, blocks)
-    region.nbytes = entries * region.itemsize
-    must_align = interposition.is_reducing and entries > 0
-    return entries != UNKNOWN and not (must_align and region.address & (region.itemsize - 1))
-
-
-@compiled
-def is_dense(interposition: Interposition, region: Region) -> bool:
-    """If its datatype has no gaps, fill in its `itemsize`."""
-    if 0 <= region.element < interposition.dense_count:
-        region.itemsize = element_at(interposition.elements, region.element).itemsize
-        return True
-    found = type_map_of(interposition, region.datatype)
+        entries = narrow(region, count, displacement, region.itemsize, blocks)
+        region.nbytes = entries * region.itemsize
+        is_misaligned = is_reducing and entries > 0 and region.address & (region.itemsize - 1)
+        return entries != UNKNOWN and not is_misaligned
+    found = 0 if is_reducing else type_map_of(interposition, region.datatype)
     if found == 0:
         return False
     type_map = type_map_at(found)
-    region.itemsize = type_map.size
-    return type_map.size == type_map.extent and type_map.box.loop_count == type_map.box.address == 0
+    entries = narrow(region, count, displacement, type_map.extent, blocks)
+    region.nbytes, region.packed_bytes = entries * type_map.size, blocks * entries * type_map.size
+    if entries == UNKNOWN or not has_gaps(type_map, blocks * entries):
+        region.address += type_map.box.address
+        return entries != UNKNOWN
+    # With no thread to wait in, a signal's handler could run before the result is unpacked.
+    if region.packed_bytes > SCRATCH_BYTES or (
+        must_write and interposition.thread_function == NO_THREAD
+    ):
+        return False
+    set_box(region.box, region.address, blocks * entries, type_map)
+    region.address = region.scratch
+    if must_write:
+        interposition.to_unpack = address_of(region)
+    else:
+        move_packed(region, True)
+    return True
 
 
 @compiled
@@ -330,6 +364,8 @@ def read_both(interposition: Interposition, method: int, sendbuf: int, recvbuf: 
     if not read(interposition, recvbuf, True, received_blocks, received):
         return False
     if is_in_place(interposition, sendbuf):
+        if interposition.to_unpack != 0:
+            move_packed(received, True)
         sent.address = received.address + (
             0 if is_reduction else interposition.rank * received.nbytes
         )
@@ -384,7 +420,6 @@ def try_call(
     return run(entry, cached_program.program, sent.address, received.address, units)
 
 
-NO_THREAD = 0  # in place of a thread's function
 DEFAULT_ATTRIBUTES = 0
 FUNCTION, OPERANDS, RESULT, ERROR = range(4)  # the items of a task
 

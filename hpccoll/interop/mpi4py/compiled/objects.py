@@ -1,6 +1,6 @@
 """The compiled entry for mpi4py's methods on objects.
 
-Numbers are reduced and broadcast as they are, in inline payloads. Other objects are pickled and
+Numbers travel as they are, in inline payloads. Other objects are pickled and
 unpickled just as often as in mpi4py, and on the same ranks. If the payloads of a reduction show
 that some rank has another object, all pass the call on to mpi4py, which runs ops where they lie.
 See `native/references.py` for who owns an object.
@@ -11,6 +11,7 @@ from hpccoll.interop.mpi4py.compiled.blocks import exchange_blocks, set_plain
 from hpccoll.interop.mpi4py.compiled.buffers import (
     apply_shielded,
     interposition_at,
+    item_of,
     length_of,
     rank_of,
 )
@@ -363,6 +364,19 @@ def reduce(objects: Objects, given: ObjectArguments, root: int) -> int:
 
 
 @compiled
+def wrap_for_ranks(objects: Objects, method: int, value: int, root: int) -> bool:
+    """Fill in the payload for each rank, if all that this rank sends is numbers."""
+    interposition = interposition_at(objects.interposition)
+    if method == SCATTER and root != interposition.rank:
+        return True
+    for rank in range(interposition.size):
+        item = item_of(interposition, value, rank) if method == SCATTER else value
+        if not wrap(objects.numbers, item, objects.outgoing + rank * NUMBER_BYTES):
+            return False
+    return True
+
+
+@compiled
 def pickles_for_ranks(objects: Objects, method: int, value: int, root: int) -> int:
     """Return a list with the pickle for each rank, or None for one that gets nothing."""
     interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
@@ -371,7 +385,7 @@ def pickles_for_ranks(objects: Objects, method: int, value: int, root: int) -> i
     for rank in range(interposition.size):
         if pickles == RAISED:
             break
-        if method == SCATTER and root == interposition.rank:
+        if method == SCATTER:
             item = sequence_item(value, rank)
             content = dumps(objects, item)
         else:
@@ -385,53 +399,77 @@ def pickles_for_ranks(objects: Objects, method: int, value: int, root: int) -> i
 
 
 @compiled
-def is_heard_from(objects: Objects, method: int, root: int, rank: int) -> bool:
-    return rank == root if method == SCATTER else root in (NO_ROOT, objects.numbers.rank)
+def is_sent(method: int, root: int, sender: int, receiver: int) -> bool:
+    return root in (NO_ROOT, sender if method == SCATTER else receiver)
+
+
+@compiled
+def move_blocks(objects: Objects, method: int, root: int, kept: int) -> int:
+    key = objects.gatherv if method == GATHER else objects.scatterv
+    return move(objects, objects.allgatherv if method == ALLGATHER else key, root, (0, 0), 0, kept)
+
+
+@compiled
+def exchange_payloads(objects: Objects, method: int, root: int, pickles: int) -> int:
+    """Each holds a number, or the length of a pickle. Return `pickles`."""
+    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
+    own = interposition.rank
+    for rank in range(interposition.size):
+        address = objects.outgoing + rank * NUMBER_BYTES
+        if list_size(pickles) > 0 and list_item(pickles, rank) != none:
+            payload_at(address).kind = NOT_A_NUMBER
+            payload_at(address).value = bytes_length(list_item(pickles, rank))
+        sent, received = is_sent(method, root, own, rank), is_sent(method, root, rank, own)
+        set_plain(interposition.outgoing, rank, address, sent * NUMBER_BYTES)
+        arriving = payload_of(objects.numbers, rank)
+        set_plain(interposition.incoming, rank, arriving, received * NUMBER_BYTES)
+    return move_blocks(objects, method, root, pickles)
 
 
 @compiled
 def exchange_pickles(objects: Objects, method: int, root: int, pickles: int) -> int:
-    """Send first their lengths and then them. Return a list of those that have come."""
-    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
-    outgoing, incoming, size = interposition.outgoing, interposition.incoming, interposition.size
-    key = objects.gatherv if method == GATHER else objects.scatterv
-    key = objects.allgatherv if method == ALLGATHER else key
-    for rank in range(size):
-        content, length = list_item(pickles, rank), objects.lengths + rank * WORD_BYTES
-        store(length, 0, 0 if content == none else bytes_length(content))
-        set_plain(outgoing, rank, length, 0 if content == none else WORD_BYTES)
-        expected = WORD_BYTES if is_heard_from(objects, method, root, rank) else 0
-        set_plain(incoming, rank, length + size * WORD_BYTES, expected)
-    if move(objects, key, root, (0, 0), 0, pickles) == RAISED:
+    """Return a list of the numbers and pickles that have come. `pickles` is empty for numbers."""
+    if pickles == RAISED or exchange_payloads(objects, method, root, pickles) == RAISED:
         return RAISED
-
-    arrivals = new_list(0)
+    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
+    has_pickles, arrivals = list_size(pickles) > 0, new_list(0)
+    is_due = method == GATHER  # there, only the root knows whether any rank has a pickle
     list_append(pickles, arrivals)  # so that one object keeps all the memory
-    for rank in range(size):
-        content, length = list_item(pickles, rank), load(objects.lengths, rank)
-        set_plain(outgoing, rank, 0 if content == none else bytes_address(content), length)
-        set_plain(incoming, rank, 0, 0)
-        if is_heard_from(objects, method, root, rank):
-            arrival = new_bytes(UNFILLED, load(objects.lengths, size + rank))
-            if arrival == RAISED:
-                drop(pickles)
-                return keep_if(False, arrivals)
-            list_append(arrivals, arrival)
-            set_plain(incoming, rank, bytes_address(arrival), bytes_length(arrival))
-            drop(arrival)
-    return keep_if(has_succeeded(move(objects, key, root, (0, 0), 0, pickles)), arrivals)
+    for rank in range(interposition.size):
+        set_plain(interposition.outgoing, rank, 0, 0)
+        set_plain(interposition.incoming, rank, 0, 0)
+        content = list_item(pickles, rank) if has_pickles else none
+        if content != none:
+            set_plain(interposition.outgoing, rank, bytes_address(content), bytes_length(content))
+        if not is_sent(method, root, rank, interposition.rank):
+            continue
+        payload = payload_at(payload_of(objects.numbers, rank))
+        is_pickle = payload.kind == NOT_A_NUMBER
+        arrival = new_bytes(UNFILLED, payload.value) if is_pickle else unwrap(objects.numbers, rank)
+        if arrival == RAISED:
+            drop(pickles)
+            return keep_if(False, arrivals)
+        if is_pickle:
+            set_plain(interposition.incoming, rank, bytes_address(arrival), payload.value)
+            is_due = True
+        list_append(arrivals, arrival)
+        drop(arrival)
+    outcome = move_blocks(objects, method, root, pickles) if is_due else pickles
+    return keep_if(has_succeeded(outcome), arrivals)
 
 
 @compiled
 def deal_or_gather(objects: Objects, method: int, value: int, root: int) -> int:
-    pickles = pickles_for_ranks(objects, method, value, root)
-    arrivals = exchange_pickles(objects, method, root, pickles) if pickles != RAISED else RAISED
+    are_numbers = wrap_for_ranks(objects, method, value, root)
+    pickles = new_list(0) if are_numbers else pickles_for_ranks(objects, method, value, root)
+    arrivals = exchange_pickles(objects, method, root, pickles)
     count = list_size(arrivals) if arrivals != RAISED else 0
     for index in range(count):
-        item = loads(objects, hold(list_item(arrivals, index)))
-        if item == RAISED:
-            return keep_if(False, arrivals)
-        set_list_item(arrivals, index, item)
+        if array_at(list_item(arrivals, index)).type == objects.bytes:
+            item = loads(objects, hold(list_item(arrivals, index)))
+            if item == RAISED:
+                return keep_if(False, arrivals)
+            set_list_item(arrivals, index, item)
     if arrivals == RAISED or (method != SCATTER and count > 0):
         return arrivals
     result = hold(list_item(arrivals, 0) if count else entry_at(objects.entry).none)
