@@ -13,10 +13,9 @@ Comm = TypeVar("Comm", bound="MPI.Comm")
 def accelerate(comm: Comm) -> Comm:
     """Return a communicator of `comm`'s class, on the same handle, with faster collectives.
 
-    It takes over `Allreduce`, `Reduce`, `Bcast`, `Allgather`, `Alltoall`, `Barrier`, `allreduce`
-    and `bcast`, with mpi4py's meaning, once they have been used enough to repay the set-up. So do
-    the communicators derived from it. This call is local, but all ranks must then make those
-    calls through an accelerated communicator.
+    It takes over the blocking collectives, with mpi4py's meaning, once they have been used enough
+    to repay the set-up. So do the communicators derived from it. This call is local, but all ranks
+    must then make those calls through an accelerated communicator.
     """
     from hpccoll.interop.mpi4py import communicator, setup
 

@@ -269,7 +269,8 @@ def reduce_scatter_block(call):
 def reduce_scatter_in_place(call):
     """Only the start of the buffer is defined afterwards."""
     comm, is_block = call.comm, call.shared.random() < 0.5
-    counts = [call.count] * comm.size if is_block else call.counts()
+    # MPICH aborts if a block overlaps the place that it moves to.
+    counts = [call.count] * comm.size if is_block else sorted(call.counts(), reverse=True)
     whole = call.small_values(np.dtype(float))(sum(counts))
     if is_block:
         comm.Reduce_scatter_block(call.in_place(), whole)
