@@ -35,7 +35,7 @@ from hpccoll.schedules import registry
 from hpccoll.schedules.algorithms import direct
 
 DECLINED = Status.DECLINED.value
-ALREADY_READ = True
+PREPARED = True
 PACKING_TAG = 32767  # for messages to this rank itself, on the group's own communicator
 COLLECTIVE_OF = {
     Method.Allreduce: "all_reduce",
@@ -86,6 +86,7 @@ def _element_table() -> Any:
             dtype=id(np.dtype(element.code)) if element.is_inferred else 0,
             itemsize=element.itemsize,
             ops=bits(element.ops),
+            value_bytes=element.value_bytes,
             scan_ops=bits(element.scan_ops),
         )
         for element in list_elements()
@@ -220,14 +221,8 @@ class Buffers:
             sendbuf: object = [source, datatype]
         else:
             sendbuf = [target, datatype] if method is Method.Bcast else MPI.IN_PLACE
-        arguments = (
-            method,
-            MPI.COMM_NULL,
-            sendbuf,
-            [target, datatype],
-            op and op.op,
-            counts or root,
-        )
+        options = (op and op.op, counts or root, PREPARED)
+        arguments = (method, MPI.COMM_NULL, sendbuf, [target, datatype], *options)
         status = self.enter(*arguments)
         if status == DECLINED:
             nbytes = call.messages[0].entries * element.itemsize if element else call.block_bytes
@@ -252,7 +247,7 @@ class Buffers:
         self._set_blocks(self._interposition.outgoing, outgoing)
         self._set_blocks(self._interposition.incoming, incoming)
         arguments = (call.method, MPI.COMM_NULL, outgoing, incoming, None, call.root)
-        self.finish(self.enter(*arguments, ALREADY_READ))
+        self.finish(self.enter(*arguments, PREPARED))
         for block, message in zip(incoming, call.incoming, strict=True):
             if message is not None:
                 self._write_back(block, message, None)

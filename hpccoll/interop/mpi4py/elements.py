@@ -41,6 +41,11 @@ class Element(NamedTuple):
     is_inferred: bool  # mpi4py gives arrays of that dtype this datatype
 
     @property
+    def value_bytes(self) -> int:
+        """The length of the first field if it is a pair with a gap, and otherwise 0."""
+        return struct.calcsize(self.code[0]) if self.datatype.size < self.itemsize else 0
+
+    @property
     def scan_ops(self) -> tuple[str, ...]:
         """MPI's scans hand a lone integer on as it is, but ours would make it a truth value."""
         return self.ops if self.ops == LOGICAL else tuple(set(self.ops) - set(LOGICAL))
@@ -86,6 +91,8 @@ def list_elements() -> list[Element]:
     ]
     elements += [_element(datatype, False, code) for datatype, code in aliases]
     elements = [e for e in elements if e.datatype and e.datatype.size == e.itemsize]
+    # It has no ops, and is listed so that the compiled entry is quick to pass it on.
+    elements.append(Element(MPI.LONG_DOUBLE, "g", MPI.LONG_DOUBLE.size, (), is_inferred=True))
     for name, codes in CODES_OF_PAIR.items():
         datatype, itemsize = getattr(MPI, name), struct.calcsize(f"{codes}0{codes[0]}")
         if datatype and datatype.extent == itemsize:

@@ -85,6 +85,7 @@ class Element(ctypes.Structure):
     itemsize: int
     ops: int  # a bit for each `KnownOp` that is supported on it
     scan_ops: int
+    value_bytes: int  # of the first field, if it is a pair with a gap
 
 
 @struct
@@ -122,6 +123,7 @@ class Region(ctypes.Structure):
     scratch: int  # a buffer with gaps is packed there, and `address` then points to it
     packed_bytes: int
     box: Box  # of that buffer
+    value_bytes: int  # of its `Element`. Pairs keep their layout in the scratch
 
 
 @struct
@@ -136,6 +138,7 @@ class Interposition(ctypes.Structure):
     dense_count: int  # of those that have no gaps. The pairs of `MINLOC` follow
     element_count: int
     is_reducing: int  # the call under way
+    is_prepared: int  # its buffers are not the program's, so their gaps may be written
     ops: int
     op_count: int
     op_type: int

@@ -146,7 +146,7 @@ def _examine(name: str, comm: Any, given: dict[str, Any], result: Any) -> tuple[
 def _message_bytes(spec: Any) -> int:
     """One with counts for each neighbour is taken whole, and one that mpi4py ignores as empty."""
     for each in (spec, [messages.owner_of(spec), MPI.BYTE]):
-        with contextlib.suppress(BufferError, KeyError, TypeError, ValueError):
+        with contextlib.suppress(Exception):
             return messages.read(each, must_write=False).nbytes
     return 0
 

@@ -254,6 +254,7 @@ def test_the_report_lists_every_call(write):
             comm.Allreduce(MPI.IN_PLACE, x)
         comm.Allreduce(MPI.IN_PLACE, x, own_op)
         comm.Allreduce(MPI.IN_PLACE, np.zeros(1, "g"))
+        comm.Reduce(x, x.copy() if comm.rank else None, own_op, root=1)
         comm.Gatherv(x[: 3 + comm.rank].copy(), [x, [3, 4]])
         time.sleep(0.3 * comm.rank)
         requests = [comm.Irecv([x, 4, MPI.DOUBLE], peer), comm.Isend(np.ones(4), dest=peer)]
@@ -283,6 +284,7 @@ def test_the_report_lists_every_call(write):
         ("Allreduce", "hpccoll"): (72, 72 * 80),
         ("Allreduce", "MPI: an op of the program's is not supported"): (1, 80),
         ("Allreduce", "MPI: MPI_SUM is not supported on MPI_LONG_DOUBLE"): (1, 16),
+        ("Reduce", "MPI: an op of the program's is not supported"): (1, 80),
         ("Gatherv", "hpccoll"): (1, 56),
         ("Irecv", never): (1, 32),
         ("Isend", never): (1, 32),

@@ -148,6 +148,17 @@ def test_places_of_extremes(comm, op, dtype, name, align, count):
     compare(comm, call)
 
 
+@pytest.mark.parametrize("count", [1, 20_000])
+@pytest.mark.parametrize(("dtype", "name"), [("f8,i4,i4", "DOUBLE_INT"), ("i2,i2,i4", "SHORT_INT")])
+def test_the_gap_in_a_pair_keeps_what_it_holds(comm, dtype, name, count):
+    gap = "f2" if name == "DOUBLE_INT" else "f1"
+    for _ in range(3):
+        x = np.full(count, RANK + 1).astype(dtype)
+        comm.Allreduce(MPI.IN_PLACE, [x, getattr(MPI, name)], MPI.MINLOC)
+        for field in x.dtype.names:
+            assert_array_equal(x[field], RANK + 1 if field == gap else 1)
+
+
 @pytest.mark.parametrize("item", [RANK + 0.5, None, [RANK] * 3, "x" * 200_000 * RANK], ids=type)
 def test_objects(comm, item):
     def call(comm):

@@ -70,7 +70,7 @@ def test_buffers_of_any_form(comm, form):
         assert calls_made(comm) == before + 2
 
 
-def test_uneven_and_empty_blocks(comm):
+def test_empty_and_uneven_blocks_and_gaps(comm):
     counts, x = list(range(SIZE)), np.ones(SIZE * SIZE)
     columns = [MPI.DOUBLE.Create_vector(SIZE, 1, SIZE).Commit()] * SIZE
     places = [1] * SIZE, [8 * rank for rank in range(SIZE)]
@@ -80,6 +80,7 @@ def test_uneven_and_empty_blocks(comm):
         "Allgatherv": (np.ones(RANK), [x, counts]),
         "Gatherv": (np.ones(1), [x, 1, 2, "d"]),
         "Alltoallv": (MPI.IN_PLACE, [np.ones(2 * x.size), [RANK + rank for rank in range(SIZE)]]),
+        "Reduce": ([x, 1, MPI.DOUBLE_INT], [x.copy(), 1, MPI.DOUBLE_INT], MPI.MINLOC),
         "Bcast": ([x, 1, columns[0]],),
         "Allgather": ([x, 1, columns[0]], x.copy()),
         "Alltoallw": ([x.copy(), places, columns], [x, places, columns]),

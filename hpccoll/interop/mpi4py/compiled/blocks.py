@@ -346,14 +346,12 @@ def exchange_blocks(interposition: Interposition, method: int, root: int) -> int
 
 
 @compiled
-def try_blocks(
-    interposition: Interposition, given: InterpositionArguments, method: int, count: int
-) -> int:
+def try_blocks(interposition: Interposition, given: InterpositionArguments, method: int) -> int:
     is_rooted = method in (GATHER, GATHERV, SCATTER, SCATTERV)
     root = rank_of(interposition, given.root)
     if not interposition.is_one_node or (is_rooted and root < 0):
         return DECLINED
-    if count > ARGUMENTS:
+    if interposition.is_prepared:
         is_read = True
     elif is_rooted:
         is_read = read_rooted(interposition, given, method, root)
@@ -436,7 +434,7 @@ def pass_on(interposition: Interposition, given: InterpositionArguments, method:
 def take_over(bound_to: int, arguments: int, count: int) -> int:
     """take_over(method, comm, sendbuf, recvbuf, op, root) makes the whole call, or declines it.
 
-    One more argument says that Python has filled in the blocks.
+    One more argument says that Python has made the buffers plain, or filled in the blocks.
     """
     interposition, given = interposition_at(long_as_address(bound_to)), arguments_at(arguments)
     entry, method, op = entry_at(interposition.entry), long_as_address(given.method), given.op
@@ -450,8 +448,9 @@ def take_over(bound_to: int, arguments: int, count: int) -> int:
     if not is_free(entry):
         return new_long(DECLINED)
     interposition.is_reducing, interposition.to_unpack = is_reducing, 0
+    interposition.is_prepared = count > ARGUMENTS
     if method >= GATHER:
-        status = try_blocks(interposition, given, method, count)
+        status = try_blocks(interposition, given, method)
     elif method >= REDUCE_SCATTER:
         status = try_reduce_scatter(interposition, given, method, op)
     else:

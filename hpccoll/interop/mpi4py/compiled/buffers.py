@@ -32,7 +32,7 @@ from hpccoll.native.intrinsics import (
     two_stack_words,
 )
 from hpccoll.native.layout import Box
-from hpccoll.native.packer import LOOPS_OFFSET, move_part
+from hpccoll.native.packer import LOOPS_OFFSET, copy_runs, move_part
 from hpccoll.native.post_layout import (
     ARRAY_ALIGNED,
     ARRAY_C_CONTIGUOUS,
@@ -79,7 +79,7 @@ ON_ELEMENTS = (ALLREDUCE, REDUCE, *SCANS)
 VIEW_WRITABLE, VIEW_FLAGS = 0x1, 0x9C  # PyBUF_ANY_CONTIGUOUS | PyBUF_FORMAT
 VIEW_LENGTH, VIEW_FORMAT = 2, 5  # words of a Py_buffer
 CONTIGUOUS = ARRAY_C_CONTIGUOUS | ARRAY_F_CONTIGUOUS
-BOX_BYTES = ctypes.sizeof(Box)
+BOX_BYTES, INDEX_BYTES = ctypes.sizeof(Box), ctypes.sizeof(ctypes.c_int)
 UNKNOWN = -1
 NO_THREAD = 0  # in place of a thread's function
 NO_LIST = -1  # in place of a length
@@ -290,7 +290,29 @@ def set_box(box: Box, address: int, count: int, type_map: TypeMap) -> None:
 
 @compiled
 def move_packed(region: Region, is_packing: bool) -> None:
-    move_part(region.box, 0, region.packed_bytes, region.scratch, is_packing)
+    if region.value_bytes == 0:
+        move_part(region.box, 0, region.packed_bytes, region.scratch, is_packing)
+        return
+    buffer, scratch = region.box.address, region.scratch
+    target, source = (scratch, buffer) if is_packing else (buffer, scratch)
+    steps, pairs = (region.itemsize, region.itemsize), region.packed_bytes // region.itemsize
+    index = max(region.value_bytes, INDEX_BYTES)
+    copy_runs(target, source, steps, pairs, region.value_bytes)
+    copy_runs(target + index, source + index, steps, pairs, INDEX_BYTES)
+
+
+@compiled
+def use_scratch(interposition: Interposition, region: Region, must_write: bool) -> bool:
+    """Have the call work on a packed copy, since the gaps may hold other data."""
+    # With no thread to wait in, a signal's handler could run before the result is unpacked.
+    may_be_interrupted = must_write and interposition.thread_function == NO_THREAD
+    if region.packed_bytes > SCRATCH_BYTES or may_be_interrupted:
+        return False
+    move_packed(region, True)  # a target too, which may be in place, or be left as it is
+    region.address = region.scratch
+    if must_write:
+        interposition.to_unpack = address_of(region)
+    return True
 
 
 @compiled
@@ -305,32 +327,28 @@ def read(
     is_reducing = interposition.is_reducing
     usable = interposition.element_count if is_reducing else interposition.dense_count
     if 0 <= region.element < usable:
-        region.itemsize = element_at(interposition.elements, region.element).itemsize
+        element = element_at(interposition.elements, region.element)
+        region.itemsize, region.value_bytes = element.itemsize, element.value_bytes
         entries = narrow(region, count, displacement, region.itemsize, blocks)
         region.nbytes = entries * region.itemsize
-        is_misaligned = is_reducing and entries > 0 and region.address & (region.itemsize - 1)
-        return entries != UNKNOWN and not is_misaligned
+        if entries <= 0 or not is_reducing:
+            return entries != UNKNOWN
+        if element.value_bytes == 0 or interposition.is_prepared:
+            return region.address & (region.itemsize - 1) == 0
+        region.box.address, region.packed_bytes = region.address, blocks * region.nbytes
+        return use_scratch(interposition, region, must_write)
     found = 0 if is_reducing else type_map_of(interposition, region.datatype)
     if found == 0:
         return False
     type_map = type_map_at(found)
     entries = narrow(region, count, displacement, type_map.extent, blocks)
-    region.nbytes, region.packed_bytes = entries * type_map.size, blocks * entries * type_map.size
+    region.nbytes, region.value_bytes = entries * type_map.size, 0
     if entries == UNKNOWN or not has_gaps(type_map, blocks * entries):
         region.address += type_map.box.address
         return entries != UNKNOWN
-    # With no thread to wait in, a signal's handler could run before the result is unpacked.
-    if region.packed_bytes > SCRATCH_BYTES or (
-        must_write and interposition.thread_function == NO_THREAD
-    ):
-        return False
     set_box(region.box, region.address, blocks * entries, type_map)
-    region.address = region.scratch
-    if must_write:
-        interposition.to_unpack = address_of(region)
-    else:
-        move_packed(region, True)
-    return True
+    region.packed_bytes = blocks * region.nbytes
+    return use_scratch(interposition, region, must_write)
 
 
 @compiled
@@ -364,8 +382,6 @@ def read_both(interposition: Interposition, method: int, sendbuf: int, recvbuf: 
     if not read(interposition, recvbuf, True, received_blocks, received):
         return False
     if is_in_place(interposition, sendbuf):
-        if interposition.to_unpack != 0:
-            move_packed(received, True)
         sent.address = received.address + (
             0 if is_reduction else interposition.rank * received.nbytes
         )
