@@ -23,7 +23,7 @@ from hpccoll.interop.mpi4py.layout import (
     PickleHeader,
     Turns,
 )
-from hpccoll.interop.mpi4py.pickling import NO_RESULT, PICKLE, REDUCES_BY_TREE
+from hpccoll.interop.mpi4py.pickling import NO_RESULT, PICKLE
 from hpccoll.native.layout import WORD_BYTES
 from hpccoll.native.post_layout import NO_ROOT
 from hpccoll_kernels.float_mode import in_default_mode
@@ -61,13 +61,14 @@ class Objects:
         self._payloads = _Payloads(buffers.rank, buffers.size)
         self._semaphore = (ctypes.c_int64 * SEMAPHORE_WORDS)()
         ctypes.CDLL(None).sem_init(self._semaphore, False, 0)
-        self._lengths = np.zeros(2 * buffers.size, np.int64)
+        self._outgoing = np.zeros(buffers.size * NUMBER_BYTES, BYTE)
         self._held = {
             "allgather": Method.Allgather,
             "bcast": Method.Bcast,
             "allgatherv": Method.Allgatherv,
             "gatherv": Method.Gatherv,
             "scatterv": Method.Scatterv,
+            "bytes": bytes,
             "declined": NO_RESULT,
             "dumps": PICKLE.dumps,
             "custom_loads": _custom_loads,
@@ -81,10 +82,9 @@ class Objects:
         self._objects = layout.Objects(
             entry=ctypes.addressof(program_cache.entry),
             interposition=buffers.address,
-            lengths=self._lengths.ctypes.data,
+            outgoing=self._outgoing.ctypes.data,
             numbers=self._payloads.numbers,
             turns=Turns(semaphore=ctypes.addressof(self._semaphore)),
-            reduces_by_tree=REDUCES_BY_TREE,
             thread_function=thread_function(),
             **{name: id(held) for name, held in self._held.items()},
         )
@@ -94,7 +94,7 @@ class Objects:
 
     @property
     def has_passed_on(self) -> bool:
-        return bool(self._objects.has_passed_on)
+        return self._objects.passed_on > 0
 
 
 class _Payloads:

@@ -1,6 +1,6 @@
 """The compiled entry for mpi4py's methods on objects.
 
-Numbers are reduced and broadcast as they are, in inline payloads. Other objects are pickled and
+Numbers travel as they are, in inline payloads. Other objects are pickled and
 unpickled just as often as in mpi4py, and on the same ranks. If the payloads of a reduction show
 that some rank has another object, all pass the call on to mpi4py, which runs ops where they lie.
 See `native/references.py` for who owns an object.
@@ -9,10 +9,11 @@ See `native/references.py` for who owns an object.
 from hpccoll.interop.mpi4py import layout
 from hpccoll.interop.mpi4py.compiled.blocks import exchange_blocks, set_plain
 from hpccoll.interop.mpi4py.compiled.buffers import (
-    NO_THREAD,
     apply_shielded,
     interposition_at,
+    item_of,
     length_of,
+    rank_of,
 )
 from hpccoll.interop.mpi4py.layout import (
     NOT_A_NUMBER,
@@ -72,7 +73,6 @@ from hpccoll.runtime.compiled.entry import (
     long_as_long,
     new_long,
     release_gil,
-    root_of,
     run,
 )
 from hpccoll_kernels.float_control import enter_default_mode, restore_mode
@@ -199,7 +199,8 @@ wait_for_semaphore = c_function("sem_wait")
 post_semaphore = c_function("sem_post")
 
 RETIRED = State.RETIRED.value
-PLAIN_ARGUMENTS = len(ObjectArguments.__annotations__)
+# Once so many reductions in a row have gone to mpi4py, only one in so many looks for numbers.
+PATIENCE, RETRY_PERIOD = 4, 17
 UNFILLED = 0  # in place of the address of a new bytes object's content
 
 arguments_at = accessor(ObjectArguments)
@@ -234,12 +235,6 @@ def end_turn(turns: Turns) -> None:
 
 
 @compiled
-def call_back(objects: Objects, function: int, operands: int) -> int:
-    thread_function = NO_THREAD if objects.is_deferring else objects.thread_function
-    return apply_shielded(thread_function, function, operands)
-
-
-@compiled
 def try_move(
     objects: Objects, method: int, root: int, source: int, target: int, nbytes: int
 ) -> int:
@@ -265,13 +260,13 @@ def move(
     status = try_move(objects, method, root, ends[0], ends[1], nbytes)
     if status == DECLINED:
         operands = pair(hold(method), pair(new_long(nbytes), new_long(root)))
-        if not has_succeeded(call_back(objects, objects.prepare, operands)):
+        if not has_succeeded(apply_shielded(objects.thread_function, objects.prepare, operands)):
             return keep_if(False, kept)
         status = try_move(objects, method, root, ends[0], ends[1], nbytes)
     if status == DONE:
         return kept
     keep_if_unfinished(entry_at(objects.entry), status, kept, kept)
-    outcome = call_back(objects, objects.finish, single(new_long(status)))
+    outcome = apply_shielded(objects.thread_function, objects.finish, single(new_long(status)))
     return keep_if(has_succeeded(outcome), kept)
 
 
@@ -337,7 +332,7 @@ def broadcast(objects: Objects, value: int, root: int) -> int:
 @compiled
 def reduce_in_mpi(objects: Objects, given: ObjectArguments, is_rooted: bool) -> int:
     """The arguments from `comm` on are those of mpi4py's methods."""
-    objects.has_passed_on = True
+    objects.passed_on += 1
     function, count = (objects.mpi_reduce, 4) if is_rooted else (objects.mpi_allreduce, 3)
     return call_with_many(function, address_of(given) + WORD_BYTES, count, NO_KEYWORDS)
 
@@ -346,7 +341,9 @@ def reduce_in_mpi(objects: Objects, given: ObjectArguments, is_rooted: bool) -> 
 def reduce(objects: Objects, given: ObjectArguments, root: int) -> int:
     """With no root, it is an `allreduce`."""
     numbers, none = objects.numbers, entry_at(objects.entry).none
-    known_op, objects.has_passed_on = find_op(numbers, given.op), False
+    if objects.passed_on >= PATIENCE and objects.passed_on % RETRY_PERIOD != 0:
+        return reduce_in_mpi(objects, given, root != NO_ROOT)
+    known_op = find_op(numbers, given.op)
     if known_op == UNKNOWN_OP or not wrap(numbers, given.value, numbers.own):
         payload_at(numbers.own).kind = NOT_A_NUMBER
     ends = numbers.own, numbers.payloads
@@ -354,6 +351,7 @@ def reduce(objects: Objects, given: ObjectArguments, root: int) -> int:
         return RAISED
     if not are_all_numbers(numbers):
         return reduce_in_mpi(objects, given, root != NO_ROOT)
+    objects.passed_on = 0
     if root not in (NO_ROOT, numbers.rank):
         return hold(none)
     if can_fold(numbers, known_op):
@@ -366,6 +364,19 @@ def reduce(objects: Objects, given: ObjectArguments, root: int) -> int:
 
 
 @compiled
+def wrap_for_ranks(objects: Objects, method: int, value: int, root: int) -> bool:
+    """Fill in the payload for each rank, if all that this rank sends is numbers."""
+    interposition = interposition_at(objects.interposition)
+    if method == SCATTER and root != interposition.rank:
+        return True
+    for rank in range(interposition.size):
+        item = item_of(interposition, value, rank) if method == SCATTER else value
+        if not wrap(objects.numbers, item, objects.outgoing + rank * NUMBER_BYTES):
+            return False
+    return True
+
+
+@compiled
 def pickles_for_ranks(objects: Objects, method: int, value: int, root: int) -> int:
     """Return a list with the pickle for each rank, or None for one that gets nothing."""
     interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
@@ -374,7 +385,7 @@ def pickles_for_ranks(objects: Objects, method: int, value: int, root: int) -> i
     for rank in range(interposition.size):
         if pickles == RAISED:
             break
-        if method == SCATTER and root == interposition.rank:
+        if method == SCATTER:
             item = sequence_item(value, rank)
             content = dumps(objects, item)
         else:
@@ -388,53 +399,77 @@ def pickles_for_ranks(objects: Objects, method: int, value: int, root: int) -> i
 
 
 @compiled
-def is_heard_from(objects: Objects, method: int, root: int, rank: int) -> bool:
-    return rank == root if method == SCATTER else root in (NO_ROOT, objects.numbers.rank)
+def is_sent(method: int, root: int, sender: int, receiver: int) -> bool:
+    return root in (NO_ROOT, sender if method == SCATTER else receiver)
+
+
+@compiled
+def move_blocks(objects: Objects, method: int, root: int, kept: int) -> int:
+    key = objects.gatherv if method == GATHER else objects.scatterv
+    return move(objects, objects.allgatherv if method == ALLGATHER else key, root, (0, 0), 0, kept)
+
+
+@compiled
+def exchange_payloads(objects: Objects, method: int, root: int, pickles: int) -> int:
+    """Each holds a number, or the length of a pickle. Return `pickles`."""
+    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
+    own = interposition.rank
+    for rank in range(interposition.size):
+        address = objects.outgoing + rank * NUMBER_BYTES
+        if list_size(pickles) > 0 and list_item(pickles, rank) != none:
+            payload_at(address).kind = NOT_A_NUMBER
+            payload_at(address).value = bytes_length(list_item(pickles, rank))
+        sent, received = is_sent(method, root, own, rank), is_sent(method, root, rank, own)
+        set_plain(interposition.outgoing, rank, address, sent * NUMBER_BYTES)
+        arriving = payload_of(objects.numbers, rank)
+        set_plain(interposition.incoming, rank, arriving, received * NUMBER_BYTES)
+    return move_blocks(objects, method, root, pickles)
 
 
 @compiled
 def exchange_pickles(objects: Objects, method: int, root: int, pickles: int) -> int:
-    """Send first their lengths and then them. Return a list of those that have come."""
-    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
-    outgoing, incoming, size = interposition.outgoing, interposition.incoming, interposition.size
-    key = objects.gatherv if method == GATHER else objects.scatterv
-    key = objects.allgatherv if method == ALLGATHER else key
-    for rank in range(size):
-        content, length = list_item(pickles, rank), objects.lengths + rank * WORD_BYTES
-        store(length, 0, 0 if content == none else bytes_length(content))
-        set_plain(outgoing, rank, length, 0 if content == none else WORD_BYTES)
-        expected = WORD_BYTES if is_heard_from(objects, method, root, rank) else 0
-        set_plain(incoming, rank, length + size * WORD_BYTES, expected)
-    if move(objects, key, root, (0, 0), 0, pickles) == RAISED:
+    """Return a list of the numbers and pickles that have come. `pickles` is empty for numbers."""
+    if pickles == RAISED or exchange_payloads(objects, method, root, pickles) == RAISED:
         return RAISED
-
-    arrivals = new_list(0)
+    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
+    has_pickles, arrivals = list_size(pickles) > 0, new_list(0)
+    is_due = method == GATHER  # there, only the root knows whether any rank has a pickle
     list_append(pickles, arrivals)  # so that one object keeps all the memory
-    for rank in range(size):
-        content, length = list_item(pickles, rank), load(objects.lengths, rank)
-        set_plain(outgoing, rank, 0 if content == none else bytes_address(content), length)
-        set_plain(incoming, rank, 0, 0)
-        if is_heard_from(objects, method, root, rank):
-            arrival = new_bytes(UNFILLED, load(objects.lengths, size + rank))
-            if arrival == RAISED:
-                drop(pickles)
-                return keep_if(False, arrivals)
-            list_append(arrivals, arrival)
-            set_plain(incoming, rank, bytes_address(arrival), bytes_length(arrival))
-            drop(arrival)
-    return keep_if(has_succeeded(move(objects, key, root, (0, 0), 0, pickles)), arrivals)
+    for rank in range(interposition.size):
+        set_plain(interposition.outgoing, rank, 0, 0)
+        set_plain(interposition.incoming, rank, 0, 0)
+        content = list_item(pickles, rank) if has_pickles else none
+        if content != none:
+            set_plain(interposition.outgoing, rank, bytes_address(content), bytes_length(content))
+        if not is_sent(method, root, rank, interposition.rank):
+            continue
+        payload = payload_at(payload_of(objects.numbers, rank))
+        is_pickle = payload.kind == NOT_A_NUMBER
+        arrival = new_bytes(UNFILLED, payload.value) if is_pickle else unwrap(objects.numbers, rank)
+        if arrival == RAISED:
+            drop(pickles)
+            return keep_if(False, arrivals)
+        if is_pickle:
+            set_plain(interposition.incoming, rank, bytes_address(arrival), payload.value)
+            is_due = True
+        list_append(arrivals, arrival)
+        drop(arrival)
+    outcome = move_blocks(objects, method, root, pickles) if is_due else pickles
+    return keep_if(has_succeeded(outcome), arrivals)
 
 
 @compiled
 def deal_or_gather(objects: Objects, method: int, value: int, root: int) -> int:
-    pickles = pickles_for_ranks(objects, method, value, root)
-    arrivals = exchange_pickles(objects, method, root, pickles) if pickles != RAISED else RAISED
+    are_numbers = wrap_for_ranks(objects, method, value, root)
+    pickles = new_list(0) if are_numbers else pickles_for_ranks(objects, method, value, root)
+    arrivals = exchange_pickles(objects, method, root, pickles)
     count = list_size(arrivals) if arrivals != RAISED else 0
     for index in range(count):
-        item = loads(objects, hold(list_item(arrivals, index)))
-        if item == RAISED:
-            return keep_if(False, arrivals)
-        set_list_item(arrivals, index, item)
+        if array_at(list_item(arrivals, index)).type == objects.bytes:
+            item = loads(objects, hold(list_item(arrivals, index)))
+            if item == RAISED:
+                return keep_if(False, arrivals)
+            set_list_item(arrivals, index, item)
     if arrivals == RAISED or (method != SCATTER and count > 0):
         return arrivals
     result = hold(list_item(arrivals, 0) if count else entry_at(objects.entry).none)
@@ -448,27 +483,22 @@ def is_ours(objects: Objects, given: ObjectArguments, method: int, root: int) ->
     has_root = method in (REDUCE, BCAST, GATHER, SCATTER)
     if engine_at(entry_at(objects.entry).engine).state == RETIRED:
         return False
-    if has_root and not 0 <= root < interposition.size:
+    if has_root and root < 0:
         return False
     deals = method == SCATTER and root == interposition.rank
     if deals and length_of(interposition, given.value) != interposition.size:
         return False
-    if method <= REDUCE:
-        return objects.reduces_by_tree != 0
-    return method == BCAST or interposition.is_one_node != 0
+    return method <= BCAST or interposition.is_one_node != 0
 
 
 def exchange(bound_to: int, arguments: int, count: int) -> int:
-    """exchange(method, comm, value, op, root) returns the call's result, or `Objects.declined`.
-
-    One more argument says that the caller has deferred signals.
-    """
+    """exchange(method, comm, value, op, root) returns the call's result, or `Objects.declined`."""
     objects, given = objects_at(long_as_address(bound_to)), arguments_at(arguments)
-    method, root = long_as_address(given.method), root_of(entry_at(objects.entry), given.root)
+    method = long_as_address(given.method)
+    root = rank_of(interposition_at(objects.interposition), given.root)
     if not is_ours(objects, given, method, root):
         return hold(objects.declined)
     is_outermost = take_turn(objects.turns)
-    objects.is_deferring = count > PLAIN_ARGUMENTS
     if method <= REDUCE:
         result = reduce(objects, given, root)
     elif method == BCAST:
