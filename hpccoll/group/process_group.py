@@ -58,7 +58,7 @@ class ProcessGroup:
         from hpccoll.group.state import GroupState
         from hpccoll.native import machine_code
 
-        machine_code.load_together(machine_code.LOOP, machine_code.ELEMENTS, machine_code.POST)
+        machine_code.load_together(*machine_code.FOR_A_GROUP)
         group_state = GroupState(comm, config, origin)
         self._bind(group_state)
         group_state.connect_gpus()

@@ -32,8 +32,14 @@ MESSAGES = "runtime.compiled.messages", "take_stage"
 NEIGHBOURS = "runtime.compiled.neighbours", "advance"
 TRANSFERS = "transport.compiled_messages", "advance"
 GPU = "transport.compiled_gpu", "execute"
-FOR_THE_HOST = (BLOCKS, LOOP, ELEMENTS, TRANSFERS, POST, BUCKETS, MESSAGES, NEIGHBOURS)
+MPI4PY_BUFFERS = "interop.mpi4py.compiled.blocks", "take_over"
+MPI4PY_OBJECTS = "interop.mpi4py.compiled.objects", "exchange"
 NUMBERS = "runtime.compiled.numbers"  # which has a function for each op
+
+# The slowest to compile come first.
+FOR_A_GROUP = (ELEMENTS, LOOP, POST)
+FOR_MPI4PY = (MPI4PY_BUFFERS, LOOP, MPI4PY_OBJECTS)
+FOR_THE_HOST = (*FOR_MPI4PY, *FOR_A_GROUP, BLOCKS, TRANSFERS, BUCKETS, MESSAGES, NEIGHBOURS)
 
 
 def address_of(module: str, function: str, waits: bool = True) -> int:

@@ -25,7 +25,7 @@ from hpccoll.interop.mpi4py.calls import (
 from hpccoll.interop.mpi4py.elements import LOCATING, OPS, Element, Op, list_elements
 from hpccoll.interop.mpi4py.layout import SCRATCH_BYTES, VIEW_WORDS, Interposition, Method, Region
 from hpccoll.interop.mpi4py.messages import Message
-from hpccoll.native import signals
+from hpccoll.native import machine_code, signals
 from hpccoll.native.layout import Box, Status
 from hpccoll.planning.assembler import Adjustments, AssembledProgram, assemble, choose_protocol
 from hpccoll.planning.planner import meeting
@@ -161,7 +161,7 @@ class Buffers:
         )
         self.address = ctypes.addressof(self._interposition)
         self.enter = endpoint.program_cache.builtin(
-            "interop.mpi4py.compiled.blocks", "take_over", self._interposition
+            *machine_code.MPI4PY_BUFFERS, self._interposition
         )
         self._in_use: BufferCall | None = None
 
@@ -324,9 +324,7 @@ class Buffers:
         request = Request(COLLECTIVE_OF[method], "all_to_all", BYTE, None, root, algorithm)
         task, host = self._group.planner.task(request, 0), self.endpoint.host
         protocol = choose_protocol(task, self.endpoint.links, Adjustments(single_copy=False))
-        program = assemble(task, protocol, host.fifos.edge_of if host.fifos else {})
-        program.scratch_bytes += protocol.segment_elements  # this rank's own block passes through
-        return program
+        return assemble(task, protocol, host.fifos.edge_of if host.fifos else {})
 
     def _bytes_of(
         self, message: Message, element: Element | None, is_read: bool

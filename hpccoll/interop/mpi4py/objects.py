@@ -24,6 +24,7 @@ from hpccoll.interop.mpi4py.layout import (
     Turns,
 )
 from hpccoll.interop.mpi4py.pickling import NO_RESULT, PICKLE
+from hpccoll.native import machine_code
 from hpccoll.native.layout import WORD_BYTES
 from hpccoll.native.post_layout import NO_ROOT
 from hpccoll_kernels.float_mode import in_default_mode
@@ -88,9 +89,7 @@ class Objects:
             thread_function=thread_function(),
             **{name: id(held) for name, held in self._held.items()},
         )
-        self.exchange = program_cache.builtin(
-            "interop.mpi4py.compiled.objects", "exchange", self._objects
-        )
+        self.exchange = program_cache.builtin(*machine_code.MPI4PY_OBJECTS, self._objects)
 
     @property
     def has_passed_on(self) -> bool:

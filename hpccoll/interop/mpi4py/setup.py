@@ -196,9 +196,7 @@ def _load_engine() -> str:
             from hpccoll.native import machine_code
             from hpccoll.runtime.program_cache import array_header_is_as_expected
 
-            machine_code.run_address()
-            machine_code.address_of("interop.mpi4py.compiled.blocks", "take_over")
-            machine_code.address_of("interop.mpi4py.compiled.objects", "exchange")
+            machine_code.load_together(*machine_code.FOR_MPI4PY)
             is_as_expected = array_header_is_as_expected() and handles_are_as_expected()
             return NO_OBJECTION if is_as_expected else NO_ENGINE
     except CompileError:
