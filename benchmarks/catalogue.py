@@ -65,11 +65,21 @@ FIGURES = {
         "accelerate.py",
         targets=(
             Target(r"\| Allreduce", "mean", 1.8),
-            Target(r"\| (Reduce|Bcast|Allgather|Alltoall|Barrier|bcast)", "mean", 0.9),
+            Target(r"\| (Reduce|Bcast|Allgather|Alltoall|Barrier|bcast) ", "mean", 0.9),
+            Target(
+                r"\| (Scan|Exscan|Reduce_scatter|Gather|Scatter|Allgatherv|Alltoallv|MINLOC)",
+                "mean",
+                1.5,
+            ),
+            Target(r"\| Alltoallw", "worst", 1.3),
             Target(r"\| allreduce", "float", 4),
             Target(r"\| allreduce", "float64", 4),
+            Target(r"\| (reduce|allgather|gather|scatter)", "float", 2),
+            Target(r"\| (reduce|allgather|gather|scatter)", "mean", 1.0),
+            Target(r"\| (any buffer|passed on)", "worst", 0.9),
         ),
     ),
+    "programs": Figure("programs.py", ranks=None, mpis=FIRST, targets=(Target("", "Speed-up", 1),)),
     "compiled": Figure(
         "compiled.py", heading="| library | 8 B | mean | worst |", targets=(Target("", "mean", 4),)
     ),

@@ -50,7 +50,7 @@ def python_job(ranks, *arguments, env=None):
 
 def suite(rank_counts, with_unit, in_full):
     folders = ["jobs", "unit"] if with_unit else ["jobs"]
-    failed = ["one process"] if in_one_process("not slow and not gpu", folders) else []
+    failed = ["one process"] if in_one_process("not (slow or waits or gpu)", folders) else []
     for ranks in rank_counts:
         one_in = 1 if in_full or ranks <= RANKS_TESTED_IN_FULL else ranks
         if on_ranks(ranks, "tests/mpi", f"--one-in={one_in}"):
@@ -59,7 +59,9 @@ def suite(rank_counts, with_unit, in_full):
 
 
 def slow_suite():
-    failed = ["one process"] if in_one_process("slow and not gpu", ["unit", "jobs"]) else []
+    failed = (
+        ["one process"] if in_one_process("(slow or waits) and not gpu", ["unit", "jobs"]) else []
+    )
     sampled = [ranks for ranks in DEVICE_RANKS if DEVICE_CASES_ONE_IN[ranks] > 1]
     return verdict(failed + on_simulated_gpus(sampled, in_full=True))
 

@@ -51,10 +51,15 @@ class Fields(NamedTuple):
     op: str | None
 
     def cell_bytes(self, buffer: Buffer) -> int:
-        return math.prod(buffer.shape[self.cell_axes :]) * buffer.dtype.itemsize
+        return math.prod(buffer.shape[self.cell_axes :]) * self.travelling_dtype(buffer).itemsize
+
+    def travelling_dtype(self, buffer: Buffer) -> dtypes.DType:
+        """Half types are accumulated as float32, and rounded once."""
+        dtype = dtypes.native(buffer.dtype)
+        return dtypes.FLOAT32 if self.op and dtype in dtypes.HALVES else dtype
 
     def kernel(self, buffer: Buffer, op: str) -> int:
-        return reduction_kernel(op, dtypes.native(buffer.dtype), dtypes.native(buffer.dtype))
+        return reduction_kernel(op, self.travelling_dtype(buffer), self.travelling_dtype(buffer))
 
 
 def check_fields(
@@ -97,7 +102,8 @@ def plan_cells(
         not each.on_device and dtypes.travels_as_is(each.dtype) and each.owner.flags.aligned
         for each in fields.buffers
     )
-    kind = CellCall if is_in_reach else StagedCellCall
+    is_widened = any(fields.travelling_dtype(each) != each.dtype for each in fields.buffers)
+    kind = CellCall if is_in_reach and not is_widened else StagedCellCall
     call = kind(endpoint, fields, result, sent, received, lengths, outboxes)
     return Plan(group, group._state.dispatcher, call)
 
@@ -236,10 +242,14 @@ class StagedCellCall(Call):
             for side, each in zip(sides, by_peer, strict=True):
                 side.append({peer: indices.searchsorted(cells) for peer, cells in each.items()})
             shape = (len(indices), *buffer.shape[fields.cell_axes :])
-            self._copies.append(np.empty(shape, dtypes.native(buffer.dtype)))
+            self._copies.append(np.zeros(shape, dtypes.native(buffer.dtype)))
             self._taking_part.append(indices)
             self._written.append(np.unique(np.concatenate([NO_CELLS, *sides[1][-1].values()])))
-        plain = Fields(list(map(host_buffer, self._copies)), 1, fields.op)
+        self._travelling = [
+            copy.astype(fields.travelling_dtype(buffer), copy=False)
+            for buffer, copy in zip(fields.buffers, self._copies, strict=True)
+        ]
+        plain = Fields(list(map(host_buffer, self._travelling)), 1, fields.op)
         self._call = CellCall(endpoint, plain, None, *sides, lengths, outboxes)
 
     def job(self) -> Job:
@@ -253,7 +263,9 @@ class StagedCellCall(Call):
             with _indexable(stage, buffer, copy) as (field, on_host, library):
                 gathered = field[self._index(library, buffer, indices)]
                 on_host[...] = gathered.get() if buffer.on_device else gathered
+        _convert(self._travelling, self._copies)
         yield from self._call.job()
+        _convert(self._copies, self._travelling)
         for buffer, copy, indices, written in fields:
             with _indexable(stage, buffer, copy) as (field, on_host, library):
                 index = self._index(library, buffer, indices[written])
@@ -262,6 +274,13 @@ class StagedCellCall(Call):
     def _index(self, library: Any, buffer: Buffer, indices: Indices) -> tuple[Any, ...]:
         coordinates = np.unravel_index(indices, buffer.shape[: self._cell_axes])
         return tuple(map(library.asarray, coordinates))
+
+
+def _convert(targets: list[NDArray[Any]], sources: list[NDArray[Any]]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if target is not source:
+            with np.errstate(all="ignore"):  # as in the kernels
+                target[...] = source
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ which its owner and those who need it all write. So no rank ever holds all the i
 
 from __future__ import annotations
 
+from collections.abc import Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -118,6 +119,8 @@ def on_all_ranks(group: ProcessGroup, subject: str, check: Callable[[], Any]) ->
 
 
 def _check_ids(owned: Any, needed: Any) -> tuple[int | Integers, Integers]:
+    if isinstance(owned, Set):
+        raise TypeError("owned gives the order of the rows, so it must be a sequence, not a set")
     if np.ndim(owned) > 0:
         return _as_ids("owned", owned), _as_ids("needed", needed)
     count = as_integer("owned", owned)
@@ -163,6 +166,8 @@ def _find_in_directory(
     if (repeats := np.flatnonzero(ids[1:] == ids[:-1])).size:
         first = repeats[0]
         problem = f"id {ids[first]} has two owners: ranks {owners[first]} and {owners[first + 1]}"
+        if owners[first] == owners[first + 1]:
+            problem = f"id {ids[first]} has two owners: it is listed twice by rank {owners[first]}"
 
     order, counts = _by_rank(_homes(needed, group.size), group.size)
     asked, asked_counts = group.all_to_all(needed[order], send_counts=counts, return_counts=True)

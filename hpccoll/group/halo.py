@@ -6,8 +6,8 @@ Inside a node, host fields are packed straight into shared memory, and unpacked 
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from hpccoll.errors import MismatchError
 from hpccoll.group import cells
 from hpccoll.group.calls.call import Call
 from hpccoll.group.ghosts import on_all_ranks
-from hpccoll.group.mesh_layout import Shape, check_length, coordinates_of
+from hpccoll.group.mesh_layout import Shape, check_flag, check_length, coordinates_of, per_axis
 from hpccoll.group.plan import Plan
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
@@ -40,7 +40,6 @@ from hpccoll.runtime.staging import Stage
 
 Direction = tuple[int, ...]  # -1, 0 or 1 along each axis of the mesh
 Box = list[tuple[int, int]]  # a start and a stop along each axis of the mesh
-Setting = TypeVar("Setting")
 
 
 class Halo(NamedTuple):
@@ -120,32 +119,10 @@ class Block(NamedTuple):
 
 def check_halo(mesh: Shape, width: object, periodic: object, corners: object) -> Halo:
     return Halo(
-        _per_axis(mesh, "width", width, check_length),
-        _per_axis(mesh, "periodic", periodic, _check_flag),
-        _check_flag("corners", corners),
+        per_axis(mesh, "width", width, check_length),
+        per_axis(mesh, "periodic", periodic, check_flag),
+        check_flag("corners", corners),
     )
-
-
-def _per_axis(
-    mesh: Shape, name: str, given: Any, check: Callable[[str, Any], Setting]
-) -> tuple[Setting, ...]:
-    if isinstance(given, Mapping):
-        if given.keys() != mesh.keys():
-            raise ValueError(f"{name} names the axes {list(given)}, but the mesh has {list(mesh)}")
-        given = [given[axis] for axis in mesh]
-    elif isinstance(given, np.ndarray):
-        given = given.tolist()
-    if isinstance(given, str) or not isinstance(given, Sequence):
-        return (check(name, given),) * len(mesh)
-    if len(given) != len(mesh):
-        raise ValueError(f"{name} has {len(given)} entries, but the mesh has {len(mesh)} axes")
-    return tuple(check(name, entry) for entry in given)
-
-
-def _check_flag(name: str, flag: object) -> bool:
-    if not isinstance(flag, int | np.integer | np.bool) or flag not in (0, 1):
-        raise TypeError(f"{name} must be True or False, not {flag!r}")
-    return bool(flag)
 
 
 def check_block(block: Block) -> None:

@@ -80,7 +80,7 @@ class Mesh:
         """Return the rank, in the mesh's group, that is at `coords`."""
         return mesh_layout.rank_at(self._shape, coords)
 
-    def neighbour(self, axis: str | int, step: int = 1, periodic: bool = False) -> int | None:
+    def neighbour(self, axis: str | int, step: int = 1, periodic: Any = False) -> int | None:
         """Return the rank that is `step` further along `axis`, or None beyond an edge."""
         return mesh_layout.neighbour(self._shape, self._parent.rank, axis, step, periodic)
 

@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from hpccoll.config.values import as_integer
 FREE = -1  # a size that is to be worked out
 
 Shape = Mapping[str, int]
+Setting = TypeVar("Setting")
 
 
 def resolve_shape(requested: object, ranks: int) -> dict[str, int]:
@@ -70,13 +71,36 @@ def rank_at(shape: Shape, coords: Any) -> int:
     return rank
 
 
-def neighbour(shape: Shape, rank: int, axis: Any, step: Any, periodic: bool) -> int | None:
+def per_axis(
+    mesh: Shape, name: str, given: Any, check: Callable[[str, Any], Setting]
+) -> tuple[Setting, ...]:
+    if isinstance(given, Mapping):
+        if given.keys() != mesh.keys():
+            raise ValueError(f"{name} names the axes {list(given)}, but the mesh has {list(mesh)}")
+        given = [given[axis] for axis in mesh]
+    elif isinstance(given, np.ndarray):
+        given = given.tolist()
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return (check(name, given),) * len(mesh)
+    if len(given) != len(mesh):
+        raise ValueError(f"{name} has {len(given)} entries, but the mesh has {len(mesh)} axes")
+    return tuple(check(name, entry) for entry in given)
+
+
+def check_flag(name: str, flag: object) -> bool:
+    if not isinstance(flag, int | np.integer | np.bool) or flag not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {flag!r}")
+    return bool(flag)
+
+
+def neighbour(shape: Shape, rank: int, axis: Any, step: Any, periodic: Any) -> int | None:
     if not isinstance(axis, str):
         axis = list(shape)[check_below("axis", axis, len(shape))]
     select_axes(shape, axis)
     coords = coordinates_of(shape, rank)
     coordinate = coords[axis] + as_integer("step", step)
-    if not (periodic or 0 <= coordinate < shape[axis]):
+    wraps = per_axis(shape, "periodic", periodic, check_flag)[list(shape).index(axis)]
+    if not (wraps or 0 <= coordinate < shape[axis]):
         return None
     return rank_at(shape, coords | {axis: coordinate % shape[axis]})
 

@@ -12,6 +12,8 @@ import pytest
 
 from support.programs import run_program
 
+pytestmark = pytest.mark.waits
+
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 

@@ -20,6 +20,8 @@ from support.endings import LAUNCHER, report_ready, run_and_signal, run_to_the_e
 from support.jobs import FINISHED, assert_clean
 from support.two_nodes import BLOCK
 
+pytestmark = pytest.mark.waits
+
 # Far below the default timeout, which these jobs keep, and far above what a loaded machine needs.
 SOON_SECONDS = 20
 LONGER_THAN_ANY_TEST = 1000

@@ -10,6 +10,8 @@ import pytest
 
 from support.programs import run_program
 
+pytestmark = pytest.mark.waits
+
 # Longer than the last words of a rank that aborts, or than any limit on an exit.
 BRIEFLY, LONG = 2, 13
 

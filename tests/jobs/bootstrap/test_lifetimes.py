@@ -17,6 +17,8 @@ from support import launch, memory
 from support.calls import Call, assert_equal, assert_usable, check, contribution, use_the_world
 from support.jobs import assert_clean, in_job, run_function
 
+pytestmark = pytest.mark.waits
+
 IS_MPICH = any(importlib.metadata.distributions(name="mpich"))
 
 

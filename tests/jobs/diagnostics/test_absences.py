@@ -12,6 +12,8 @@ import hpccoll
 from hpccoll import CollectiveConfig, CollectiveTimeout, MismatchError, ProcessGroup
 from support.jobs import assert_finished, in_job, run_function
 
+pytestmark = pytest.mark.waits
+
 HOST = socket.gethostname()
 
 

@@ -9,6 +9,8 @@ from support import campaign, faults
 from support.jobs import assert_finished, in_job
 from support.scenarios import Scenario
 
+pytestmark = pytest.mark.waits
+
 SEEDS_PER_SURVIVABLE_KIND = 16
 SEEDS_PER_FATAL_KIND = 3
 SEEDS_PER_HARMLESS_KIND = 8

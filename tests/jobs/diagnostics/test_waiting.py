@@ -15,6 +15,8 @@ from hpccoll import CollectiveConfig, CollectiveTimeout, GroupBrokenError, Proce
 from hpccoll.native.layout import TIME_SLICE_NANOSECONDS
 from support.jobs import FINISHED, assert_finished, in_job, run_function
 
+pytestmark = pytest.mark.waits
+
 LONGER_THAN_ANY_TEST = 1000
 TIME_SLICE_SECONDS = TIME_SLICE_NANOSECONDS / 1e9  # how long a wait stays in compiled code
 

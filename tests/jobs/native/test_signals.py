@@ -17,6 +17,8 @@ from hpccoll.interop.mpi4py import setup
 from support.accelerated import has_group, warm
 from support.jobs import assert_finished, in_job
 
+pytestmark = pytest.mark.waits
+
 LONG = 300_000  # elements that cannot be sent before the peer has come
 
 

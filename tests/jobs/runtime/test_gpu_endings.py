@@ -11,7 +11,10 @@ import hpccoll
 from support import launch
 from support.jobs import FINISHED, run_function
 
-pytestmark = pytest.mark.skipif(find_spec("numba_cuda") is None, reason="needs numba-cuda")
+pytestmark = [
+    pytest.mark.waits,
+    pytest.mark.skipif(find_spec("numba_cuda") is None, reason="needs numba-cuda"),
+]
 
 SIMULATED = {"NUMBA_ENABLE_CUDASIM": "1"}
 COUNT = 64

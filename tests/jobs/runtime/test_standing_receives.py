@@ -11,6 +11,8 @@ import hpccoll
 from hpccoll import CollectiveConfig, MismatchError, ProcessGroup
 from support.jobs import assert_finished, in_job, run_function
 
+pytestmark = pytest.mark.waits
+
 SOONER_THAN_ANY_TIMEOUT = 60
 
 

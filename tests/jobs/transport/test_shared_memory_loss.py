@@ -20,6 +20,8 @@ from support import launch, memory
 from support.jobs import assert_finished, in_job, run_function
 from support.two_nodes import BLOCK
 
+pytestmark = pytest.mark.waits
+
 MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}.get(platform.machine())
 CLONE_NEWNS = 0x20000
 NOBODY = 65534

@@ -3,6 +3,7 @@
 import functools
 import sys
 
+import ml_dtypes
 import numba
 import numpy as np
 import pytest
@@ -75,6 +76,14 @@ def test_ghost_rows_are_accumulated_in_rank_order(group, layout, op):
     assert_array_equal(x, expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(("op", "expected"), [("sum", 4096), ("mean", 1)])
+def test_half_types_are_rounded_once(group, dtype, op, expected):
+    ghosts = hpccoll.Ghosts(group, 1, [(group.rank + 1) % group.size] * 4095)
+    x = ghosts.halo(np.ones(4096, dtype), accumulate=op).run()
+    assert x.astype(float).tolist() == [expected] + [1] * 4095
+
+
 def test_the_schedule_is_proved_and_names_neighbours_only(world):
     ghosts = hpccoll.Ghosts(world, 1, [world.rank - 1] if world.rank % 2 else [])
     steps = ghosts.halo(np.zeros(1 + world.rank % 2))._call.exchange.steps
@@ -136,6 +145,9 @@ def test_a_mesh_answers_questions(world):
         assert mesh.rank_at(mesh.coords) == mesh.rank_at([x, y]) == world.rank
         assert mesh.neighbour("x", -1, periodic=True) == grid[x - 1, y]
         assert mesh.neighbour("x") == (grid[x + 1, y] if x + 1 < len(grid) else None)
+        assert mesh.neighbour("x", -len(grid), periodic={"x": False, "y": True}) is None
+        with pytest.raises(TypeError, match="periodic must be True or False"):
+            mesh.neighbour("x", periodic="no")
         with pytest.raises(ValueError, match=r"\[11, 0\] is outside"):
             mesh.owner(shape, [[11, 0]])
 
