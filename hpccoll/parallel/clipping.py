@@ -20,7 +20,7 @@ from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.group.world import init
 from hpccoll.parallel import replicas
-from hpccoll.parallel.data_parallel import describe_gradient, is_trained, keyed
+from hpccoll.parallel.data_parallel import describe_gradient, is_trained, keyed, refuse_released
 from hpccoll.parallel.replicas import CHECKSUM_TOLERANCES, Piece
 
 EPSILON = 1e-6  # added to the norm, as in torch's clip_grad_norm_
@@ -82,8 +82,7 @@ def _entries_of(parameters: Any) -> list[_Entry]:
     is_lone = hasattr(parameters, "shape")
     for key, given in keyed([parameters] if is_lone else parameters, "parameters").items():
         name = f"parameters[{key!r}]"
-        if getattr(given, "is_released", False):
-            raise ValueError(f"{name} is held by a ShardedParameters; give that one's shard")
+        refuse_released(given, name)
         if is_trained(given) or libraries.is_parameter(given):
             gradient, weight = given.grad, given
         else:

@@ -80,6 +80,7 @@ class _Gradients:
                 self._add(entry, f"{name}[{key!r}]")
 
     def _add(self, entry: Any, name: str) -> None:
+        refuse_released(entry, name)
         array, weight = entry, weight_behind(entry)
         if is_trained(entry):
             check_values_are_memory(entry, name)
@@ -136,6 +137,11 @@ def _check_mesh(mesh: object) -> Mesh:
 def is_trained(entry: Any) -> bool:
     """Whether `entry` stands for its `.grad`, and is not a gradient itself."""
     return libraries.is_tensor(entry) and entry.requires_grad and entry.is_leaf
+
+
+def refuse_released(entry: Any, name: str) -> None:
+    if getattr(entry, "is_released", False):
+        raise ValueError(f"{name} is held by a ShardedParameters; give that one's shard")
 
 
 def describe_gradient(array: Any, name: str) -> Buffer:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 
 from hpccoll.arrays.libraries import have_same_values
+from hpccoll.parallel.held_gradients import HeldGradients, ReducedGradient, bits
 
 CHUNK_LENGTH = 2**18  # torch widens all that it sums, so a checksum is taken in parts
 
@@ -28,6 +29,12 @@ def _outside_inference_mode(function: Function) -> Function:
 
 def is_held(parameter: Any) -> bool:
     return id(parameter) in _holders or isinstance(parameter, _Released)
+
+
+def setting_gradient_aside(parameter: Any) -> contextlib.AbstractContextManager[None]:
+    """For code that takes a parameter's `grad` away and puts it back, which is no `zero_grad`."""
+    holder = _holders.get(id(parameter))
+    return contextlib.nullcontext() if holder is None else holder.gradients.unwatched(parameter)
 
 
 def _refuse_replacement(module: Any, name: str, parameter: Any) -> None:
@@ -54,6 +61,18 @@ class _Released:
         )
 
     detach = __reduce_ex__ = __deepcopy__ = _refuse
+
+    @property
+    def grad(self) -> ReducedGradient | None:
+        holder = _holders.get(id(self))
+        return None if holder is None else holder.gradients.of_released(self)
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        if gradient is not None:
+            raise ValueError("the parameter is released, so takes no gradient: gather() first")
+        if holder := _holders.get(id(self)):
+            holder.gradients.clear(self, set_to_none=True)
 
     def __repr__(self) -> str:
         return "<released Parameter>"
@@ -91,12 +110,9 @@ class HeldParameters:
         self._restore_versions = contextlib.ExitStack()
         self._freed_checksum = self.checksum = 0
         self.has_lost_a_write = False
-        self._watched: tuple[Any, int] | None = None  # the shard's gradient, and its version
-        self._placeholder: Any = None  # zeros, where the shard had no gradient to watch
-        hook = _weak_hook(self)
+        self.gradients = HeldGradients(parameters, shard, spans)
         for parameter in parameters:
             _holders[id(parameter)] = self
-            weakref.finalize(self, parameter.register_hook(hook).remove).atexit = False
         self._empty()
 
     @property
@@ -123,7 +139,7 @@ class HeldParameters:
             restore_versions.close()
         self._freed = None
         self._versions = self._current_versions()
-        self.notice_zero_grad()
+        self.gradients.on_gathered()
 
     def keep_writes(self) -> None:
         """Carry into the shard whatever was written to the gathered parameters."""
@@ -135,13 +151,13 @@ class HeldParameters:
         self._copy_in_replaced_data()
         self.checksum = _checksum(self._whole)
         own, shard = self._whole[self._span], self._shard.detach()
-        if versions == self._versions and torch.equal(_bits(own), _bits(self._as_gathered)):
+        if versions == self._versions and torch.equal(bits(own), bits(self._as_gathered)):
             return
         # Versions miss a write through `.data`, and values one that puts back what was there.
-        is_written = _bits(own) != _bits(self._as_gathered)
+        is_written = bits(own) != bits(self._as_gathered)
         for span, version, earlier in zip(self._spans, versions, self._versions, strict=True):
             is_written[span] |= version != earlier
-        is_in_both = is_written & (_bits(shard) != _bits(self._as_gathered))
+        is_in_both = is_written & (bits(shard) != bits(self._as_gathered))
         self.has_lost_a_write |= not have_same_values(own[is_in_both], shard[is_in_both])
         shard.copy_(torch.where(is_written, own, shard))
         self._as_gathered, self._versions = own.clone(), versions
@@ -170,14 +186,11 @@ class HeldParameters:
             self._free(survivor, length)
 
     def _empty(self) -> None:
+        self.gradients.release()
         for parameter, kind in zip(self._parameters, self._classes, strict=True):
-            parameter.grad = None
             parameter.data = _nothing_like(self._shard)
             parameter.__class__ = _released_class(kind)
-        gradient = self._shard.grad
-        if gradient is not None and gradient is self._placeholder and not gradient.any():
-            self._shard.grad = None
-        self._whole = self._as_gathered = self._watched = self._placeholder = None
+        self._whole = self._as_gathered = None
         self._versions = self._current_versions()
 
     @_outside_inference_mode
@@ -203,41 +216,6 @@ class HeldParameters:
         pieces = self._whole.split(self._sizes)
         return [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
 
-    def before_accumulating(self) -> None:
-        """An optimiser knows only the shard, whose gradient must show when it has been cleared."""
-        self.notice_zero_grad()
-        if self._watched is None:
-            if self._shard.grad is None:
-                self._shard.grad = self._placeholder = torch.zeros_like(self._shard)
-            # With a sign on its zeros, clearing it differs from scaling it, whatever it holds.
-            gradient = self._shard.grad.masked_fill_(self._shard.grad == 0, -0.0)
-            self._watched = gradient, gradient._version
-
-    def notice_zero_grad(self) -> None:
-        """Drop the gradients that are not yet reduced, if the shard's was cleared after them."""
-        if self._watched is None:
-            return
-        (watched, version), gradient = self._watched, self._shard.grad
-        if gradient is watched and gradient._version == version:
-            return
-        if gradient is not None and _bits(gradient).any():  # so it was only scaled
-            self._watched = gradient, gradient._version
-            return
-        self._watched = None
-        for parameter in self._parameters:
-            parameter.grad = None
-
-
-def _weak_hook(holder: HeldParameters) -> Any:
-    """The model must not keep the shard alive."""
-    method = weakref.WeakMethod(holder.before_accumulating)
-
-    def hook(gradient: Any) -> None:
-        if before_accumulating := method():
-            before_accumulating()
-
-    return torch.utils.hooks.unserializable_hook(hook)
-
 
 @_outside_inference_mode
 def _nothing_like(tensor: Any) -> Any:
@@ -251,10 +229,6 @@ def _only_autograd_has(storage: Any) -> bool:
     return storage.resizable() and not any(
         torch._C._has_storage(each) and each.untyped_storage() is storage for each in tensors
     )
-
-
-def _bits(flat: Any) -> Any:
-    return flat.view(getattr(torch, f"int{torch.finfo(flat.dtype).bits}"))
 
 
 def _checksum(flat: Any) -> int:

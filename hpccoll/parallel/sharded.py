@@ -106,6 +106,8 @@ class ShardedParameters:
         if libraries.is_tensor(gradient):
             earlier = self.shard.grad
             self.shard.grad = gradient.clone() if earlier is None else earlier.add_(gradient)
+        if self._held is not None:
+            self._held.gradients.on_added_to_shard()
         replicas.mark_shard(gradient, self._pieces)
         return gradient
 
@@ -177,7 +179,7 @@ class ShardedParameters:
                 raise ValueError(
                     "the parameters are released, so have no gradients: gather() first"
                 )
-            self._held.notice_zero_grad()
+            self._held.gradients.notice_zero_grad()
             gradients = {key: parameter.grad for key, parameter in self._torch_parameters.items()}
         arrays = keyed(gradients, "gradients")
         if arrays.keys() != self._shapes.keys():

@@ -15,10 +15,19 @@ class TiedParameter:
 
     def __init__(self, parameter: Any) -> None:
         self.weight = parameter
-        self._earlier: Any = None
 
-    def set_aside(self) -> None:
-        self._earlier, self.weight.grad = self.weight.grad, None
+    @contextlib.contextmanager
+    def setting_aside(self) -> Iterator[None]:
+        from hpccoll.parallel.held import setting_gradient_aside  # imports torch
+
+        with setting_gradient_aside(self.weight):
+            earlier, self.weight.grad = self.weight.grad, None
+            try:
+                yield
+            finally:
+                if earlier is not None:
+                    new = self.weight.grad
+                    self.weight.grad = earlier if new is None else earlier.add_(new)
 
     def add_up(self, group: ProcessGroup) -> None:
         own = self.weight.grad
@@ -27,11 +36,6 @@ class TiedParameter:
             dense = self.weight.new_zeros(self.weight.shape) if own is None else own.to_dense()
             self.weight.grad = group.all_reduce(dense)
 
-    def put_back(self) -> None:
-        earlier, new, self._earlier = self._earlier, self.weight.grad, None
-        if earlier is not None:
-            self.weight.grad = earlier if new is None else earlier.add_(new)
-
 
 class TiedArray:
     """A weight, and the array to which a stage's own `backward` adds its gradient."""
@@ -39,18 +43,18 @@ class TiedArray:
     def __init__(self, weight: Any, gradient: Any) -> None:
         self.weight = weight
         self._gradient = gradient
-        self._earlier: Any = None
 
-    def set_aside(self) -> None:
-        self._earlier = libraries.copy_of(self._gradient)
+    @contextlib.contextmanager
+    def setting_aside(self) -> Iterator[None]:
+        earlier = libraries.copy_of(self._gradient)
         self._gradient[...] = 0
+        try:
+            yield
+        finally:
+            self._gradient += earlier
 
     def add_up(self, group: ProcessGroup) -> None:
         group.all_reduce(self._gradient)
-
-    def put_back(self) -> None:
-        self._gradient += self._earlier
-        self._earlier = None
 
 
 Tied = TiedParameter | TiedArray
@@ -139,8 +143,7 @@ class Ties:
         """Sum, between their holders, the gradients that are added inside."""
         with contextlib.ExitStack() as stack:
             for _, own, _ in self._shared:
-                own.set_aside()
-                stack.callback(own.put_back)
+                stack.enter_context(own.setting_aside())
             yield
             for name, own, group in self._shared:
                 state = "trained" if getattr(own.weight, "requires_grad", True) else "frozen"

@@ -7,7 +7,13 @@ import weakref
 import pytest
 
 from hpccoll import MismatchError
-from hpccoll.parallel import ColumnParallelLinear, ShardedParameters, clip_grad_norm_
+from hpccoll.parallel import (
+    ColumnParallelLinear,
+    ShardedParameters,
+    clip_grad_norm_,
+    sync_gradients,
+)
+from hpccoll.pipeline import Pipeline
 from support.calls import assert_usable
 
 torch = pytest.importorskip("torch")
@@ -167,6 +173,7 @@ def test_what_the_program_has_taken_outlives_release(plain, model, sharded, take
     torch.testing.assert_close(taken, take(plain))
 
 
+@pytest.mark.parametrize("owner", ["optimiser", "model"])
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize(
     "steps",
@@ -178,15 +185,34 @@ def test_what_the_program_has_taken_outlives_release(plain, model, sharded, take
         "gather backward reduce zero gather backward scale reduce",
         "gather skip zero reduce gather backward reduce",
         "validate gather backward validate backward reduce",
+        "gather backward reduce zero gather backward reduce gather backward reduce",
+        "gather backward reduce gather zero backward reduce",
+        "gather backward reduce validate zero gather backward reduce",
+        "gather backward reduce gather zero release gather backward reduce",
+        "gather backward reduce gather flat halve reduce gather release gather reduce",
+        "gather backward reduce gather zero penalty backward reduce",
+        "gather skip penalty zero backward reduce",
+        "gather backward reduce part gather backward reduce gather backward part backward reduce",
     ],
 )
-def test_gradients_add_up_until_zero_grad(world, plain, model, sharded, steps, set_to_none):
+def test_gradients_add_up_until_zero_grad(world, plain, model, sharded, steps, set_to_none, owner):
     optimisers = [
         torch.optim.SGD(p, lr=1, foreach=True) for p in (plain.parameters(), [sharded.shard])
     ]
     for step in steps.split():
         if step == "zero":
-            [optimiser.zero_grad(set_to_none) for optimiser in optimisers]
+            for each in optimisers if owner == "optimiser" else (plain, model):
+                each.zero_grad(set_to_none)
+        elif step == "part":
+            plain[2].zero_grad(set_to_none), model[2].zero_grad(set_to_none)
+        elif step == "flat":
+            model(X).mul(0).sum().backward()
+        elif step == "halve":
+            [parameter.grad.mul_(0.5) for parameter in model.parameters()]
+        elif step == "penalty":
+            sum(each.sum() for each in [*plain.parameters(), sharded.shard]).backward()
+        elif step == "release":
+            sharded.release()
         elif step == "scale":
             sharded.shard.grad.mul_(1)
         elif step == "validate":
@@ -199,6 +225,53 @@ def test_gradients_add_up_until_zero_grad(world, plain, model, sharded, steps, s
         else:
             sharded.gather() if step == "gather" else sharded.reduce_gradients()
     torch.testing.assert_close(sharded.shard.grad, own_gradient(plain, world))
+
+
+@pytest.mark.parametrize("is_gathered", [False, True])
+def test_a_step_after_the_models_zero_grad_moves_nothing(model, sharded, is_gathered):
+    before = sharded.shard.detach().clone()
+    sharded.gather()
+    model(X).sum().backward()
+    sharded.reduce_gradients()
+    if is_gathered:
+        sharded.gather()
+    model.zero_grad()
+    assert is_gathered or sharded.shard.grad is None
+    torch.optim.AdamW([sharded.shard]).step()
+    assert torch.equal(sharded.shard, before)
+
+
+def test_what_would_miss_the_reduced_gradients_is_refused(world, model, sharded):
+    sharded.gather()
+    model(X).sum().backward()
+    sharded.reduce_gradients()
+    for call in [
+        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1),
+        lambda: sync_gradients(model.parameters(), mesh=world),
+        torch.optim.SGD(model.parameters()).step,
+        torch.optim.Adam(model.parameters()).step,
+    ]:
+        with pytest.raises(ValueError, match="shard"):
+            call()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_pipelines_tied_gradient_adds_up_until_zero_grad(world, set_to_none):
+    torch.manual_seed(0)
+    plain = nn.Linear(4, 4, bias=False)
+    stage = copy.deepcopy(plain)
+    loss = nn.functional.mse_loss
+    pipeline = Pipeline(stage, world, microbatches=2, loss=loss, tied={"all": stage.weight})
+    with pipeline, world.split(world.rank) as alone:
+        sharded = ShardedParameters(stage.parameters(), alone)
+        for is_cleared in False, True, False:
+            sharded.gather()
+            if is_cleared:
+                stage.zero_grad(set_to_none), plain.zero_grad()
+            pipeline.step(X, X)
+            sharded.reduce_gradients()
+            loss(nn.Sequential(*[plain] * world.size)(X), X).backward()
+            torch.testing.assert_close(sharded.shard.grad, plain.weight.grad.flatten())
 
 
 def test_release_drops_the_gradients_and_leaves_the_shard_none(model, sharded):
