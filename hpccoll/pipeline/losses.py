@@ -1,6 +1,7 @@
 """How the microbatches' losses add up to the loss of the whole batch."""
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -15,6 +16,10 @@ LossWeight = Callable[[Any], Any]
 
 DEFAULT_IGNORE_INDEX = -100  # torch's
 SETTINGS = ("reduction", "weight", "ignore_index", "label_smoothing")  # of torch's loss modules
+ADVICE = (
+    "Give Pipeline a loss_weight(targets) that returns what the loss divides by, such as the "
+    "number of labels that count, or 1 for a sum"
+)
 
 
 class Term(NamedTuple):
@@ -44,7 +49,7 @@ def loss_terms(
         # With label smoothing, even labels of weight 0 add something.
         loss_of_nothing = functools.partial(function, **settings | {"reduction": "sum"})
     else:
-        _refuse_uneven_padding(split_targets)
+        _refuse_unless_mean_over_rows(loss, split_targets)
         return _mean_over_rows(loss, split_targets, parts)
 
     total = divisor(targets)
@@ -89,21 +94,57 @@ def _can_have_gradient(member: Any) -> bool:
     )
 
 
-def _refuse_uneven_padding(split_targets: Sequence[Any]) -> None:
-    """A mean that skips padding and one over all rows agree only if the padding is even."""
+def _refuse_unless_mean_over_rows(loss: Loss, split_targets: Sequence[Any]) -> None:
+    """A loss of the program's own is taken for one, unless its settings or targets deny it."""
+    if len(split_targets) == 1:
+        return
+    own, *inner = _visible_settings(loss)
+    if own.get("reduction") == "sum":
+        raise ValueError(f"the loss has reduction='sum', but is not torch's own. {ADVICE}")
+    # Class weights are told from other weights by what only losses over labels have.
+    over_labels = [each for each in (own, *inner) if isinstance(each.get("ignore_index"), int)]
+    ignored_labels = {DEFAULT_IGNORE_INDEX, *(each["ignore_index"] for each in over_labels)}
+    has_class_weights = any(each.get("weight") is not None for each in over_labels)
     by_microbatch = [members(target) for target in split_targets]
     for path, first in by_microbatch[0].items():
         if not (has_rows(first) and str(first.dtype).removeprefix("torch.").startswith("int")):
             continue
-        labels = [each[path] for each in by_microbatch]
-        ignored = [int((part == DEFAULT_IGNORE_INDEX).sum()) for part in labels]
-        shares = {Fraction(n, len(part) or 1) for n, part in zip(ignored, labels, strict=True)}
-        if len(shares) > 1:
-            raise ValueError(
-                f"the microbatches have {ignored} targets of {DEFAULT_IGNORE_INDEX}, so their "
-                "losses cannot be weighted by rows. Give Pipeline a loss_weight(targets) that "
-                "returns what the loss divides by, such as the number of labels that count"
-            )
+        if has_class_weights:
+            raise ValueError(f"the loss has class weights, but is not torch's own. {ADVICE}")
+        for label in sorted(ignored_labels):
+            _refuse_uneven_padding([each[path] for each in by_microbatch], label)
+
+
+def _refuse_uneven_padding(labels: Sequence[Any], ignored_label: int) -> None:
+    """A mean that skips padding and one over all rows agree only if the padding is even."""
+    ignored = [int((part == ignored_label).sum()) for part in labels]
+    shares = {Fraction(n, len(part) or 1) for n, part in zip(ignored, labels, strict=True)}
+    if len(shares) > 1:
+        raise ValueError(
+            f"the microbatches have {ignored} targets of {ignored_label}, so their losses cannot "
+            f"be weighted by rows. {ADVICE}"
+        )
+
+
+def _visible_settings(loss: Any) -> list[dict[str, Any]]:
+    """Return those of `loss`, and then those of any modules inside it."""
+    if isinstance(loss, functools.partial):
+        return [loss.keywords]
+    loss = _uncompiled(loss)
+    torch = sys.modules.get("torch")
+    is_module = torch is not None and isinstance(loss, torch.nn.Module)
+    return [_settings_of(each) for each in (loss.modules() if is_module else [loss])]
+
+
+def _settings_of(loss: Any) -> dict[str, Any]:
+    return {name: getattr(loss, name) for name in SETTINGS if hasattr(loss, name)}
+
+
+def _uncompiled(loss: Any) -> Any:
+    """Return what `torch.compile` was given, if it made `loss`."""
+    if inspect.isfunction(loss):
+        return inspect.unwrap(loss) if hasattr(loss, "_torchdynamo_orig_callable") else loss
+    return getattr(loss, "_orig_mod", loss)
 
 
 def _torch_loss(loss: Any) -> tuple[Any, dict[str, Any]]:
@@ -112,16 +153,21 @@ def _torch_loss(loss: Any) -> tuple[Any, dict[str, Any]]:
     if torch is None:
         return None, {}
     nn, functional = torch.nn, torch.nn.functional
+    loss = _uncompiled(loss)
     forward = getattr(type(loss), "forward", None)
     if getattr(forward, "__module__", None) == nn.modules.loss.__name__:
         functions = {
             nn.CrossEntropyLoss.forward: functional.cross_entropy,
             nn.NLLLoss.forward: functional.nll_loss,
         }
-        settings = {name: getattr(loss, name) for name in SETTINGS if hasattr(loss, name)}
-        return functions.get(forward), settings
+        return functions.get(forward), _settings_of(loss)
     if isinstance(loss, functools.partial):
-        return (loss.func, loss.keywords) if loss.func in vars(functional).values() else (None, {})
+        function, settings = _uncompiled(loss.func), dict(loss.keywords)
+        if function not in vars(functional).values():
+            return None, {}
+        if (size_average := settings.pop("size_average", None)) is not None:  # its older spelling
+            settings["reduction"] = "mean" if size_average else "sum"
+        return function, settings
     return loss, {}
 
 

@@ -59,7 +59,7 @@ class ModuleStage:
     def __init__(self, module: Any, is_first: bool) -> None:
         self._module = module
         self._is_first = is_first
-        self._signature = _signature_of(module.forward)
+        self._signature = _signature_of(_unwrapped(module).forward)
         self._takes_one = _accepts(self._signature.bind, None)
         self._takes_several = _accepts(self._signature.bind_partial, None, None)
 
@@ -158,6 +158,16 @@ def adapt(stages: Any, is_first_rank: bool) -> list[Stage]:
     if not adapted:
         raise ValueError("stages is empty")
     return adapted
+
+
+def _unwrapped(module: Any) -> Any:
+    """torch's wrappers, as of `compile` and DDP, take any arguments and pass them on."""
+    children = list(module.children())
+    if type(module).__module__.startswith("torch.") and len(children) == 1:
+        kinds = [each.kind for each in _signature_of(module.forward).parameters.values()]
+        if kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]:
+            return _unwrapped(children[0])
+    return module
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -1,6 +1,7 @@
 """Nests, padding, validation and tied parameters in a `Pipeline`, against one process."""
 
 import copy
+import functools
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
@@ -13,6 +14,10 @@ from hpccoll.parallel import clip_grad_norm_
 from hpccoll.pipeline import Pipeline
 
 torch = pytest.importorskip("torch")
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (  # noqa: E402
+    checkpoint_wrapper,
+)
+
 nn, cross_entropy = torch.nn, torch.nn.functional.cross_entropy
 WIDTH, ROWS = 4, 7
 LABELS = torch.tensor([[0, 1], [2, -100], [3, 1], [-100, -100], [-100, -100], [1, 0], [2, -100]])
@@ -197,6 +202,93 @@ def test_uneven_padding_needs_loss_weight_and_even_padding_does_not(world):
         assert stages[world.rank].weight.grad is None
         expected = token_loss(whole(x), even).item()
         assert pipeline.step(x, {"labels": even}) == pytest.approx(expected)
+
+
+class Doubled(nn.CrossEntropyLoss):
+    def forward(self, y, labels):
+        return super().forward(2 * y, labels)
+
+
+class Wrapping(nn.Module):
+    def __init__(self, **settings):
+        super().__init__()
+        self.inner = nn.CrossEntropyLoss(**settings)
+
+    def forward(self, y, labels):
+        return self.inner(y, labels)
+
+
+def with_settings(y, labels, **settings):
+    return cross_entropy(y, labels, **settings)
+
+
+CLASSES = torch.tensor([0, 0, 2, 3, 1, 0, 1])
+CLASS_WEIGHTS = torch.arange(1.0, WIDTH + 1).double()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        Doubled(ignore_index=0),
+        Doubled(reduction="sum"),
+        Doubled(CLASS_WEIGHTS),
+        Wrapping(ignore_index=0),
+        Wrapping(weight=CLASS_WEIGHTS),
+        functools.partial(with_settings, ignore_index=0),
+        functools.partial(with_settings, reduction="sum"),
+    ],
+)
+def test_a_loss_whose_settings_deny_a_mean_over_rows_needs_loss_weight(world, loss):
+    pipeline = Pipeline(linear(), world, microbatches=3, loss=loss)
+    with pipeline, pytest.raises(ValueError, match="loss_weight"):
+        pipeline.step(normal(ROWS, WIDTH), CLASSES)
+
+
+def compiled(function):
+    return torch.compile(function, backend="eager")
+
+
+class ByKeyword(nn.Module):
+    def forward(self, x, scale):
+        return {"x": x * scale, "scale": scale}
+
+
+class AsTuple(nn.Module):
+    def forward(self, pair):
+        return pair[0] * pair[1], pair[1]
+
+
+@pytest.mark.parametrize("wrap", [compiled, lambda stage: compiled(checkpoint_wrapper(stage))])
+def test_a_wrapped_stage_is_called_as_the_stage_itself(world, wrap):
+    x, scale = normal(ROWS, WIDTH), normal(ROWS, 1)
+    for stage, batch, key in (
+        (ByKeyword(), {"x": x, "scale": scale}, "x"),
+        (AsTuple(), (x, scale), 0),
+    ):
+        with Pipeline(wrap(stage), world, microbatches=2) as pipeline:
+            y = pipeline.forward(batch)
+        if world.rank == world.size - 1:
+            torch.testing.assert_close(y[key], x * scale**world.size)
+
+
+@pytest.mark.filterwarnings("ignore:size_average")
+@pytest.mark.parametrize(
+    "make",
+    [
+        Doubled,
+        Wrapping,
+        lambda: functools.partial(cross_entropy, size_average=False),
+        lambda: compiled(nn.CrossEntropyLoss(CLASS_WEIGHTS, ignore_index=0)),
+        lambda: functools.partial(compiled(cross_entropy), ignore_index=0),
+    ],
+)
+def test_other_spellings_of_a_loss_give_the_whole_batchs(world, make):
+    (whole, stages), x, loss = dense(world), normal(ROWS, WIDTH), make()
+    expected = loss(whole(x), CLASSES)
+    expected.backward()
+    with Pipeline(stages[world.rank], world, microbatches=3, loss=loss) as pipeline:
+        assert pipeline.step(x, CLASSES) == pytest.approx(expected.item())
+    assert_same_gradients(stages[world.rank], whole[world.rank])
 
 
 @pytest.mark.parametrize(
