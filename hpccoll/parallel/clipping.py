@@ -43,6 +43,7 @@ class _Entry(NamedTuple):
     given: Any
     gradient: Any
     weight: Any  # or None, if unknown
+    parts: dict[str, int]
 
 
 def clip_grad_norm_(
@@ -64,7 +65,7 @@ def clip_grad_norm_(
     with np.errstate(invalid="ignore"):
         factor = float(max_norm / (norm + EPSILON))
         if factor < 1 or math.isnan(norm):
-            for _, gradient, _ in entries:
+            for _, gradient, _, _ in entries:
                 gradient *= factor
     return np.float64(norm)
 
@@ -87,21 +88,37 @@ def _entries_of(parameters: Any) -> list[_Entry]:
             gradient, weight = given.grad, given
         else:
             gradient, weight = given, replicas.weight_behind(given)
+        parts = replicas.parts_of(given)
+        if hasattr(gradient, "placements"):  # a DTensor
+            parts = parts | _parts_of_mesh(gradient, name)
+            gradient, weight = gradient.to_local(), None if weight is None else weight.to_local()
         if gradient is not None:
             buffers.append(describe_gradient(gradient, name))
             names.append(name)
-            entries.append(_Entry(given, libraries.detached(gradient), libraries.detached(weight)))
+            gradient, weight = libraries.detached(gradient), libraries.detached(weight)
+            entries.append(_Entry(given, gradient, weight, parts))
     repeats = find_repeats(buffers, names)
     return [entry for index, entry in enumerate(entries) if index not in repeats]
 
 
+def _parts_of_mesh(tensor: Any, name: str) -> dict[str, int]:
+    """Return this rank's place along each axis that divides a DTensor."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(f"the gradient of {name} is a partial DTensor; redistribute it first")
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
+    return {
+        f"mesh axis {axis}": place
+        for axis, (placement, place) in enumerate(places)
+        if not placement.is_replicate()
+    }
+
+
 def _reports(entries: list[_Entry], rank: int) -> Iterator[tuple[Any, ...]]:
-    for position, (given, gradient, weight) in enumerate(entries):
+    for position, (given, gradient, weight, own_parts) in enumerate(entries):
         dtype = libraries.dtype_name(gradient.real.dtype)
         tolerance = min(CHECKSUM_TOLERANCES.get(dtype, 0), LOOSEST_TOLERANCE)
-        whole = Piece(-1 - rank, position, slice(None), math.prod(gradient.shape), {})
-        pieces = replicas.pieces_of(given) or [whole._replace(parts=replicas.parts_of(given))]
-        for owner, number, span, size, parts in pieces:
+        whole = Piece(-1 - rank, position, slice(None), math.prod(gradient.shape), own_parts)
+        for owner, number, span, size, parts in replicas.pieces_of(given) or [whole]:
             kind = zlib.crc32(repr((size, dtype, sorted(parts.items()))).encode())
             weight_squares = 0.0 if weight is None else _sums(weight.reshape(-1)[span])[0]
             sums = *_sums(gradient.reshape(-1)[span]), weight_squares

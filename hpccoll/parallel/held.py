@@ -147,6 +147,10 @@ class HeldParameters:
         if not self.is_gathered:
             self.has_lost_a_write |= versions != self._versions
             self._versions = versions
+            for parameter in self._parameters:  # new `data`, as from `half()`, has no new version
+                if parameter.numel() or _kind_of(parameter) != _kind_of(self._shard):
+                    self.has_lost_a_write = True
+                    parameter.data = _nothing_like(self._shard)
             return
         self._copy_in_replaced_data()
         self.checksum = _checksum(self._whole)
@@ -220,6 +224,10 @@ class HeldParameters:
 @_outside_inference_mode
 def _nothing_like(tensor: Any) -> Any:
     return tensor.new_empty(0)
+
+
+def _kind_of(tensor: Any) -> tuple[Any, Any]:
+    return tensor.dtype, tensor.device
 
 
 def _only_autograd_has(storage: Any) -> bool:

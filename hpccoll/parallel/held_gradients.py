@@ -12,10 +12,17 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, Self
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+# What `zero_grad` and `Module.to` do to a gradient. "__get__" reads an attribute.
+HARMLESS_CALLS = {
+    *("__get__", "requires_grad_", "detach_", "dim", "is_floating_point", "is_complex"),
+    *("to", "cpu", "cuda", "half", "bfloat16", "float", "double"),
+    "_has_compatible_shallow_copy_type",
+}
 
 _instances: weakref.WeakSet["HeldGradients"] = weakref.WeakSet()
 
@@ -28,22 +35,30 @@ def _before_step(*_arguments: object) -> None:
 register_optimizer_step_pre_hook(_before_step)
 
 
-class ReducedGradient:
-    """The `grad` of a released parameter. All that can be done with it is to clear it."""
+class ReducedGradient(torch.Tensor):  # type: ignore[misc]
+    """The `grad` of a released parameter. It is empty, so nothing may be computed from it."""
 
-    grad_fn = None
+    zero_: Callable[[], None]  # clears what it stands for
 
-    def __init__(self, zero: Callable[[], None]) -> None:
-        self.zero_ = zero
+    @property
+    def data(self) -> Self:
+        return self
 
-    def requires_grad_(self, _requires_grad: bool) -> None:
-        """`zero_grad` calls it."""
+    @data.setter
+    def data(self, _values: Any) -> None:
+        """`Module.to` sets it."""
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise (AttributeError if name.startswith("_") else ValueError)(
-            "the parameter is released, and its gradient is part of the shard's: give optimisers "
-            "and clipping the shard of its ShardedParameters, or call gather() first"
-        )
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function.__name__ not in HARMLESS_CALLS:
+            raise ValueError(
+                "the parameter is released, and its gradient is part of the shard's: give "
+                "optimisers and clipping the shard of its ShardedParameters"
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
 
     def __repr__(self) -> str:
         return "<gradient in the shard>"
@@ -95,7 +110,9 @@ class HeldGradients:
     def of_released(self, parameter: Any) -> ReducedGradient | None:
         if self._shard.grad is None or id(parameter) not in self._reduced:
             return None
-        return ReducedGradient(functools.partial(self.clear, parameter, set_to_none=False))
+        gradient: ReducedGradient = self._shard.new_empty(0).as_subclass(ReducedGradient)
+        gradient.zero_ = functools.partial(self.clear, parameter, set_to_none=False)
+        return gradient
 
     @torch.no_grad()  # type: ignore[untyped-decorator, unused-ignore]
     def clear(self, parameter: Any, set_to_none: bool) -> None:

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 
 import hpccoll.torch  # noqa: E402
+from hpccoll.parallel import clip_grad_norm_  # noqa: E402
 from support.jobs import assert_finished, in_job, run_function  # noqa: E402
 
 WIDTH = 64
@@ -109,6 +110,23 @@ def test_hooks_joins_shards_and_functional_collectives_act_as_on_gloo():
     assert_as_on_gloo(
         with_python_hook, with_power_sgd, with_uneven_inputs, sharded, functional_collectives
     )
+
+
+@in_job(2, check=assert_finished)
+def test_our_clipping_takes_sharded_and_replicated_dtensors():
+    hpccoll.torch.init_process_group()
+    for shape in (1, 2), (2, 1):
+        whole, model = new_model(), new_model()
+        mesh = DeviceMesh("cpu", torch.arange(2).reshape(shape), mesh_dim_names=("copy", "shard"))
+        fully_shard(model, mesh=mesh)
+        x = torch.randn(8, WIDTH)
+        for each in whole, model:
+            each(x).sum().backward()  # so that the last bias has equal gradients in its shards
+        expected = nn.utils.clip_grad_norm_(whole.parameters(), 1).item()
+        assert clip_grad_norm_(model.parameters(), 1) == pytest.approx(expected, rel=1e-5)
+        for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
+    dist.destroy_process_group()
 
 
 @pytest.mark.slow

@@ -97,6 +97,15 @@ def test_writes_that_cannot_all_be_kept_raise_on_every_rank(world, plain, model,
     assert_usable(world)
 
 
+@pytest.mark.parametrize("write", [replace_data, nn.Module.half])
+def test_new_data_while_released_is_reported(plain, model, sharded, write):
+    write(model)
+    with pytest.raises(ValueError, match="while released"):
+        sharded.gather()
+    sharded.gather()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
 def test_released_parameters_cannot_be_saved_copied_or_taken_again(world, plain, model, sharded):
     for call in [
         model.state_dict,
@@ -244,7 +253,7 @@ def test_a_step_after_the_models_zero_grad_moves_nothing(model, sharded, is_gath
 def test_what_would_miss_the_reduced_gradients_is_refused(world, model, sharded):
     sharded.gather()
     model(X).sum().backward()
-    sharded.reduce_gradients()
+    reduced = sharded.reduce_gradients()
     for call in [
         lambda: nn.utils.clip_grad_norm_(model.parameters(), 1),
         lambda: sync_gradients(model.parameters(), mesh=world),
@@ -253,6 +262,12 @@ def test_what_would_miss_the_reduced_gradients_is_refused(world, model, sharded)
     ]:
         with pytest.raises(ValueError, match="shard"):
             call()
+    model.to("cpu", torch.float32).cpu().float()
+    sharded.gather(), sharded.release()
+    assert torch.equal(sharded.shard.grad, reduced)
+    for parameter in model.parameters():
+        parameter.grad.data.zero_()
+    assert not sharded.shard.grad.any()
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
