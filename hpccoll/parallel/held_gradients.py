@@ -17,11 +17,12 @@ from typing import Any, Self
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-# What `zero_grad` and `Module.to` do to a gradient. "__get__" reads an attribute.
+# What `zero_grad` and `Module.to` do to a gradient, and its size. "__get__" reads an attribute.
 HARMLESS_CALLS = {
     *("__get__", "requires_grad_", "detach_", "dim", "is_floating_point", "is_complex"),
     *("to", "cpu", "cuda", "half", "bfloat16", "float", "double"),
-    "_has_compatible_shallow_copy_type",
+    *("_has_compatible_shallow_copy_type", "numel", "nelement", "size", "element_size"),
+    "untyped_storage",
 }
 
 _instances: weakref.WeakSet["HeldGradients"] = weakref.WeakSet()

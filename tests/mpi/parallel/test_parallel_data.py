@@ -76,7 +76,7 @@ def test_a_torch_optimiser_on_the_shard_follows_one_process(world, torch, width)
             sharded.gather()
             model(batch[world.rank]).square().mean().backward()
             sharded.reduce_gradients()
-            assert all(p.numel() == 0 and p.grad is None for p in model.parameters())
+            assert all(p.numel() == p.grad.numel() == 0 for p in model.parameters())
         expected = shard_of([p.grad.numpy() for p in plain.parameters()], world)
         assert_allclose(sharded.shard.grad.numpy(), expected)
         for optimiser in optimisers:
