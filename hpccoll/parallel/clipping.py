@@ -20,7 +20,7 @@ from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.group.world import init
 from hpccoll.parallel import replicas
-from hpccoll.parallel.data_parallel import describe_gradient, is_trained, keyed
+from hpccoll.parallel.data_parallel import describe_gradient, is_trained, keyed, refuse_released
 from hpccoll.parallel.replicas import CHECKSUM_TOLERANCES, Piece
 
 EPSILON = 1e-6  # added to the norm, as in torch's clip_grad_norm_
@@ -43,6 +43,7 @@ class _Entry(NamedTuple):
     given: Any
     gradient: Any
     weight: Any  # or None, if unknown
+    parts: dict[str, int]
 
 
 def clip_grad_norm_(
@@ -64,7 +65,7 @@ def clip_grad_norm_(
     with np.errstate(invalid="ignore"):
         factor = float(max_norm / (norm + EPSILON))
         if factor < 1 or math.isnan(norm):
-            for _, gradient, _ in entries:
+            for _, gradient, _, _ in entries:
                 gradient *= factor
     return np.float64(norm)
 
@@ -82,27 +83,42 @@ def _entries_of(parameters: Any) -> list[_Entry]:
     is_lone = hasattr(parameters, "shape")
     for key, given in keyed([parameters] if is_lone else parameters, "parameters").items():
         name = f"parameters[{key!r}]"
-        if getattr(given, "is_released", False):
-            raise ValueError(f"{name} is held by a ShardedParameters; give that one's shard")
+        refuse_released(given, name)
         if is_trained(given) or libraries.is_parameter(given):
             gradient, weight = given.grad, given
         else:
             gradient, weight = given, replicas.weight_behind(given)
+        parts = replicas.parts_of(given)
+        if hasattr(gradient, "placements"):  # a DTensor
+            parts = parts | _parts_of_mesh(gradient, name)
+            gradient, weight = gradient.to_local(), None if weight is None else weight.to_local()
         if gradient is not None:
             buffers.append(describe_gradient(gradient, name))
             names.append(name)
-            entries.append(_Entry(given, libraries.detached(gradient), libraries.detached(weight)))
+            gradient, weight = libraries.detached(gradient), libraries.detached(weight)
+            entries.append(_Entry(given, gradient, weight, parts))
     repeats = find_repeats(buffers, names)
     return [entry for index, entry in enumerate(entries) if index not in repeats]
 
 
+def _parts_of_mesh(tensor: Any, name: str) -> dict[str, int]:
+    """Return this rank's place along each axis that divides a DTensor."""
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError(f"the gradient of {name} is a partial DTensor; redistribute it first")
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
+    return {
+        f"mesh axis {axis}": place
+        for axis, (placement, place) in enumerate(places)
+        if not placement.is_replicate()
+    }
+
+
 def _reports(entries: list[_Entry], rank: int) -> Iterator[tuple[Any, ...]]:
-    for position, (given, gradient, weight) in enumerate(entries):
+    for position, (given, gradient, weight, own_parts) in enumerate(entries):
         dtype = libraries.dtype_name(gradient.real.dtype)
         tolerance = min(CHECKSUM_TOLERANCES.get(dtype, 0), LOOSEST_TOLERANCE)
-        whole = Piece(-1 - rank, position, slice(None), math.prod(gradient.shape), {})
-        pieces = replicas.pieces_of(given) or [whole._replace(parts=replicas.parts_of(given))]
-        for owner, number, span, size, parts in pieces:
+        whole = Piece(-1 - rank, position, slice(None), math.prod(gradient.shape), own_parts)
+        for owner, number, span, size, parts in replicas.pieces_of(given) or [whole]:
             kind = zlib.crc32(repr((size, dtype, sorted(parts.items()))).encode())
             weight_squares = 0.0 if weight is None else _sums(weight.reshape(-1)[span])[0]
             sums = *_sums(gradient.reshape(-1)[span]), weight_squares
