@@ -59,9 +59,8 @@ def suite(rank_counts, with_unit, in_full):
 
 
 def slow_suite():
-    failed = (
-        ["one process"] if in_one_process("(slow or waits) and not gpu", ["unit", "jobs"]) else []
-    )
+    has_failed = in_one_process("(slow or waits) and not gpu", ["unit", "jobs"])
+    failed = ["one process"] if has_failed else []
     sampled = [ranks for ranks in DEVICE_RANKS if DEVICE_CASES_ONE_IN[ranks] > 1]
     return verdict(failed + on_simulated_gpus(sampled, in_full=True))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 import weakref
 from collections.abc import Iterable
 from functools import cached_property
@@ -9,10 +10,9 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 from hpccoll.arrays.devices import DEVICES, check_device
-from hpccoll.arrays.dtypes import DType
+from hpccoll.arrays.dtypes import BYTE, DType
 from hpccoll.bootstrap import setup
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.bootstrap.setup import Origin, set_up
@@ -97,34 +97,36 @@ class GroupState:
 
     def broadcast_object(self, obj: Any, root: Any) -> Any:
         is_root = type(root) is int and root == self.endpoint.host.rank
-        content = self._dump(obj) if is_root else None
+        content = self._pickled(obj) if is_root else None
         opening = objects.opening_of(content)
         arguments = ("broadcast_object", opening, None, None, root, None, False)
         if type(root) is not int or self.dispatcher.attempt(*arguments) is DECLINED:
             return self._broadcast_in_queue(obj, content, root)
-        content, rest = objects.after_opening(opening, content)
-        if rest.size and self.dispatcher.attempt(arguments[0], rest, *arguments[2:]) is DECLINED:
-            self.endpoint.run(objects.share(self.recipes.elementwise, arguments[0], rest, root))
-        return obj if is_root else objects.load(content)
+        whole, rest = objects.after_opening(opening, content)
+        name = arguments[0]
+        if rest is not None and self.dispatcher.attempt(name, rest, *arguments[2:]) is DECLINED:
+            self.endpoint.run(objects.share(self.recipes.elementwise, name, rest, root))
+        return obj if is_root else pickle.loads(whole)
 
     @signals.deferred
-    def _broadcast_in_queue(self, obj: Any, content: NDArray[np.uint8] | None, root: Any) -> Any:
+    def _broadcast_in_queue(self, obj: Any, content: bytes | None, root: Any) -> Any:
         with self.endpoint.refusing_on_error():
             root = check_integer("root", root, range(self.endpoint.host.size))
             if content is None and root == self.endpoint.host.rank:
-                content = objects.dump(obj)
+                content = objects.pickled(obj)
         job = objects.broadcast(self.recipes.elementwise, "broadcast_object", content, root)
         received = self.endpoint.run(job)
-        return objects.load(received) if content is None else obj
+        return pickle.loads(received) if content is None else obj
 
     def gather_objects(self, call: str, obj: Any, root: Any) -> list[Any] | None:
-        arguments = (call, self._dump(obj), None, None, root, None, False, AUTO, None, True)
+        content = np.frombuffer(self._pickled(obj), BYTE)
+        arguments = (call, content, None, None, root, None, False, AUTO, None, True)
         joined, counts = self.dispatcher.post(*arguments)
         return None if joined is None else objects.load_all(joined, counts)
 
-    def _dump(self, obj: Any) -> NDArray[np.uint8]:
+    def _pickled(self, obj: Any) -> bytes:
         try:
-            return objects.dump(obj)
+            return objects.pickled(obj)
         except Exception:
             with self.endpoint.refusing_on_error():
                 raise

@@ -291,6 +291,8 @@ class Channel(ctypes.Structure):
     partials: int  # where partial results and landings are: in `scratch`, or on the GPU
     pinned: int
     operands: Stack  # of addresses
+    operand_box: int  # if a copy's operand is a part of one
+    operand_offset: int
     targets: Stack  # of addresses
 
     edges: int

@@ -29,7 +29,9 @@ def copy_elements(
 
 
 @compiled
-def copy_runs(target: int, source: int, steps: tuple[int, int], runs: int, run_bytes: int) -> None:
+def copy_runs(
+    target: int, source: int, steps: tuple[int, int], runs: int, run_bytes: int, past_cache: bool
+) -> None:
     """`steps` are the target's and the source's. A constant length turns memcpy into one move."""
     if run_bytes == 1:
         copy_elements(target, source, steps, runs, 1)
@@ -43,17 +45,19 @@ def copy_runs(target: int, source: int, steps: tuple[int, int], runs: int, run_b
         copy_elements(target, source, steps, runs, 16)
     else:
         for run in range(runs):
-            copy_payload(target + run * steps[0], source + run * steps[1], run_bytes, False)
+            copy_payload(target + run * steps[0], source + run * steps[1], run_bytes, past_cache)
 
 
 @compiled
 def copy_line(line: Line) -> None:
     steps = line.target_step, line.source_step
-    copy_runs(line.target, line.source, steps, line.runs, line.run_bytes)
+    copy_runs(line.target, line.source, steps, line.runs, line.run_bytes, False)
 
 
 @compiled
-def move_part(box: Box, offset: int, nbytes: int, flat: int, is_packing: bool) -> None:
+def move_part(
+    box: Box, offset: int, nbytes: int, flat: int, is_packing: bool, past_cache: bool
+) -> None:
     """Copy `nbytes` of a box, from `offset` in its packed form, to or from `flat`."""
     loops, end = address_of(box) + LOOPS_OFFSET, flat + nbytes
     inner_length, inner_stride = load(loops, 0), load(loops, 1)
@@ -66,9 +70,9 @@ def move_part(box: Box, offset: int, nbytes: int, flat: int, is_packing: bool) -
         run_bytes = min(box.run_bytes - skipped, end - flat)
         runs = min(runs, (end - flat) // run_bytes) if run_bytes == box.run_bytes else 1
         if is_packing:
-            copy_runs(flat, address, (run_bytes, inner_stride), runs, run_bytes)
+            copy_runs(flat, address, (run_bytes, inner_stride), runs, run_bytes, past_cache)
         else:
-            copy_runs(address, flat, (inner_stride, run_bytes), runs, run_bytes)
+            copy_runs(address, flat, (inner_stride, run_bytes), runs, run_bytes, past_cache)
         flat += runs * run_bytes
         offset += runs * run_bytes
 
@@ -78,7 +82,7 @@ def read_span(span: Span, target: int, past_cache: bool) -> None:
     if span.box == 0:
         copy_payload(target, span.address, span.nbytes, past_cache)
     else:
-        move_part(box_at(span.box), span.box_offset, span.nbytes, target, True)
+        move_part(box_at(span.box), span.box_offset, span.nbytes, target, True, past_cache)
 
 
 @compiled
@@ -86,7 +90,7 @@ def write_span(span: Span, source: int, past_cache: bool) -> None:
     if span.box == 0:
         copy_payload(span.address, source, span.nbytes, past_cache)
     else:
-        move_part(box_at(span.box), span.box_offset, span.nbytes, source, False)
+        move_part(box_at(span.box), span.box_offset, span.nbytes, source, False, past_cache)
 
 
 @compiled

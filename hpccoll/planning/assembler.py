@@ -64,9 +64,9 @@ STREAM_OUTPUT_FROM_BYTES = 4096 * KIB
 PAIR = 2
 PAIR_BROADCAST_BYTES = 128 * KIB  # once short segments have filled the pipeline
 PAIR_PIECE_BYTES = {ALL_GATHER: 64 * KIB, ALL_TO_ALL: 128 * KIB}
-SINGLE_COPY_PIECE_BYTES = (
-    256 * KIB
-)  # repays a system call, yet as a staging buffer still fits the cache
+# It repays a system call, and a staging buffer of that size still fits the cache.
+SINGLE_COPY_PIECE_BYTES = 256 * KIB
+SINGLE_COPY_FROM_BYTES = SINGLE_COPY_PIECE_BYTES // 2
 CHANNELS_ON_ONE_LINK = 2
 MPI_SEGMENT_BYTES = 1024 * KIB
 # A rank that hears from all others at once keeps this much of their data on each channel.
@@ -112,7 +112,9 @@ def choose_protocol(task: Task, links: Links, wanted: Adjustments = UNADJUSTED) 
         stream_output_from = STREAM_FROM_BYTES if wanted.streaming_stores else NEVER
     # Where all ranks send and receive at once, two copies cannot be shared between two cores.
     is_exchange = task.collective.writes is Part.ALL_BLOCKS and not task.collective.has_root
-    copies_once = is_exchange and links.single_copy and wanted.single_copy
+    wants_one_copy = links.prefers_single_copy if wanted.single_copy is None else wanted.single_copy
+    copies_once = is_exchange and links.single_copy and wants_one_copy
+    single_copy_from = SMALLEST_SEGMENT_BYTES if wanted.single_copy else SINGLE_COPY_FROM_BYTES
 
     segment_bytes = STAGING_BYTES // _payloads_per_staging(task, links)
     later = later_in_windows = AS_FIRST
@@ -129,7 +131,7 @@ def choose_protocol(task: Task, links: Links, wanted: Adjustments = UNADJUSTED) 
         later_elements=later,
         later_elements_in_windows=later_in_windows,
         window_from=WINDOW_FROM_BYTES,
-        single_copy_from=SMALLEST_SEGMENT_BYTES if copies_once else NEVER,
+        single_copy_from=single_copy_from if copies_once else NEVER,
         stream_from=STREAM_FROM_BYTES if may_stream else NEVER,
         stream_output_from=stream_output_from,
     )
@@ -243,9 +245,8 @@ class AssembledProgram:
             placement.cutting is Cutting.RAGGED
             and route is Route.HOST
             and len(assembler.edges.keys() - {task.position.rank}) == task.position.size - 1
-            and protocol.single_copy_from == NEVER
         )
-        # The rank's own block then passes through the scratch.
+        # A piece may then have to pass through the scratch.
         self.scratch_bytes = assembler.scratch.nbytes + takes_boxes * protocol.segment_elements
         self._header = Program(
             instructions=ctypes.addressof(self.instructions),

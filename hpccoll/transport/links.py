@@ -7,7 +7,7 @@ from mpi4py import MPI
 
 from hpccoll.config import CollectiveConfig
 from hpccoll.errors import ConfigError
-from hpccoll.native import cuda
+from hpccoll.native import cuda, linux
 from hpccoll.transport.mpi.library import mpi_is_cuda_aware
 from hpccoll.transport.shm.fifos import Fifos, bytes_per_rank
 from hpccoll.transport.shm.node import Node, share
@@ -22,6 +22,7 @@ class Links(NamedTuple):
     cuda_aware: bool
     largest_node: int = 1
     all_have_gpus: bool = False  # every rank has asked `init` for one
+    prefers_single_copy: bool = False  # to two copies through a staging buffer, for long blocks
 
     def describe(self) -> str:
         shared = "shared memory with single copy" if self.single_copy else "shared memory"
@@ -37,9 +38,12 @@ def connect(
     single_copy = config.shared_memory and node.allows_single_copy()
     is_aware = mpi_is_cuda_aware()
     lacks = [not single_copy, not is_aware, is_aware is False, not cuda.is_selected()]
-    facts = np.array([local_size, not is_alone, *lacks])
+    # Where cores share their cache in clusters, streaming stores beat the kernel's copy. Where all
+    # share one, each line of a staging buffer crosses the chip twice, and the kernel's wins.
+    prefers_staging = linux.has_split_last_level_cache()
+    facts = np.array([local_size, not is_alone, prefers_staging, *lacks])
     comm.Allreduce(MPI.IN_PLACE, facts, MPI.MAX)
-    largest_node, some_have_company, *lacks = facts.tolist()
+    largest_node, some_have_company, any_stages, *lacks = facts.tolist()
     some_cannot_copy, some_are_unaware, some_deny_awareness, some_have_no_gpu = lacks
     if config.cuda_aware and some_deny_awareness:
         raise ConfigError(
@@ -52,7 +56,6 @@ def connect(
     memory = share(comm, node, bytes_per_rank(local_size)) if some_have_company else None
     if memory is None:
         return None, Links(False, False, mpi=comm.size > 1, **gpus)
-    links = Links(
-        True, not some_cannot_copy, local_size < comm.size, largest_node=largest_node, **gpus
-    )
-    return Fifos(memory, node, comm.rank), links
+    spans_nodes = local_size < comm.size
+    links = Links(True, not some_cannot_copy, spans_nodes, largest_node=largest_node, **gpus)
+    return Fifos(memory, node, comm.rank), links._replace(prefers_single_copy=not any_stages)

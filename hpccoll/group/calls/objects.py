@@ -1,7 +1,7 @@
 """Collectives on pickled objects, built on those that move bytes."""
 
-import itertools
 import pickle
+import struct
 from collections.abc import Generator
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays.adapt import template_of
-from hpccoll.arrays.buffer import NOTHING, host_buffer
+from hpccoll.arrays.buffer import host_buffer
 from hpccoll.arrays.dtypes import BYTE
 from hpccoll.group.calls.call import job_of
 from hpccoll.group.calls.elementwise import Elementwise
@@ -19,22 +19,28 @@ from hpccoll.runtime.operation import Job, Operation
 
 # A broadcast opens with a message of fixed length, which holds most objects whole.
 LENGTH_BYTES, OPENING_BYTES = 8, 504
+_OPENING = struct.Struct(f"q{OPENING_BYTES}s")
+
+Content = bytes | memoryview
 
 
 def dump(obj: object) -> NDArray[np.uint8]:
+    return np.frombuffer(pickled(obj), BYTE)
+
+
+def pickled(obj: object) -> bytes:
     try:
-        return np.frombuffer(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), BYTE)
+        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     except (AttributeError, pickle.PicklingError, TypeError) as error:
         raise TypeError(f"obj cannot be pickled: {error}") from error
 
 
-def load(content: NDArray[np.uint8]) -> Any:
-    return pickle.loads(content.data)
-
-
 def load_all(joined: NDArray[np.uint8], counts: list[int]) -> list[Any]:
-    content, bounds = joined.data, itertools.accumulate(counts, initial=0)
-    return [pickle.loads(content[start:stop]) for start, stop in itertools.pairwise(bounds)]
+    content, start, items = joined.data, 0, []
+    for count in counts:
+        items.append(pickle.loads(content[start : start + count]))
+        start += count
+    return items
 
 
 def share(elementwise: Elementwise, call: str, array: NDArray[Any], root: int) -> Job:
@@ -43,35 +49,35 @@ def share(elementwise: Elementwise, call: str, array: NDArray[Any], root: int) -
 
 
 def broadcast(
-    elementwise: Elementwise, call: str, content: NDArray[np.uint8] | None, root: int
-) -> Generator[Operation, None, NDArray[np.uint8]]:
+    elementwise: Elementwise, call: str, content: bytes | None, root: int
+) -> Generator[Operation, None, Content]:
     """Give every rank the root's `content`."""
     opening = opening_of(content)
     yield from share(elementwise, call, opening, root)
-    content, rest = after_opening(opening, content)
-    if rest.size:
+    whole, rest = after_opening(opening, content)
+    if rest is not None:
         yield from share(elementwise, call, rest, root)
-    return content
+    return whole
 
 
-def opening_of(content: NDArray[np.uint8] | None) -> NDArray[np.uint8]:
+def opening_of(content: bytes | None) -> NDArray[np.uint8]:
     if content is None:
         return np.empty(LENGTH_BYTES + OPENING_BYTES, BYTE)
-    start = content.size.to_bytes(LENGTH_BYTES) + content[:OPENING_BYTES].tobytes()
-    return np.frombuffer(start.ljust(LENGTH_BYTES + OPENING_BYTES), BYTE)
+    return np.frombuffer(_OPENING.pack(len(content), content), BYTE)
 
 
 def after_opening(
-    opening: NDArray[np.uint8], content: NDArray[np.uint8] | None
-) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """Return the whole content, and the part of it that has yet to travel."""
-    if content is None:
-        length = int.from_bytes(opening.data[:LENGTH_BYTES])
-        if length <= OPENING_BYTES:
-            return opening[LENGTH_BYTES : LENGTH_BYTES + length], NOTHING
-        content = np.empty(length, BYTE)
-        content[:OPENING_BYTES] = opening[LENGTH_BYTES:]
-    return content, content[OPENING_BYTES:]
+    opening: NDArray[np.uint8], content: bytes | None
+) -> tuple[Content, NDArray[np.uint8] | None]:
+    """Return the whole content, and any part of it that has yet to travel."""
+    length, start = _OPENING.unpack(opening.data) if content is None else (len(content), content)
+    if length <= OPENING_BYTES:
+        return start, None  # pickle ignores the padding
+    if content is not None:
+        return content, np.frombuffer(content, BYTE, offset=OPENING_BYTES)
+    whole = np.empty(length, BYTE)
+    whole.data[:OPENING_BYTES] = start
+    return whole.data, whole[OPENING_BYTES:]
 
 
 def gather(rows: Rows, call: str, content: NDArray[np.uint8]) -> Job:

@@ -1,5 +1,6 @@
 """Every collective by its public name and arguments, prepared but not yet run."""
 
+import pickle
 from collections.abc import Generator
 from typing import Any
 
@@ -184,7 +185,7 @@ class Recipes:
             _, template, source, *_, streams = self.rows.operands(
                 "scatter", x, out, None, root, algorithm
             )
-            description = objects.dump(
+            description = objects.pickled(
                 (template, divide_rows("counts", given, rows_of(template), self._size))
             )
         queued_work, streams = self.rows.queued_work(source, out), streams or Streams.current()
@@ -203,7 +204,7 @@ class Recipes:
         return after_description()
 
     def _learn_scatter(
-        self, heard: list[NDArray[np.int64]], description: NDArray[np.uint8] | None, root: int
+        self, heard: list[NDArray[np.int64]], description: bytes | None, root: int
     ) -> Generator[Operation, None, tuple[Template, list[int]]]:
         """A root in `post` describes its array in a few words, and one in here by a pickle."""
         label = "scatter (counts)"
@@ -218,7 +219,7 @@ class Recipes:
         words = yield from hear(DESCRIPTION_WORDS)
         if words[DTYPE_WORD] == PICKLED:
             content = yield from objects.broadcast(self.elementwise, label, description, root)
-            template, counts = objects.load(content)
+            template, counts = pickle.loads(content)
             return template, counts
         shape = tuple(words[SHAPE_WORD:][: words[NDIM_WORD]])
         is_torch = bool(words[FLAGS_WORD] & IS_TENSOR)

@@ -323,7 +323,9 @@ class Buffers:
             )
         request = Request(COLLECTIVE_OF[method], "all_to_all", BYTE, None, root, algorithm)
         task, host = self._group.planner.task(request, 0), self.endpoint.host
-        protocol = choose_protocol(task, self.endpoint.links, Adjustments(single_copy=False))
+        # Blocks that go one way are copied twice, but by two cores at once.
+        wanted = Adjustments(single_copy=None if root is None else False)
+        protocol = choose_protocol(task, self.endpoint.links, wanted)
         return assemble(task, protocol, host.fifos.edge_of if host.fifos else {})
 
     def _bytes_of(

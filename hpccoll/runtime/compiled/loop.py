@@ -19,13 +19,14 @@ from hpccoll.native.layout import (
     Instruction,
     Program,
 )
-from hpccoll.native.packer import read_span, write_span
+from hpccoll.native.packer import move_part, write_span
 from hpccoll.native.spans import (
     DONE,
     EVEN,
     OUTPUT,
     RAGGED,
     WAITING,
+    box_at,
     engine_at,
     fingerprint_at,
     program_at,
@@ -127,7 +128,8 @@ def begin(engine: Engine) -> None:
     if engine.trace != 0:
         trace_call(engine, CALL_BEGIN)
     # In place, the lines of the output are in the cache already.
-    engine.streams_output = nbytes >= program.stream_output_from and engine.input != engine.output
+    is_apart = engine.input != engine.output or program.output_boxes != 0
+    engine.streams_output = nbytes >= program.stream_output_from and is_apart
     engine.input_reference = NO_REFERENCE
     engine.output_reference = NO_REFERENCE
     if nbytes >= program.window_from:
@@ -155,6 +157,18 @@ def streams(engine: Engine, instruction: Instruction) -> bool:
 
 
 @compiled
+def copy_operand(channel: Channel, past_cache: bool) -> None:
+    """From one box to another, it passes through the scratch."""
+    span, source, box = channel.span, load(channel.operands.items, 0), channel.operand_box
+    if box != 0:
+        source, channel.operand_box = channel.scratch if span.box else span.address, 0
+        is_final = past_cache and span.box == 0
+        move_part(box_at(box), channel.operand_offset, span.nbytes, source, True, is_final)
+    if box == 0 or span.box != 0:
+        write_span(span, source, past_cache)
+
+
+@compiled
 def reduce(engine: Engine, channel: Channel, instruction: Instruction) -> int:
     operands = channel.operands
     targets = channel.targets
@@ -172,7 +186,7 @@ def reduce(engine: Engine, channel: Channel, instruction: Instruction) -> int:
                 OP_RAISED  # with no remote reduction handed back, so that no peer takes the targets
             )
     else:
-        write_span(span, load(operands.items, 0), streams(engine, instruction))
+        copy_operand(channel, streams(engine, instruction))
     operands.count = 0
     targets.count = 0
     return DONE
@@ -230,9 +244,8 @@ def execute(engine: Engine, channel: Channel, instruction: Instruction) -> int:
     if opcode == MPI_AWAIT_RECEIVES:
         return mpi_link.complete(engine, channel, channel.receives)
     if opcode == OPERAND:
-        if channel.span.box != 0:
-            read_span(channel.span, channel.scratch, False)
-        push(channel.operands, channel.scratch if channel.span.box else channel.span.address)
+        channel.operand_box, channel.operand_offset = channel.span.box, channel.span.box_offset
+        push(channel.operands, channel.span.address)
         return DONE
     if opcode == REDUCE:
         return reduce(engine, channel, instruction)

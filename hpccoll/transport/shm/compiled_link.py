@@ -139,10 +139,11 @@ def settle(channel: Channel, claims: Stack) -> int:
 
 
 @compiled
-def choose_form(engine: Engine, instruction: Instruction, nbytes: int) -> int:
+def choose_form(engine: Engine, instruction: Instruction, span: layout.Span) -> int:
+    nbytes = span.nbytes
     if nbytes <= INLINE_BYTES:
         return INLINE
-    if instruction.flags & OVERWRITTEN:
+    if instruction.flags & OVERWRITTEN or span.box != 0:
         return STAGING
     if instruction.place == INPUT:
         in_window = engine.input_reference != NO_REFERENCE
@@ -177,7 +178,7 @@ def send(engine: Engine, channel: Channel, edge: Edge, instruction: Instruction)
     if not is_released(channel, edge, edge.sent + 1 - CELLS_PER_FIFO):
         return WAITING
     nbytes = channel.span.nbytes
-    form = choose_form(engine, instruction, nbytes)
+    form = choose_form(engine, instruction, channel.span)
     channel.has_copied |= form != WINDOW
     staging = staging_at(channel.staging_buffers, channel.staging_index)
     if form == STAGING and not channel.holds_staging:
@@ -267,9 +268,12 @@ def receive(engine: Engine, channel: Channel, edge: Edge, past_cache: bool) -> i
     cell = next_cell(edge)
     form = cell.form
     if form == PRIVATE:
-        if not read_across(edge.pid, span.address, cell.payload, span.nbytes):
+        landing = channel.scratch if span.box else span.address
+        if not read_across(edge.pid, landing, cell.payload, span.nbytes):
             engine.culprit = edge.rank
             return SINGLE_COPY_FAILED
+        if span.box:
+            write_span(span, landing, past_cache)
     elif form != WITHDRAWN:
         write_span(span, payload_address(engine, cell, form), past_cache)
     return release(channel, edge)

@@ -78,3 +78,18 @@ def record_at(dtype: Any) -> Any:
         return record(types.int64), generate
 
     return intrinsic(typer)
+
+
+def mover(nbytes: int) -> Any:
+    """Make an intrinsic that copies `nbytes` from its second address to its first."""
+    pointer = ir.VectorType(ir.IntType(8), nbytes).as_pointer()
+
+    def typer(_typing_context: Any, _target: Any, _source: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+            target, source = (builder.inttoptr(address, pointer) for address in values)
+            builder.store(builder.load(source, align=1), target, align=1)
+            return context.get_dummy_value()
+
+        return types.void(types.int64, types.int64), generate
+
+    return intrinsic(typer)

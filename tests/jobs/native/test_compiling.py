@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import sys
 import time
@@ -118,7 +119,7 @@ def test_a_program_that_blocks_numba_is_taken_over(cache_without, tmp_path, miss
     command = ("-m", "hpccoll", "run", "--report", tmp_path / "program.py")
     job = launch.mpiexec(2, *command, env=cache_without(*missing))
     assert job.status == 0, job
-    assert "Allreduce: 172 taken over" in job.stderr, job
+    assert re.search(r"Allreduce +172 .* hpccoll\n", job.stderr), job
 
 
 @pytest.mark.slow
@@ -132,7 +133,7 @@ if MPI.COMM_WORLD.rank == 1:
     (tmp_path / "program.py").write_text(prelude + PLAIN_MPI4PY)
     job = launch.mpiexec(2, "-m", "hpccoll", "run", "--report", tmp_path / "program.py")
     assert job.status == 0, job
-    assert "Allreduce: 172 passed on to MPI (the engine is not in" in job.stderr, job
+    assert re.search("Allreduce +172 .* MPI: the engine is not in", job.stderr), job
 
 
 def reduce_with_numba_blocked():

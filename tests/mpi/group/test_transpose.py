@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 
 from support import layouts
 from support.calls import assert_equal, assert_usable, contribution
@@ -27,6 +28,23 @@ def test_every_pair_of_axes(group, shape):
         )
         assert_equal(result, expected)
         assert counts == [piece.shape[concat] for piece in pieces]
+
+
+@pytest.mark.parametrize("has_split_cache", [False, True])
+def test_long_blocks_on_either_kind_of_cpu(new_group, monkeypatch, has_split_cache):
+    """One rank whose CPU splits its cache decides for all."""
+    is_split_here = has_split_cache and MPI.COMM_WORLD.rank == 0
+    monkeypatch.setattr("hpccoll.native.linux.has_split_last_level_cache", lambda: is_split_here)
+    with new_group() as group:
+        links, size = group._state.endpoint.links, group.size
+        assert links.prefers_single_copy == (size > 1 and not has_split_cache)
+        whole = contribution(0, (200 * size, 410 * size), "float64")
+        for split, layout in itertools.product((0, 1), layouts.LAYOUTS):
+            x, expected = (np.split(whole, size, axis)[group.rank] for axis in (1 - split, split))
+            out = layout(np.zeros_like(expected))
+            group.all_to_all(x.copy(), split_axis=split, concat_axis=1 - split, out=out)
+            assert_equal(out, expected)
+        assert_equal(group.all_gather(np.split(whole, size)[group.rank]), whole)
 
 
 def test_plans_async_calls_and_given_counts(world):

@@ -291,14 +291,14 @@ def set_box(box: Box, address: int, count: int, type_map: TypeMap) -> None:
 @compiled
 def move_packed(region: Region, is_packing: bool) -> None:
     if region.value_bytes == 0:
-        move_part(region.box, 0, region.packed_bytes, region.scratch, is_packing)
+        move_part(region.box, 0, region.packed_bytes, region.scratch, is_packing, False)
         return
     buffer, scratch = region.box.address, region.scratch
     target, source = (scratch, buffer) if is_packing else (buffer, scratch)
     steps, pairs = (region.itemsize, region.itemsize), region.packed_bytes // region.itemsize
     index = max(region.value_bytes, INDEX_BYTES)
-    copy_runs(target, source, steps, pairs, region.value_bytes)
-    copy_runs(target + index, source + index, steps, pairs, INDEX_BYTES)
+    copy_runs(target, source, steps, pairs, region.value_bytes, False)
+    copy_runs(target + index, source + index, steps, pairs, INDEX_BYTES, False)
 
 
 @compiled
