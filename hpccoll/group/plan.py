@@ -56,12 +56,11 @@ class Plan:
 
     def start(self) -> Work:
         """Start the call, as `async_op=True` does."""
-        work: Any = DECLINED
         if self._started and (self._is_checked_by_post or self._claim_arrays()):
-            work = self._attempt(*self._started)
-        if work is DECLINED:
-            work = self._dispatcher.submit(self._fresh_call, async_op=True)
-        return cast("Work", work)
+            work: Work = self._attempt(*self._started)
+            if work is not DECLINED:
+                return work
+        return cast("Work", self._dispatcher.submit(self._fresh_call, async_op=True))
 
     @cached_property
     @signals.deferred

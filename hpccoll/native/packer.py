@@ -15,6 +15,7 @@ from hpccoll.native.packer_layout import Line, Loop
 from hpccoll.native.spans import box_at, copy_payload
 
 LOOPS_OFFSET = Box.loops.offset
+WORTHWHILE_RUN_BYTES = 1024  # finding a shorter run costs more than copying it twice
 
 line_at = accessor(Line)
 loop_at = accessor(Loop)
@@ -55,6 +56,15 @@ def copy_line(line: Line) -> None:
 
 
 @compiled
+def address_of_run(box: Box, run: int) -> int:
+    loops, address = address_of(box) + LOOPS_OFFSET, box.address
+    for level in range(box.loop_count):
+        run, index = divmod(run, load(loops, 2 * level))
+        address += index * load(loops, 2 * level + 1)
+    return address
+
+
+@compiled
 def move_part(
     box: Box, offset: int, nbytes: int, flat: int, is_packing: bool, past_cache: bool
 ) -> None:
@@ -63,10 +73,7 @@ def move_part(
     inner_length, inner_stride = load(loops, 0), load(loops, 1)
     while flat < end:
         run, skipped = divmod(offset, box.run_bytes)
-        address, runs = box.address + skipped, inner_length - run % inner_length
-        for level in range(box.loop_count):
-            run, index = divmod(run, load(loops, 2 * level))
-            address += index * load(loops, 2 * level + 1)
+        address, runs = address_of_run(box, run) + skipped, inner_length - run % inner_length
         run_bytes = min(box.run_bytes - skipped, end - flat)
         runs = min(runs, (end - flat) // run_bytes) if run_bytes == box.run_bytes else 1
         if is_packing:
@@ -75,6 +82,29 @@ def move_part(
             copy_runs(address, flat, (inner_stride, run_bytes), runs, run_bytes, past_cache)
         flat += runs * run_bytes
         offset += runs * run_bytes
+
+
+@compiled
+def copy_from_box(span: Span, box: Box, offset: int, scratch: int, past_cache: bool) -> None:
+    """Copy a box, from `offset` in its packed form, to a span that may be a part of one too."""
+    if span.box == 0:
+        move_part(box, offset, span.nbytes, span.address, True, past_cache)
+        return
+    # Each run of the box whose runs are longer is flat memory to the other.
+    is_packing = box_at(span.box).run_bytes >= box.run_bytes
+    coarse, fine = (box_at(span.box), box) if is_packing else (box, box_at(span.box))
+    if coarse.run_bytes < WORTHWHILE_RUN_BYTES:
+        move_part(box, offset, span.nbytes, scratch, True, False)
+        write_span(span, scratch, past_cache)
+        return
+    in_coarse, in_fine = (span.box_offset, offset) if is_packing else (offset, span.box_offset)
+    done = 0
+    while done < span.nbytes:
+        run, skipped = divmod(in_coarse + done, coarse.run_bytes)
+        nbytes = min(coarse.run_bytes - skipped, span.nbytes - done)
+        flat = address_of_run(coarse, run) + skipped
+        move_part(fine, in_fine + done, nbytes, flat, is_packing, past_cache)
+        done += nbytes
 
 
 @compiled

@@ -95,7 +95,8 @@ def header_of(array: object) -> ctypes.Array[ctypes.c_char]:
 DECLINED = object()  # what `post` returns, if it has no fallback, for a call that it has not begun
 SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 MOST_AXES = 64  # as in NumPy
-STAGING_BYTES = 64 * 1024  # longer arrays are packed into memory of their own
+# Fresh pages cost more than packing does. Longer arrays are packed into memory of their own.
+STAGING_BYTES = 16 * 1024 * 1024
 MOST_POSTED = 32  # unfinished requests. Each poll visits them all, so more go to the scheduler
 COLLECTIVE_QUEUE = -1  # see `queue_of` for the others
 

@@ -19,7 +19,7 @@ from hpccoll.native.layout import (
     Instruction,
     Program,
 )
-from hpccoll.native.packer import move_part, write_span
+from hpccoll.native.packer import copy_from_box, write_span
 from hpccoll.native.spans import (
     DONE,
     EVEN,
@@ -157,18 +157,6 @@ def streams(engine: Engine, instruction: Instruction) -> bool:
 
 
 @compiled
-def copy_operand(channel: Channel, past_cache: bool) -> None:
-    """From one box to another, it passes through the scratch."""
-    span, source, box = channel.span, load(channel.operands.items, 0), channel.operand_box
-    if box != 0:
-        source, channel.operand_box = channel.scratch if span.box else span.address, 0
-        is_final = past_cache and span.box == 0
-        move_part(box_at(box), channel.operand_offset, span.nbytes, source, True, is_final)
-    if box == 0 or span.box != 0:
-        write_span(span, source, past_cache)
-
-
-@compiled
 def reduce(engine: Engine, channel: Channel, instruction: Instruction) -> int:
     operands = channel.operands
     targets = channel.targets
@@ -185,8 +173,12 @@ def reduce(engine: Engine, channel: Channel, instruction: Instruction) -> int:
             return (
                 OP_RAISED  # with no remote reduction handed back, so that no peer takes the targets
             )
+    elif channel.operand_box != 0:
+        box, offset = box_at(channel.operand_box), channel.operand_offset
+        copy_from_box(span, box, offset, channel.scratch, streams(engine, instruction))
+        channel.operand_box = 0
     else:
-        copy_operand(channel, streams(engine, instruction))
+        write_span(span, load(operands.items, 0), streams(engine, instruction))
     operands.count = 0
     targets.count = 0
     return DONE

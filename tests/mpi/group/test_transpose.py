@@ -63,6 +63,13 @@ def test_plans_async_calls_and_given_counts(world):
     assert_guards_intact(out)
 
 
+@pytest.mark.parametrize(("split", "concat"), [(1, 2), (2, 1)])
+def test_pencils_whose_pieces_have_gaps_on_both_sides(world, split, concat):
+    whole = contribution(0, (31, 23 * world.size, 40 * world.size), "complex128")
+    x, expected = (np.split(whole, world.size, axis)[world.rank] for axis in (concat, split))
+    assert_equal(world.all_to_all(x.copy(), split_axis=split, concat_axis=concat), expected)
+
+
 def test_in_place(world):
     whole = contribution(0, (2 * world.size, 3 * world.size), "int32")
     x = np.split(whole, world.size, 0)[world.rank].copy()
