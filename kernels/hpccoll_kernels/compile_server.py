@@ -3,6 +3,7 @@
 It serves many requests, because Numba takes longer to start than to compile most kernels.
 """
 
+import gc
 import os
 import pkgutil
 import select
@@ -13,6 +14,7 @@ import traceback
 from multiprocessing.connection import Connection
 
 IDLE_SECONDS = 30.0  # after which it gives its memory back
+OBJECTS_PER_COLLECTION = 2_000_000  # at the usual rate, collecting takes a third of Numba's time
 
 
 def serve() -> None:
@@ -20,6 +22,7 @@ def serve() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     if os.fork():  # a program that waits for its own children must not find this one
         os._exit(0)
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
     client = Connection(sys.stdin.fileno())
     threading.Thread(target=_end_with, args=[client], daemon=True).start()
     try:
