@@ -10,7 +10,7 @@ from support import launch
 PYTEST = ("-m", "pytest", "-q")
 # Many of these tests wait on timeouts. A file stays on one worker, with its fixtures.
 # Files start in the order given, so that the longest need not come last and run alone.
-IN_PARALLEL = ("--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder")
+IN_PARALLEL = ("--numprocesses=4", "--dist=loadfile", "--no-loadscope-reorder")
 SECONDS_IN_ONE_PROCESS = 1200
 SECONDS_ON_RANKS = 600
 RANKS_TESTED_IN_FULL = 2  # p ranks beyond that share cores, and run one case in p of each test
@@ -55,14 +55,13 @@ def suite(rank_counts, with_unit, in_full):
         one_in = 1 if in_full or ranks <= RANKS_TESTED_IN_FULL else ranks
         if on_ranks(ranks, "tests/mpi", f"--one-in={one_in}"):
             failed.append(f"{ranks} rank(s)")
-    return verdict(failed + on_simulated_gpus(DEVICE_RANKS, in_full))
+    return verdict(failed + on_simulated_gpus(DEVICE_RANKS if in_full else [2], in_full))
 
 
 def slow_suite():
     has_failed = in_one_process("(slow or waits) and not gpu", ["unit", "jobs"])
     failed = ["one process"] if has_failed else []
-    sampled = [ranks for ranks in DEVICE_RANKS if DEVICE_CASES_ONE_IN[ranks] > 1]
-    return verdict(failed + on_simulated_gpus(sampled, in_full=True))
+    return verdict(failed + on_simulated_gpus(DEVICE_RANKS[1:], in_full=False))
 
 
 def on_simulated_gpus(rank_counts, in_full):

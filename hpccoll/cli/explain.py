@@ -134,6 +134,7 @@ def protocol_on(nodes: Nodes, task: Task) -> Protocol:
     links = SimpleNamespace(
         shared_memory=largest_node > 1,
         single_copy=False,
+        prefers_single_copy=False,
         mpi=len(nodes) > 1,
         largest_node=largest_node,
     )

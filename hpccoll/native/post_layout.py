@@ -96,7 +96,7 @@ DECLINED = object()  # what `post` returns, if it has no fallback, for a call th
 SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 MOST_AXES = 64  # as in NumPy
 # Fresh pages cost more than packing does. Longer arrays are packed into memory of their own.
-STAGING_BYTES = 16 * 1024 * 1024
+STAGING_BYTES = 2 * 1024 * 1024
 MOST_POSTED = 32  # unfinished requests. Each poll visits them all, so more go to the scheduler
 COLLECTIVE_QUEUE = -1  # see `queue_of` for the others
 

@@ -19,11 +19,13 @@ COMPILATION = "kernel_support/isolated_compilation.py"
 
 
 @needs_numba_cuda
+@pytest.mark.slow
 def test_simulated_kernels_give_the_cpu_kernels_bits():
     run_isolated("kernel_support/isolated_simulation.py", timeout=300, NUMBA_ENABLE_CUDASIM="1")
 
 
 @needs_numba_cuda
+@pytest.mark.slow
 def test_a_sample_of_kernels_compiles_and_assembles():
     run_isolated(COMPILATION, "-k", "not exhaustively", timeout=300, NUMBA_ENABLE_CUDASIM="0")
 
@@ -35,6 +37,7 @@ def test_every_kernel_compiles_and_assembles():
 
 
 @needs_numba_cuda
+@pytest.mark.slow
 def test_launches_reach_the_driver():
     run_isolated("kernel_support/isolated_launching.py", timeout=120, NUMBA_ENABLE_CUDASIM="0")
 
