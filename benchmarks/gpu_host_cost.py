@@ -73,11 +73,13 @@ def microseconds(world: hpccoll.ProcessGroup, x: Any) -> float:
 
 
 def driver_calls(world: hpccoll.ProcessGroup, driver: Any, x: Any) -> int:
-    for _ in range(CALLS_UNTIL_WARM):
+    """A call that has to wait for its peer makes its context current again, so take the fewest."""
+    counts = []
+    for _ in range(CALLS_UNTIL_WARM + SAMPLES):
+        driver.calls.clear()
         world.all_reduce(x)
-    driver.calls.clear()
-    world.all_reduce(x)
-    return int(max(world.comm.allgather(driver.calls.total())))
+        counts.append(driver.calls.total())
+    return int(max(world.comm.allgather(min(counts[CALLS_UNTIL_WARM:]))))
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from support import launch
 PYTEST = ("-m", "pytest", "-q")
 # Many of these tests wait on timeouts. A file stays on one worker, with its fixtures.
 # Files start in the order given, so that the longest need not come last and run alone.
-IN_PARALLEL = ("--numprocesses=4", "--dist=loadfile", "--no-loadscope-reorder")
+IN_PARALLEL = ("--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder")
 SECONDS_IN_ONE_PROCESS = 1200
 SECONDS_ON_RANKS = 600
 RANKS_TESTED_IN_FULL = 2  # p ranks beyond that share cores, and run one case in p of each test

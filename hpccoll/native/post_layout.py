@@ -95,8 +95,8 @@ def header_of(array: object) -> ctypes.Array[ctypes.c_char]:
 DECLINED = object()  # what `post` returns, if it has no fallback, for a call that it has not begun
 SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 MOST_AXES = 64  # as in NumPy
-# Fresh pages cost more than packing does. Longer arrays are packed into memory of their own.
-STAGING_BYTES = 2 * 1024 * 1024
+STAGING_BYTES = 64 * 1024  # longer arrays are packed into memory that is made when needed
+MOST_KEPT_STAGING_BYTES = 16 * 1024 * 1024  # since fresh pages cost more than packing does
 MOST_POSTED = 32  # unfinished requests. Each poll visits them all, so more go to the scheduler
 COLLECTIVE_QUEUE = -1  # see `queue_of` for the others
 
@@ -260,6 +260,7 @@ class Objects(ctypes.Structure):
     int32: int
     byte: int
     dtypes: int  # a list of those that a scatter's description can name
+    long_staging: int  # a list: the arrays last made for a source and for a target, or None
     plain_dtypes: int  # a list: for each of NumPy's type numbers, its usual dtype object or None
     empty: int
     asarray: int

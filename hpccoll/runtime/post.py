@@ -256,6 +256,7 @@ class Post:
         self._objects = {
             **_CONSTANTS,
             "array_types": self._array_types,
+            "long_staging": [None, None],
             "queues": queues,
             "queue_table": queues.table,
             "adapt": self._adapt,

@@ -75,9 +75,10 @@ def test_every_capacity(reduction, capacity, tmp_path):
     check_kernel(reduction, capacity, tmp_path)
 
 
-@pytest.mark.parametrize("capacity", CAPACITIES)
 @pytest.mark.parametrize("reduction", REDUCTIONS, **by_name)
-def test_exhaustively(reduction, capacity, tmp_path):
+def test_exhaustively(reduction, tmp_path):
+    """The capacities take turns: a kernel's arithmetic does not depend on its capacity."""
+    capacity = CAPACITIES[REDUCTIONS.index(reduction) % len(CAPACITIES)]
     check_kernel(reduction, capacity, tmp_path)
 
 

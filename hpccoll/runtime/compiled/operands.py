@@ -18,6 +18,7 @@ from hpccoll.native.packer import copy_box, plan_loops
 from hpccoll.native.post_layout import (
     ARRAY_WRITEABLE,
     C_INT_MASK,
+    MOST_KEPT_STAGING_BYTES,
     STAGING_BYTES,
     SWAPPED,
     ArrayHeader,
@@ -294,8 +295,18 @@ def new_result(request: PostedRequest) -> int:
 def staging_for(request: PostedRequest, nbytes: int, ready_made: int) -> int:
     if nbytes <= STAGING_BYTES and ready_made != 0:
         return ready_made
+    is_reused = ready_made != 0 and nbytes <= MOST_KEPT_STAGING_BYTES
+    index = int(ready_made == post_at(request.post).target_staging)
+    array = list_item(request.objects.long_staging, index)
+    has_one = is_reused and array != entry_at(request.entry).none
+    if has_one and element_count(array_at(array)) >= nbytes:
+        return array_at(kept(request, hold(array))).data
     array = new_ndarray(request, new_long(nbytes), request.objects.byte)
-    return array_at(array).data if is_object(array) else UNSUITED
+    if not is_object(array):
+        return UNSUITED
+    if is_reused:
+        set_list_item(request.objects.long_staging, index, hold(array))
+    return array_at(array).data
 
 
 @compiled

@@ -110,7 +110,7 @@ def test_a_crash_ends_the_job_with_its_files_whole(tmp_path, way, before, after)
         ("init", "comm.Barrier", False),
         slow("init", "wait_for_all", True),
         slow("run", "wait_for_all", True),
-        slow("run", "comm.gather, 0, root=1", False),
+        slow("run", "comm.alltoall, [0, 0]", False),
     ],
 )
 def test_a_handler_that_blocks_does_not_keep_the_job_alive(

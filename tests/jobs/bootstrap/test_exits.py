@@ -182,9 +182,14 @@ def test_the_leaver_sleeps_with_its_files_complete(tmp_path, way):
             sys.exit(1)
         while not os.path.exists("log.gz") or not os.path.getsize("log.gz"):
             time.sleep(0.05)
-        before = cpu_seconds(leaver)
-        time.sleep(1)
-        print("asleep", cpu_seconds(leaver) - before < 0.25, flush=True)
+
+        def sleeps_for_a_second():
+            before = cpu_seconds(leaver)
+            time.sleep(1)
+            return cpu_seconds(leaver) - before < 0.25
+
+        # It may first have more finalizers to run.
+        print("asleep", any(sleeps_for_a_second() for _ in range(5)), flush=True)
         os.kill(leaver, signal.SIGKILL)
         time.sleep(60)
     """
