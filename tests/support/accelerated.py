@@ -1,6 +1,7 @@
 """Accelerated communicators that have been used enough to have a group."""
 
 import hpccoll
+from hpccoll.interop.mpi4py import setup
 from hpccoll.interop.mpi4py.setup import REPAYING_USE
 
 
@@ -27,6 +28,7 @@ def warm_up_allreduce(comm):
 
 
 def warm(comm):
+    setup._use_needed = setup.FIRST_USE  # earlier tests have freed communicators too soon
     fast = warm_up_allreduce(warm_up(hpccoll.accelerate(comm)))
     assert has_group(fast) or comm.size == 1, fast._hpccoll.reason
     return fast
