@@ -13,7 +13,7 @@ from hpccoll.native.layout import LINE_BYTES
 from hpccoll.transport.shm.node import share
 
 CROSSINGS = 200
-NEAR_BELOW_SECONDS = 150e-9
+NEAR_BELOW_SECONDS = 110e-9
 
 
 @numba.njit

@@ -43,7 +43,7 @@ from hpccoll.planning.placement import (
     place,
     whole_granules,
 )
-from hpccoll.schedules.collectives import ALL_GATHER, ALL_TO_ALL, BROADCAST, Part
+from hpccoll.schedules.collectives import ALL_GATHER, ALL_TO_ALL, Part
 from hpccoll.schedules.steps import Position
 from hpccoll_kernels.cpu import reduction_kernel
 from hpccoll_kernels.user_op import UserOp
@@ -62,7 +62,7 @@ STREAM_FROM_BYTES = 4 * KIB
 STREAM_OUTPUT_FROM_BYTES = 4096 * KIB
 # A pair has few messages under way, so longer ones stay in the cache.
 PAIR = 2
-PAIR_BROADCAST_BYTES = 128 * KIB  # once short segments have filled the pipeline
+PAIR_LATER_BYTES = 128 * KIB  # once short segments have filled the pipeline
 PAIR_PIECE_BYTES = {ALL_GATHER: 64 * KIB, ALL_TO_ALL: 128 * KIB}
 # It repays a system call, and a staging buffer of that size still fits the cache.
 SINGLE_COPY_PIECE_BYTES = 256 * KIB
@@ -150,12 +150,13 @@ def _first_bytes_in_node(task: Task) -> int:
 
 
 def _later_elements_in_node(task: Task) -> tuple[int, int]:
-    """Scratch memory is laid out for the first segments, so these algorithms must need none."""
-    collective, name = task.collective, task.algorithm.name
-    if name == "two_shot":  # in which every rank sees whether any rank has copied
+    """Return their length if some rank has copied a message, and if none has."""
+    if task.algorithm.name == "two_shot":  # in which every rank sees whether any rank has copied
         return AS_FIRST, _elements(task, STAGING_BYTES)
-    if (collective, name, task.position.size) == (BROADCAST, "direct", PAIR):
-        elements = _elements(task, PAIR_BROADCAST_BYTES)
+    only_moves_pieces = task.cutting is Cutting.PIECES and task.op is None
+    goes_one_way = task.chunk_count == 1 and not task.collective.synchronises
+    if task.position.size == PAIR and (only_moves_pieces or goes_one_way):
+        elements = _elements(task, PAIR_LATER_BYTES)
         return elements, elements
     return AS_FIRST, AS_FIRST
 
@@ -282,7 +283,9 @@ class _HostAssembler(Assembler):
     def __init__(
         self, task: Task, placement: Placement, protocol: Protocol, edges: Mapping[int, int]
     ) -> None:
-        super().__init__(ScratchLayout(protocol.segment_elements, placement), edges)
+        # Segments grow further only in windows, where they need no scratch.
+        longest = max(protocol.segment_elements, protocol.later_elements)
+        super().__init__(ScratchLayout(longest, placement), edges)
         self._is_ragged = task.cutting is Cutting.RAGGED
         piece_bytes = protocol.segment_elements * task.partial_dtype.itemsize
         self._has_pieces = task.cutting >= Cutting.PIECES

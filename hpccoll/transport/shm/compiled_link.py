@@ -115,7 +115,8 @@ def is_distant(edge: Edge) -> bool:
         after = now()
         if edge.last_read != last_read:  # otherwise the line was still in this core's cache
             clock_cost = now() - after
-            sample = min(after - before - clock_cost, 2 * DISTANT_MISS_NANOSECONDS)
+            # An interrupt may have stretched either interval.
+            sample = min(max(after - before - clock_cost, 0), 2 * DISTANT_MISS_NANOSECONDS)
             edge.miss_nanoseconds += (sample - edge.miss_nanoseconds) // MISS_SMOOTHING
     return edge.miss_nanoseconds > DISTANT_MISS_NANOSECONDS
 
@@ -177,9 +178,11 @@ def publish(channel: Channel, edge: Edge, cell: Cell, form: int) -> None:
 def send(engine: Engine, channel: Channel, edge: Edge, instruction: Instruction) -> int:
     if not is_released(channel, edge, edge.sent + 1 - CELLS_PER_FIFO):
         return WAITING
-    nbytes = channel.span.nbytes
     form = choose_form(engine, instruction, channel.span)
     channel.has_copied |= form != WINDOW
+    may_stream = form == STAGING and channel.span.nbytes >= program_at(engine.program).stream_from
+    # This comes before `settle` reads the peer's count, which would leave no miss to time.
+    streams = may_stream and is_distant(edge)
     staging = staging_at(channel.staging_buffers, channel.staging_index)
     if form == STAGING and not channel.holds_staging:
         if settle(channel, staging.readers) != DONE:
@@ -194,8 +197,7 @@ def send(engine: Engine, channel: Channel, edge: Edge, instruction: Instruction)
     elif form == STAGING:
         edge.remote_reduction = staging.address + channel.span.staging_offset
         if not instruction.flags & REPEAT:
-            is_long = nbytes >= program_at(engine.program).stream_from
-            read_span(channel.span, edge.remote_reduction, is_long and is_distant(edge))
+            read_span(channel.span, edge.remote_reduction, streams)
         cell.payload = edge.remote_reduction - engine.shared
         add_claim(staging.readers, edge)
     else:
