@@ -152,6 +152,7 @@ class Form(IntEnum):
     WINDOW = 2  # in the sender's `empty()` array
     PRIVATE = 3  # in the sender's own memory, for the kernel to copy; never an operand
     WITHDRAWN = 4  # nowhere: it was lent by a call that has since failed
+    STREAMED = 5  # in a staging buffer that was filled past the cache
 
 
 StructType = TypeVar("StructType", bound=type[ctypes.Structure])

@@ -20,6 +20,7 @@ from hpccoll.native.layout import (
     FINGERPRINT_BYTES,
     INLINE_BYTES,
     INLINE_OFFSET,
+    NEVER,
     NO_REFERENCE,
     STAGING_BUFFERS_PER_CHANNEL,
     WINDOW_OFFSET_BITS,
@@ -44,6 +45,7 @@ from hpccoll.native.spans import (
 
 INLINE = layout.Form.INLINE.value
 STAGING = layout.Form.STAGING.value
+STREAMED = layout.Form.STREAMED.value
 WINDOW = layout.Form.WINDOW.value
 PRIVATE = layout.Form.PRIVATE.value
 WITHDRAWN = layout.Form.WITHDRAWN.value
@@ -205,7 +207,7 @@ def send(engine: Engine, channel: Channel, edge: Edge, instruction: Instruction)
         point_at_arrays(engine, instruction, cell, source, form)
         if not instruction.flags & REMOTE_REDUCTION:
             add_claim(channel.borrowers, edge)
-    publish(channel, edge, cell, form)
+    publish(channel, edge, cell, STREAMED if streams else form)
     return DONE
 
 
@@ -245,7 +247,7 @@ def payload_address(engine: Engine, cell: Cell, form: int) -> int:
     """Return where a payload that this process has mapped is."""
     if form == INLINE:
         return address_of(cell) + INLINE_OFFSET
-    if form == STAGING:
+    if form in (STAGING, STREAMED):
         return engine.shared + cell.payload
     return resolve(engine, cell.payload)
 
@@ -269,6 +271,8 @@ def receive(engine: Engine, channel: Channel, edge: Edge, past_cache: bool) -> i
     span = channel.span
     cell = next_cell(edge)
     form = cell.form
+    if form == STAGING and program_at(engine.program).stream_from != NEVER:
+        past_cache = False  # streaming stores slow down reads from a near core's cache
     if form == PRIVATE:
         landing = channel.scratch if span.box else span.address
         if not read_across(edge.pid, landing, cell.payload, span.nbytes):
