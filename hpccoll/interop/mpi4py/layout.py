@@ -238,18 +238,16 @@ class Objects(ctypes.Structure):
     thread_function: int  # see `compiled/buffers.py`
     passed_on: int  # the reductions in a row that have gone to mpi4py
     outgoing: int  # a Payload for each rank
-    bytes: int
 
     allgather: int  # the `Method`s under which programs are filed
     bcast: int
     allgatherv: int
     gatherv: int
     scatterv: int
-    declined: int
+    declined: int  # the answers that are no result
+    to_pickle: int
 
-    dumps: int  # this and the rest are Python functions
-    custom_loads: int
-    prepare: int
+    prepare: int  # this and the rest are Python functions
     finish: int
     fold: int
     mpi_allreduce: int

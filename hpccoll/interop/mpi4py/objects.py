@@ -1,4 +1,4 @@
-"""mpi4py's methods on objects: what their compiled entry needs from Python."""
+"""mpi4py's methods on objects: their pickling, and the memory behind their compiled entry."""
 
 import ctypes
 import functools
@@ -21,6 +21,7 @@ from hpccoll.interop.mpi4py.layout import (
     Method,
     Numbers,
     PickleHeader,
+    Pickling,
     Turns,
 )
 from hpccoll.interop.mpi4py.pickling import NO_RESULT, PICKLE
@@ -33,6 +34,9 @@ from hpccoll_kernels.float_mode import in_default_mode
 PYTHON_TYPES = (float, int, bool, type(None))
 OP_NAMES = ("SUM", "MIN", "MAX", "PROD", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR")
 NUMPY_TYPES = tuple(np.dtype(code).type for code in "dlfi?DFehbLIHB")
+
+TO_PICKLE = object()  # the entry's answer, before it sends anything, to what is not a number
+SCATTER = Pickling.scatter
 
 _STANDARD_PICKLE = MPI.Pickle()
 _OPS = (ctypes.c_int64 * len(OP_NAMES))(*(id(getattr(MPI, name)) for name in OP_NAMES))
@@ -59,6 +63,7 @@ class Objects:
     """Owns all that `exchange` points at. See `compiled/objects.py` for its arguments."""
 
     def __init__(self, buffers: Buffers) -> None:
+        self._size = buffers.size
         self._payloads = _Payloads(buffers.rank, buffers.size)
         self._semaphore = (ctypes.c_int64 * SEMAPHORE_WORDS)()
         ctypes.CDLL(None).sem_init(self._semaphore, False, 0)
@@ -69,10 +74,8 @@ class Objects:
             "allgatherv": Method.Allgatherv,
             "gatherv": Method.Gatherv,
             "scatterv": Method.Scatterv,
-            "bytes": bytes,
             "declined": NO_RESULT,
-            "dumps": PICKLE.dumps,
-            "custom_loads": _custom_loads,
+            "to_pickle": TO_PICKLE,
             "prepare": functools.partial(_prepare, buffers),
             "finish": buffers.finish,
             "fold": _fold,
@@ -90,6 +93,18 @@ class Objects:
             **{name: id(held) for name, held in self._held.items()},
         )
         self.exchange = program_cache.builtin(*machine_code.MPI4PY_OBJECTS, self._objects)
+
+    def deliver(self, method: Pickling, comm: MPI.Comm, obj: Any, _op: None, root: Any) -> Any:
+        """Make a call that has no op. As in mpi4py, a sender too gets a copy."""
+        arrived = self.exchange(method, comm, obj, None, root)
+        if arrived is TO_PICKLE:
+            pickles = [*map(_dumps, obj)] if method is SCATTER else [_dumps(obj)] * self._size
+            arrived = self.exchange(method, comm, obj, pickles, root)
+        if type(arrived) is list:
+            for index, item in enumerate(arrived):
+                if type(item) is bytes:
+                    arrived[index] = _loads(item)
+        return _loads(arrived) if type(arrived) is bytes else arrived
 
     @property
     def has_passed_on(self) -> bool:
@@ -139,6 +154,13 @@ def _prepare(buffers: Buffers, method: Method, shape: tuple[int, int]) -> None:
     buffers.prepare(method, nbytes, None if root == NO_ROOT else root)
 
 
-def _custom_loads(content: Any) -> Any:
+def _dumps(obj: object) -> bytes:
+    content = PICKLE.dumps(obj)
+    if not isinstance(content, bytes):
+        raise TypeError(f"expected bytes, {type(content).__name__} found")
+    return content
+
+
+def _loads(content: bytes) -> Any:
     """mpi4py gives a program's own `loads` an `MPI.buffer`, and never an empty one."""
-    return PICKLE.loads(MPI.buffer(content)) if len(content) else None
+    return PICKLE.loads(MPI.buffer(content)) if content else None

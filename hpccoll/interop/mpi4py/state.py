@@ -45,7 +45,7 @@ def _decline_objects(*_arguments: object) -> object:
 class State:
     """`enter` and `exchange` make a whole call or decline it. `call` and `on_objects` do the rest.
 
-    Once there is a group, the first two are compiled. Until then they count, and pass calls on.
+    Once there is a group, the first two enter compiled code. Until then they count, and pass calls on.
 
     Attributes:
         reason: Why all calls go to MPI just now, or "" if there is a group.
@@ -239,7 +239,10 @@ class State:
             self._buffers = buffers = Buffers(outcome)
             self._objects = Objects(buffers)
             self._group, self._is_one_node = outcome, buffers.is_one_node
-            self.enter, self.exchange, self.reason = buffers.enter, self._objects.exchange, ""
+            self.enter, self.exchange, self.reason = buffers.enter, self._entry_for_objects(), ""
+
+    def _entry_for_objects(self) -> Callable[..., Any]:
+        return self._objects.deliver
 
 
 def _is_from_mpi4py(error: Exception) -> bool:
@@ -264,6 +267,9 @@ class AllreduceState(State):
     def release(self) -> None:
         super().release()
         self._free_private()
+
+    def _entry_for_objects(self) -> Callable[..., Any]:
+        return self._objects.exchange
 
     def _has_travelled(self, method: Pickling, obj: Any, root: Any) -> bool:
         return self._is_valid(method, obj, root)

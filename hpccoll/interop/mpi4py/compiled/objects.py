@@ -1,8 +1,8 @@
 """The compiled entry for mpi4py's methods on objects.
 
-Numbers travel as they are, in inline payloads. Other objects are pickled and
-unpickled just as often as in mpi4py, and on the same ranks. If the payloads of a reduction show
-that some rank has another object, all pass the call on to mpi4py, which runs ops where they lie.
+Numbers travel as they are, in inline payloads. Python pickles other objects, and they travel as
+bytes, within one call of this entry, so that no signal handler comes between their messages. If the
+payloads of a reduction show that some rank has no number, all pass the call on to mpi4py.
 See `native/references.py` for who owns an object.
 """
 
@@ -44,7 +44,6 @@ from hpccoll.native.post_layout import C_INT_MASK, NO_ROOT
 from hpccoll.native.references import (
     NO_KEYWORDS,
     RAISED,
-    apply,
     apply_to_pair,
     call_with_many,
     drop,
@@ -201,6 +200,7 @@ post_semaphore = c_function("sem_post")
 RETIRED = State.RETIRED.value
 # Once so many reductions in a row have gone to mpi4py, only one in so many looks for numbers.
 PATIENCE, RETRY_PERIOD = 4, 17
+INLINE_PICKLE_BYTES = PAYLOAD_BYTES - PAYLOAD_HEADER_BYTES
 UNFILLED = 0  # in place of the address of a new bytes object's content
 
 arguments_at = accessor(ObjectArguments)
@@ -271,62 +271,39 @@ def move(
 
 
 @compiled
-def dumps(objects: Objects, value: int) -> int:
-    content = apply(objects.dumps, value)
-    return keep_if(content != RAISED and bytes_address(content) != RAISED, content)
+def announce(content: int, address: int) -> None:
+    payload_at(address).kind = NOT_A_NUMBER
+    payload_at(address).value = bytes_length(content)
 
 
 @compiled
-def loads(objects: Objects, content: int) -> int:
-    if has_standard_pickle(objects.numbers):
-        return apply(pickle_at(objects.numbers.pickle).loads, content)
-    return apply(objects.custom_loads, content)
-
-
-@compiled
-def fits(length: int, payload_bytes: int) -> bool:
-    return PAYLOAD_HEADER_BYTES + length <= payload_bytes
-
-
-@compiled
-def pack(objects: Objects, value: int, address: int, payload_bytes: int) -> int:
-    """Return `value`'s pickle, having announced it in the payload at `address`."""
-    content = dumps(objects, value)
-    if content != RAISED:
-        payload = payload_at(address)
-        payload.kind = NOT_A_NUMBER
-        payload.value = bytes_length(content)
-        if fits(payload.value, payload_bytes):
-            copy(address + PAYLOAD_HEADER_BYTES, bytes_address(content), payload.value)
-    return content
-
-
-@compiled
-def broadcast(objects: Objects, value: int, root: int) -> int:
-    """As in mpi4py, the root too gets a copy."""
-    numbers = objects.numbers
-    address = numbers.payloads
-    is_root = root == numbers.rank
-    if is_root and value != RAISED and not wrap(numbers, value, address):
-        value = pack(objects, value, address, PAYLOAD_BYTES)
-    content = move(objects, objects.bcast, root, (address, address), PAYLOAD_BYTES, value)
-    if content == RAISED:
+def broadcast(objects: Objects, root: int, pickles: int) -> int:
+    """Return the number, or the pickle. A short one travels inside its payload."""
+    numbers, address = objects.numbers, objects.numbers.payloads
+    inline = address + PAYLOAD_HEADER_BYTES
+    if list_size(pickles) > 0:
+        content = list_item(pickles, 0)
+        announce(content, address)
+        copy(inline, bytes_address(content), min(bytes_length(content), INLINE_PICKLE_BYTES))
+    elif root == numbers.rank:
+        copy(address, objects.outgoing, NUMBER_BYTES)
+    if move(objects, objects.bcast, root, (address, address), PAYLOAD_BYTES, pickles) == RAISED:
         return RAISED
-    if payload_at(address).kind != NOT_A_NUMBER:
-        number = unwrap(numbers, 0)
-        drop(content)
-        return number
 
-    length = payload_at(address).value
-    has_arrived = fits(length, PAYLOAD_BYTES)
-    if not is_root:
-        ignored = content
-        content = new_bytes(address + PAYLOAD_HEADER_BYTES if has_arrived else UNFILLED, length)
-        drop(ignored)
-    if not has_arrived and content != RAISED:
-        memory = bytes_address(content)
-        content = move(objects, objects.bcast, root, (memory, memory), length, content)
-    return loads(objects, content)
+    payload = payload_at(address)
+    is_pickle = payload.kind == NOT_A_NUMBER
+    is_due = is_pickle and payload.value > INLINE_PICKLE_BYTES
+    if not is_pickle:
+        result = unwrap(numbers, 0)
+    elif root == numbers.rank:
+        result = hold(list_item(pickles, 0))
+    else:
+        result = new_bytes(UNFILLED if is_due else inline, payload.value)
+    drop(pickles)
+    if is_due and result != RAISED:
+        memory = bytes_address(result)
+        return move(objects, objects.bcast, root, (memory, memory), payload.value, result)
+    return result
 
 
 @compiled
@@ -367,35 +344,13 @@ def reduce(objects: Objects, given: ObjectArguments, root: int) -> int:
 def wrap_for_ranks(objects: Objects, method: int, value: int, root: int) -> bool:
     """Fill in the payload for each rank, if all that this rank sends is numbers."""
     interposition = interposition_at(objects.interposition)
-    if method == SCATTER and root != interposition.rank:
+    if method in (BCAST, SCATTER) and root != interposition.rank:
         return True
-    for rank in range(interposition.size):
+    for rank in range(1 if method == BCAST else interposition.size):
         item = item_of(interposition, value, rank) if method == SCATTER else value
         if not wrap(objects.numbers, item, objects.outgoing + rank * NUMBER_BYTES):
             return False
     return True
-
-
-@compiled
-def pickles_for_ranks(objects: Objects, method: int, value: int, root: int) -> int:
-    """Return a list with the pickle for each rank, or None for one that gets nothing."""
-    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
-    shared = hold(none) if method == SCATTER else dumps(objects, hold(value))
-    pickles = new_list(0) if shared != RAISED else RAISED
-    for rank in range(interposition.size):
-        if pickles == RAISED:
-            break
-        if method == SCATTER:
-            item = sequence_item(value, rank)
-            content = dumps(objects, item)
-        else:
-            content = hold(none if method == GATHER and rank != root else shared)
-        if content != RAISED:
-            list_append(pickles, content)
-        drop(content)
-        pickles = keep_if(content != RAISED, pickles)
-    drop(shared)
-    return pickles
 
 
 @compiled
@@ -412,13 +367,12 @@ def move_blocks(objects: Objects, method: int, root: int, kept: int) -> int:
 @compiled
 def exchange_payloads(objects: Objects, method: int, root: int, pickles: int) -> int:
     """Each holds a number, or the length of a pickle. Return `pickles`."""
-    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
+    interposition = interposition_at(objects.interposition)
     own = interposition.rank
     for rank in range(interposition.size):
         address = objects.outgoing + rank * NUMBER_BYTES
-        if list_size(pickles) > 0 and list_item(pickles, rank) != none:
-            payload_at(address).kind = NOT_A_NUMBER
-            payload_at(address).value = bytes_length(list_item(pickles, rank))
+        if list_size(pickles) > 0:
+            announce(list_item(pickles, rank), address)
         sent, received = is_sent(method, root, own, rank), is_sent(method, root, rank, own)
         set_plain(interposition.outgoing, rank, address, sent * NUMBER_BYTES)
         arriving = payload_of(objects.numbers, rank)
@@ -429,17 +383,17 @@ def exchange_payloads(objects: Objects, method: int, root: int, pickles: int) ->
 @compiled
 def exchange_pickles(objects: Objects, method: int, root: int, pickles: int) -> int:
     """Return a list of the numbers and pickles that have come. `pickles` is empty for numbers."""
-    if pickles == RAISED or exchange_payloads(objects, method, root, pickles) == RAISED:
+    if exchange_payloads(objects, method, root, pickles) == RAISED:
         return RAISED
-    interposition, none = interposition_at(objects.interposition), entry_at(objects.entry).none
+    interposition = interposition_at(objects.interposition)
     has_pickles, arrivals = list_size(pickles) > 0, new_list(0)
     is_due = method == GATHER  # there, only the root knows whether any rank has a pickle
     list_append(pickles, arrivals)  # so that one object keeps all the memory
     for rank in range(interposition.size):
         set_plain(interposition.outgoing, rank, 0, 0)
         set_plain(interposition.incoming, rank, 0, 0)
-        content = list_item(pickles, rank) if has_pickles else none
-        if content != none:
+        if has_pickles and is_sent(method, root, interposition.rank, rank):
+            content = list_item(pickles, rank)
             set_plain(interposition.outgoing, rank, bytes_address(content), bytes_length(content))
         if not is_sent(method, root, rank, interposition.rank):
             continue
@@ -459,22 +413,26 @@ def exchange_pickles(objects: Objects, method: int, root: int, pickles: int) -> 
 
 
 @compiled
-def deal_or_gather(objects: Objects, method: int, value: int, root: int) -> int:
-    are_numbers = wrap_for_ranks(objects, method, value, root)
-    pickles = new_list(0) if are_numbers else pickles_for_ranks(objects, method, value, root)
+def deal_or_gather(objects: Objects, method: int, root: int, pickles: int) -> int:
     arrivals = exchange_pickles(objects, method, root, pickles)
     count = list_size(arrivals) if arrivals != RAISED else 0
-    for index in range(count):
-        if array_at(list_item(arrivals, index)).type == objects.bytes:
-            item = loads(objects, hold(list_item(arrivals, index)))
-            if item == RAISED:
-                return keep_if(False, arrivals)
-            set_list_item(arrivals, index, item)
     if arrivals == RAISED or (method != SCATTER and count > 0):
         return arrivals
     result = hold(list_item(arrivals, 0) if count else entry_at(objects.entry).none)
     drop(arrivals)
     return result
+
+
+@compiled
+def deliver(objects: Objects, given: ObjectArguments, method: int, root: int) -> int:
+    """In place of an op there is None, or a list with the pickle for each rank."""
+    is_pickled = given.op != entry_at(objects.entry).none
+    if not (is_pickled or wrap_for_ranks(objects, method, given.value, root)):
+        return hold(objects.to_pickle)
+    pickles = hold(given.op) if is_pickled else new_list(0)
+    if method == BCAST:
+        return broadcast(objects, root, pickles)
+    return deal_or_gather(objects, method, root, pickles)
 
 
 @compiled
@@ -501,10 +459,8 @@ def exchange(bound_to: int, arguments: int, count: int) -> int:
     is_outermost = take_turn(objects.turns)
     if method <= REDUCE:
         result = reduce(objects, given, root)
-    elif method == BCAST:
-        result = broadcast(objects, hold(given.value), root)
     else:
-        result = deal_or_gather(objects, method, given.value, root)
+        result = deliver(objects, given, method, root)
     if is_outermost:
         end_turn(objects.turns)
     return result
