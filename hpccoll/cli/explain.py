@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from hpccoll.arrays.dtypes import BYTE, FLOAT32
 from hpccoll.cli import argument_type
 from hpccoll.config import CollectiveConfig
-from hpccoll.config.auto import is_small_group
+from hpccoll.config.strategies import is_small_group
 from hpccoll.config.values import parse_count, parse_seconds, parse_size
 from hpccoll.planning.assembler import Protocol, choose_protocol
 from hpccoll.planning.placement import Task

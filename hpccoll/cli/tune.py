@@ -23,8 +23,7 @@ from hpccoll.cli import argument_type, exiting_on
 from hpccoll.cli.bench.trial import BENCHMARKS, Trial, Workload, slowest
 from hpccoll.config.environment import config_from_environment
 from hpccoll.config.files import check_writable, naming_source
-from hpccoll.config.names import find_name
-from hpccoll.config.values import parse_seconds, parse_size
+from hpccoll.config.values import find_name, parse_seconds, parse_size
 from hpccoll.errors import ConfigError, HpccollError
 from hpccoll.native.layout import AS_FIRST
 from hpccoll.planning import tuning_file

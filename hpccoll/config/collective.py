@@ -8,7 +8,6 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 from hpccoll.config import values
-from hpccoll.config.auto import fastest_all_reduce, tree_or_ring
 from hpccoll.config.files import (
     VERSION_KEY,
     check_version,
@@ -16,8 +15,15 @@ from hpccoll.config.files import (
     read_document,
     write_document,
 )
-from hpccoll.config.names import find_name, nearest_name
-from hpccoll.config.strategies import AllReduceStrategy, BroadcastStrategy, ReduceStrategy, Strategy
+from hpccoll.config.strategies import (
+    AllReduceStrategy,
+    BroadcastStrategy,
+    ReduceStrategy,
+    Strategy,
+    fastest_all_reduce,
+    tree_or_ring,
+)
+from hpccoll.config.values import find_name, nearest_name
 from hpccoll.errors import ConfigError
 
 FORMAT_VERSION = 1

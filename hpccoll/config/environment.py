@@ -7,7 +7,7 @@ from typing import Any
 
 from hpccoll.config.collective import FIELD_NAMES, CollectiveConfig, convert_field
 from hpccoll.config.files import naming_source
-from hpccoll.config.names import find_name, is_misspelling, nearest_name
+from hpccoll.config.values import find_name, is_misspelling, nearest_name
 from hpccoll.errors import ConfigError
 
 TRACE_VARIABLE = "HPCCOLL_TRACE"

@@ -1,9 +1,12 @@
-"""The names of each collective's algorithms. Pickled configs name this module."""
+"""The names of each collective's algorithms, and what "auto" means for an all-reduce on one node.
+
+`planning.selection` has the other rules. Pickled configs name this module.
+"""
 
 from enum import StrEnum, auto
 from typing import Self
 
-from hpccoll.config.names import find_name
+from hpccoll.config.values import find_name
 
 
 class Strategy(StrEnum):
@@ -47,3 +50,31 @@ class BroadcastStrategy(Strategy):
     TREE = auto()
     DIRECT = auto()
     BRUCK = auto()
+
+
+KIB = 1024
+
+# Up to this many ranks, talking to every peer at once beats a logarithmic number of rounds.
+SMALL_GROUP_WITH_SHARED_MEMORY = 32
+SMALL_GROUP_OVER_MPI = 4
+
+# In one shot each rank reads size times the message, which pays only while latency dominates.
+LARGEST_ONE_SHOT_GROUP = 8
+TWO_SHOT_FROM_BYTES = 2 * KIB
+LATENCY_BOUND_BYTES = 16 * KIB
+
+
+def is_small_group(size: int, shared_memory: bool) -> bool:
+    return size <= (SMALL_GROUP_WITH_SHARED_MEMORY if shared_memory else SMALL_GROUP_OVER_MPI)
+
+
+def fastest_all_reduce(nbytes: int, size: int, shared_memory: bool) -> str:
+    if not is_small_group(size, shared_memory):
+        return "recursive_doubling" if nbytes < LATENCY_BOUND_BYTES else "rabenseifner"
+    if nbytes >= (TWO_SHOT_FROM_BYTES if shared_memory else LATENCY_BOUND_BYTES):
+        return "two_shot"
+    return "one_shot" if size <= LARGEST_ONE_SHOT_GROUP else "recursive_doubling"
+
+
+def tree_or_ring(nbytes: int, tree_threshold_bytes: int) -> str:
+    return "tree" if nbytes < tree_threshold_bytes else "ring"

@@ -1,18 +1,19 @@
-"""Converters from the forms in which a value may be given to the one in which it is stored.
+"""Converters from the forms in which a value or a name may be given to the one that is stored.
 
 `parse_*` read text with units. `to_*` take a setting in any form: they raise ValueError for what
 they cannot take, and return a stored value unchanged. `as_integer` takes a function's argument.
 """
 
+import difflib
 import math
 import operator
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 # Compiled code holds integers in 64 bits.
 _LARGEST_INTEGER = 2**63 - 1
@@ -201,3 +202,36 @@ def check_at_least(name: str, value: Any, least: int) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
     return number
+
+
+Name = TypeVar("Name", bound=str)
+
+# The least difflib similarity at which one name is taken for a misspelling of another.
+_TYPO_SIMILARITY = 0.75
+_CHARACTERS_COMPARED = 100  # difflib is slow on a giant name
+_SEPARATORS = re.compile(r"[\s_-]+")
+
+
+def _fold(name: str) -> str:
+    return _SEPARATORS.sub("", name).casefold()
+
+
+def find_name(typed: str, known: Iterable[Name]) -> Name | None:
+    """Return the known name that `typed` spells, whatever its letter case and separators."""
+    folded = _fold(typed)
+    return next((name for name in known if _fold(name) == folded), None)
+
+
+def nearest_name(typed: str, known: Iterable[str]) -> str:
+    """Return the known name most like `typed`, however little that is."""
+    return max(known, key=lambda name: _similarity(typed, name))
+
+
+def is_misspelling(typed: str, name: str) -> bool:
+    """Tell whether `typed` is close enough to `name` to have been meant as it."""
+    return _similarity(typed, name) >= _TYPO_SIMILARITY
+
+
+def _similarity(first: str, second: str) -> float:
+    start = _fold(first[:_CHARACTERS_COMPARED])
+    return difflib.SequenceMatcher(a=start, b=_fold(second)).ratio()

@@ -6,8 +6,7 @@ from typing import Any
 
 from hpccoll.arrays.adapt import check_values_are_memory
 from hpccoll.arrays.libraries import check_floats, device_of, is_tensor, library_of
-from hpccoll.config.names import find_name
-from hpccoll.config.values import to_builtin
+from hpccoll.config.values import find_name, to_builtin
 from hpccoll.errors import ConfigError
 
 

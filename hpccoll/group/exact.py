@@ -24,7 +24,7 @@ from hpccoll.runtime.gpu import Gpu, OnGpu
 from hpccoll.runtime.operation import Job, Steps
 from hpccoll_kernels.exact import cuda, tally, walk
 from hpccoll_kernels.exact.cpu import Accumulator, Terms
-from hpccoll_kernels.exact.formats import Format, format_of
+from hpccoll_kernels.exact.tally import Format, format_of
 
 OPERANDS_OF_CALL = {"exact_sum": ("x",), "exact_dot": ("x", "y")}
 

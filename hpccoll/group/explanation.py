@@ -9,7 +9,7 @@ import numpy as np
 
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe
-from hpccoll.arrays.counts import check_counts
+from hpccoll.arrays.buffer import check_counts
 from hpccoll.group.calls.elementwise import check_bucket, fill_buckets
 from hpccoll.group.calls.recipes import NAMES
 from hpccoll.group.state import GroupState

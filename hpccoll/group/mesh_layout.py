@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays.adapt import from_list
-from hpccoll.arrays.counts import split_evenly
+from hpccoll.arrays.buffer import split_evenly
 from hpccoll.config.values import as_integer
 
 FREE = -1  # a size that is to be worked out

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import check_values_are_memory
-from hpccoll.arrays.counts import split_evenly
+from hpccoll.arrays.buffer import split_evenly
 from hpccoll.arrays.dtypes import FLOATS
 from hpccoll.arrays.libraries import Snapshots
 from hpccoll.config.values import check_at_least

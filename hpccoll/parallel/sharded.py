@@ -14,7 +14,7 @@ import numpy as np
 
 from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import check_values_are_memory
-from hpccoll.arrays.counts import split_evenly
+from hpccoll.arrays.buffer import split_evenly
 from hpccoll.errors import MismatchError
 from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hpccoll.config import CollectiveConfig
-from hpccoll.config.auto import (
+from hpccoll.config.strategies import (
     KIB,
     LATENCY_BOUND_BYTES,
     fastest_all_reduce,

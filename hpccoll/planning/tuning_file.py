@@ -14,7 +14,7 @@ from hpccoll.config.files import (
     read_document,
     write_document,
 )
-from hpccoll.config.names import find_name
+from hpccoll.config.values import find_name
 from hpccoll.errors import ConfigError
 from hpccoll.planning.assembler import SMALLEST_SEGMENT_BYTES, UNADJUSTED, Adjustments
 from hpccoll.schedules import registry

@@ -10,8 +10,7 @@ from typing import Any, Self
 
 from hpccoll_kernels import notices
 from hpccoll_kernels.float_mode import in_default_mode
-from hpccoll_kernels.user_functions.revival import Revival
-from hpccoll_kernels.user_functions.snapshot import Snapshot
+from hpccoll_kernels.user_functions.snapshot import Revival, Snapshot
 
 _serial_numbers = itertools.count()
 _ops: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from hpccoll_kernels.exact import cuda, tally, walk
-from hpccoll_kernels.exact.formats import format_of
+from hpccoll_kernels.exact.tally import format_of
 
 FLOATS = [np.dtype(name) for name in ("float16", ml_dtypes.bfloat16, "float32", "float64")]
 INTEGERS = [np.dtype(code) for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]]

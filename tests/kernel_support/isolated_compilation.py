@@ -12,7 +12,7 @@ from numba.cuda.cudadrv import nvrtc
 from hpccoll_kernels.cuda import compiler
 from hpccoll_kernels.cuda.launch import CAPACITIES
 from hpccoll_kernels.exact import cuda_kernels as exact_kernels
-from hpccoll_kernels.exact.formats import format_of
+from hpccoll_kernels.exact.tally import format_of
 from hpccoll_kernels.reduction import Reduction
 from hpccoll_kernels.rows import arithmetic, cuda_kernels
 from hpccoll_kernels.user_op import UserOp

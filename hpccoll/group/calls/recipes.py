@@ -7,8 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays.buffer import NOTHING, Template
-from hpccoll.arrays.counts import check_counts, divide_rows, rows_of, split_evenly
+from hpccoll.arrays.buffer import (
+    NOTHING,
+    Template,
+    check_counts,
+    divide_rows,
+    rows_of,
+    split_evenly,
+)
 from hpccoll.arrays.devices import Streams
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.diagnostics.fingerprints import GPU_SET_UP

@@ -9,8 +9,16 @@ import numpy as np
 
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe, template_of
-from hpccoll.arrays.buffer import Buffer, Template, check_apart, check_output, host_buffer
-from hpccoll.arrays.counts import check_counts, divide_rows, rows_of
+from hpccoll.arrays.buffer import (
+    Buffer,
+    Template,
+    check_apart,
+    check_counts,
+    check_output,
+    divide_rows,
+    host_buffer,
+    rows_of,
+)
 from hpccoll.arrays.devices import Streams
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.group.calls.call import Call, EngineCall, Resolution

@@ -22,7 +22,7 @@ from hpccoll.interop.mpi4py.calls import (
     BufferCall,
     is_refused_alias,
 )
-from hpccoll.interop.mpi4py.elements import LOCATING, OPS, Element, Op, list_elements
+from hpccoll.interop.mpi4py.datatypes import LOCATING, OPS, Element, Op, list_elements
 from hpccoll.interop.mpi4py.layout import SCRATCH_BYTES, VIEW_WORDS, Interposition, Method, Region
 from hpccoll.interop.mpi4py.messages import Message
 from hpccoll.native import machine_code, signals

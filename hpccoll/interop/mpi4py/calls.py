@@ -1,4 +1,4 @@
-"""Decides whether a call on buffers can be taken over.
+"""Decides whether a call can be taken over.
 
 No rank may decide alone. So a call is passed on only for what MPI requires all ranks to agree on,
 or because it is invalid, and then MPI raises before it sends anything.
@@ -9,9 +9,10 @@ from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import mpi4py
 from mpi4py import MPI
 
-from hpccoll.interop.mpi4py.elements import Element, Op, find_element, find_op
+from hpccoll.interop.mpi4py.datatypes import Element, Op, find_element, find_op
 from hpccoll.interop.mpi4py.layout import Method, Pickling
 from hpccoll.interop.mpi4py.messages import (
     Message,
@@ -33,6 +34,12 @@ ROOTED = (Method.Reduce, Method.Bcast, *GATHERS, *SCATTERS)
 ROOTED_ON_OBJECTS = (Pickling.reduce, Pickling.bcast, Pickling.gather, Pickling.scatter)
 INVALID = "invalid arguments"
 NO_COUNTS = "no recvcounts, so mpi4py exchanges them itself"
+
+# mpi4py reads these as it is imported, and never again.
+PICKLE = MPI.pickle
+REDUCES_BY_TREE = bool(mpi4py.rc.fast_reduce)
+
+NO_RESULT = object()  # what the compiled entry returns for a call that it declines
 
 
 class Original(NamedTuple):
@@ -233,3 +240,10 @@ def _refuses_alias(method: Method, is_single: bool) -> bool:
     except MPI.Exception:
         return True
     return False
+
+
+def can_pickle(obj: object) -> bool:
+    try:
+        return isinstance(PICKLE.dumps(obj), bytes)
+    except Exception:
+        return False

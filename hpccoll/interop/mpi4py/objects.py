@@ -12,6 +12,7 @@ from mpi4py import MPI
 from hpccoll.arrays.dtypes import BYTE
 from hpccoll.interop.mpi4py import layout
 from hpccoll.interop.mpi4py.buffers import Buffers, thread_function
+from hpccoll.interop.mpi4py.calls import NO_RESULT, PICKLE
 from hpccoll.interop.mpi4py.layout import (
     NUMBER_BYTES,
     OBJECT_HEADER_BYTES,
@@ -24,7 +25,6 @@ from hpccoll.interop.mpi4py.layout import (
     Pickling,
     Turns,
 )
-from hpccoll.interop.mpi4py.pickling import NO_RESULT, PICKLE
 from hpccoll.native import machine_code
 from hpccoll.native.layout import WORD_BYTES
 from hpccoll.native.post_layout import NO_ROOT
@@ -96,7 +96,7 @@ class Objects:
 
     def deliver(self, method: Pickling, comm: MPI.Comm, obj: Any, _op: None, root: Any) -> Any:
         """Make a call that has no op. As in mpi4py, a sender too gets a copy."""
-        arrived = self.exchange(method, comm, obj, None, root)
+        arrived: Any = self.exchange(method, comm, obj, None, root)
         if arrived is TO_PICKLE:
             pickles = [*map(_dumps, obj)] if method is SCATTER else [_dumps(obj)] * self._size
             arrived = self.exchange(method, comm, obj, pickles, root)

@@ -12,9 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mpi4py import MPI
 
 from hpccoll.interop.mpi4py import calls, messages, setup
-from hpccoll.interop.mpi4py.calls import ON_BUFFERS, ON_OBJECTS, SCATTERS
+from hpccoll.interop.mpi4py.calls import (
+    NO_RESULT,
+    ON_BUFFERS,
+    ON_OBJECTS,
+    REDUCES_BY_TREE,
+    SCATTERS,
+    can_pickle,
+)
 from hpccoll.interop.mpi4py.layout import Method, Pickling
-from hpccoll.interop.mpi4py.pickling import NO_RESULT, REDUCES_BY_TREE, can_pickle
 from hpccoll.native import signals
 from hpccoll.native.layout import Status
 
@@ -45,7 +51,7 @@ def _decline_objects(*_arguments: object) -> object:
 class State:
     """`enter` and `exchange` make a whole call or decline it. `call` and `on_objects` do the rest.
 
-    Once there is a group, the first two enter compiled code. Until then they count, and pass calls on.
+    Once there is a group, the first two enter compiled code. Until then they only count calls.
 
     Attributes:
         reason: Why all calls go to MPI just now, or "" if there is a group.

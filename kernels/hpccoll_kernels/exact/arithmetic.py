@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from hpccoll_kernels.exact.formats import Format
 from hpccoll_kernels.exact.tally import (
     DIGIT_BITS,
     DIGIT_MASK,
@@ -18,6 +17,7 @@ from hpccoll_kernels.exact.tally import (
     NEGATIVE_INFINITIES,
     POSITIVE_INFINITIES,
     UNIT_BITS,
+    Format,
     words_for,
 )
 

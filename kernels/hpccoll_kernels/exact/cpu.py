@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from hpccoll_kernels import native
-from hpccoll_kernels.exact import bins, tally
-from hpccoll_kernels.exact.formats import Format, kernel_name
+from hpccoll_kernels.exact import tally
+from hpccoll_kernels.exact.tally import Format, kernel_name
 from hpccoll_kernels.exact.walk import Walk
 
 KERNEL_PARAMETERS = 5
@@ -31,7 +31,7 @@ class Accumulator:
 
     def __init__(self, factors: int) -> None:
         self.tally = np.zeros(tally.words_for(factors), np.int64)
-        self._scratch = np.zeros(bins.SCRATCH_WORDS, np.int64)
+        self._scratch = np.zeros(tally.SCRATCH_WORDS, np.int64)
         self._tally_address = self.tally.ctypes.data
         self._scratch_address = self._scratch.ctypes.data
 

@@ -7,16 +7,22 @@ import numba
 import numpy as np
 from numba import types
 
-from hpccoll_kernels.exact import bins
 from hpccoll_kernels.exact.arithmetic import Arithmetic, Compile, Function
-from hpccoll_kernels.exact.bins import POSITION_SHIFT, PRODUCT_BINS, TABLE_WORDS, TABLES
-from hpccoll_kernels.exact.formats import Format
 from hpccoll_kernels.exact.intrinsics import bits_loader, multiply_add, rarely, read, write
-from hpccoll_kernels.exact.tally import WORD_BYTES
+from hpccoll_kernels.exact.tally import (
+    POSITION_SHIFT,
+    PRODUCT_BINS,
+    TABLE_WORDS,
+    TABLES,
+    TERMS_PER_BIN,
+    WIDEST_MANTISSA_BITS,
+    WORD_BYTES,
+    Format,
+)
 from hpccoll_kernels.exact.walk import Axis
 
 # Limbs are carried once this many terms are pending, and one run adds at most as many again.
-RUN_TERMS = bins.TERMS_PER_BIN // 2
+RUN_TERMS = TERMS_PER_BIN // 2
 TOP_BIT = -(2**63)
 BINS_SKIPPED_TOGETHER = 32
 WORD_BITS = 64
@@ -86,7 +92,7 @@ def define(formats: tuple[Format, ...]) -> Any:
 def _method_for(formats: tuple[Format, ...]) -> Method:
     if len(formats) == 1:
         return _binned_sum(*formats) if formats[0].is_float else _unbinned(formats)
-    fits = all(form.mantissa_bits <= bins.WIDEST_MANTISSA_BITS for form in formats)
+    fits = all(form.mantissa_bits <= WIDEST_MANTISSA_BITS for form in formats)
     return _binned_dot(*formats) if fits else _unbinned(formats)
 
 

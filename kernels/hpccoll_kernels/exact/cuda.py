@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from hpccoll_kernels.cuda.launch import Launch
-from hpccoll_kernels.exact.formats import Format, kernel_name
+from hpccoll_kernels.exact.tally import Format, kernel_name
 from hpccoll_kernels.exact.walk import Axis
 
 # Each thread clears and hands over a whole tally, which takes some terms to repay.

@@ -11,8 +11,7 @@ from hpccoll_kernels.cuda.kernel import inlined
 from hpccoll_kernels.cuda.launch import Capability
 from hpccoll_kernels.exact import intrinsics
 from hpccoll_kernels.exact.arithmetic import Arithmetic, Function
-from hpccoll_kernels.exact.formats import Format
-from hpccoll_kernels.exact.tally import words_for
+from hpccoll_kernels.exact.tally import Format, words_for
 
 
 def compile_ptx(formats: tuple[Format, ...], capability: Capability, name: str) -> str:

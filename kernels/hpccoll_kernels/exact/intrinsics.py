@@ -6,8 +6,7 @@ from llvmlite import ir
 from numba import types
 
 from hpccoll_kernels.exact.arithmetic import Function
-from hpccoll_kernels.exact.formats import Format
-from hpccoll_kernels.exact.tally import WORD_BYTES
+from hpccoll_kernels.exact.tally import WORD_BYTES, Format
 from hpccoll_kernels.steps import Definition, intrinsic
 
 WORD = ir.IntType(64)

@@ -10,9 +10,7 @@ from numba import extending
 from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
 
-from hpccoll_kernels.user_functions.decorations import UNDECORATED
-from hpccoll_kernels.user_functions.revival import Revival
-from hpccoll_kernels.user_functions.snapshot import FrozenFunction
+from hpccoll_kernels.user_functions.snapshot import UNDECORATED, FrozenFunction, Revival
 
 
 @contextlib.contextmanager

@@ -1,18 +1,124 @@
-"""Copies all that a function refers to, and digests it."""
+"""Copies all that a function refers to, digests it, and makes new functions of the copy."""
 
 import builtins
+import dis
 import enum
 import hashlib
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hpccoll_kernels.user_functions.decorations import Jit, overloads_of, undecorate
-from hpccoll_kernels.user_functions.references import Path, references_of
+ARITHMETIC_OPTIONS = {"fastmath": False, "error_model": "python"}  # with their defaults
+OTHER_OPTIONS = ("boundscheck", "inline")
+MOST_REMEMBERED = 1024
+
+
+class Jit(NamedTuple):
+    options: dict[str, Any]
+    local_types: dict[str, Any]
+    signatures: list[Any]  # if the user has allowed no others
+
+    def arithmetic(self) -> str:
+        """Spell out all that can change a result."""
+        options = [self.options.get(name, usual) for name, usual in ARITHMETIC_OPTIONS.items()]
+        options = [sorted(each) if isinstance(each, set) else each for each in options]
+        return repr((options, self.local_types, self.signatures))
+
+
+class Overload(NamedTuple):
+    chooser: FunctionType  # given the arguments' types, it returns an implementation
+    options: dict[str, Any]
+
+
+UNDECORATED = Jit({}, {}, [])
+
+
+def undecorate(value: Any) -> tuple[FunctionType, Jit] | None:
+    """Return the Python function behind `value`, unless its machine code is final."""
+    if isinstance(value, FunctionType):
+        return value, UNDECORATED
+    kind = type(value)
+    if not kind.__module__.startswith("numba"):
+        return None
+    if kind.__name__ == "DUFunc" and not value._frozen:
+        return value.__wrapped__, Jit({"error_model": "numpy"}, {}, [])
+    if not isinstance(getattr(value, "py_func", None), FunctionType):
+        return None
+    given = getattr(value, "targetoptions", {})
+    names = (*ARITHMETIC_OPTIONS, *OTHER_OPTIONS)
+    options = {name: given[name] for name in names if given.get(name) is not None}
+    signatures = [] if getattr(value, "_can_compile", True) else list(value.nopython_signatures)
+    return value.py_func, Jit(options, dict(getattr(value, "locals", {})), signatures)
+
+
+def overloads_of(function: FunctionType) -> list[Overload]:
+    """Return those of `numba.extending.overload` and `register_jitable`."""
+    templates = sys.modules.get("numba.core.typing.templates")
+    if templates is None:
+        return []
+    registry = templates.builtin_registry
+    return _search(function, registry, len(registry.globals))
+
+
+@lru_cache(MOST_REMEMBERED)
+def _search(function: FunctionType, registry: Any, _length: int) -> list[Overload]:
+    types = [kind for value, kind in registry.globals if value is function]
+    templates = [template for kind in types for template in getattr(kind, "templates", ())]
+    return [_overload(template) for template in templates if hasattr(template, "_overload_func")]
+
+
+def _overload(template: Any) -> Overload:
+    options = {
+        "jit_options": template._jit_options,
+        "strict": template._strict,
+        "inline": template._inline.value,
+        "prefer_literal": template.prefer_literal,
+    }
+    return Overload(template._overload_func, options | template.metadata)
+
+
+ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+
+Path = tuple[str, ...]  # `a.b.c` is ("a", "b", "c")
+
+
+class References(NamedTuple):
+    globals: list[Path]
+    cells: list[Path]
+    attributes: list[str]  # of anything
+
+
+@lru_cache(MOST_REMEMBERED)
+def references_of(code: CodeType) -> References:
+    paths: dict[str, list[list[str]]] = {"LOAD_GLOBAL": [], "LOAD_DEREF": []}
+    attributes: list[str] = []
+    path: list[str] = []
+    for instruction in _instructions(code):
+        if instruction.opname in ATTRIBUTE_LOADS:
+            attributes.append(instruction.argval)
+            path.append(instruction.argval)
+        elif instruction.opname in paths:
+            path = [instruction.argval]
+            paths[instruction.opname].append(path)
+        elif instruction.opname != "EXTENDED_ARG":
+            path = []
+    global_paths, cell_paths = (list(dict.fromkeys(map(tuple, each))) for each in paths.values())
+    return References(global_paths, cell_paths, attributes)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Inner functions and comprehensions are included."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
 
 # Numba knows their members by identity, and a program does not change them.
 LIBRARIES = ("cmath", "llvmlite", "math", "numba", "numpy", "operator", "random")
@@ -196,3 +302,49 @@ def _without_padding(array: np.ndarray[Any, Any]) -> Iterator[np.ndarray[Any, An
         yield array
     for name in array.dtype.names or ():
         yield from _without_padding(array[name])
+
+
+Decorate = Callable[[FunctionType, FrozenFunction], Any]
+
+
+class Revival:
+    """`decorate` is given each new function before that has its globals.
+
+    Attributes:
+        functions: What `decorate` made of each. One that is called comes before its caller.
+    """
+
+    def __init__(self, decorate: Decorate = lambda function, _frozen: function) -> None:
+        self.functions: dict[FrozenFunction, Any] = {}
+        self._decorate = decorate
+        self._begun: dict[FrozenFunction | FrozenModule, Any] = {}
+
+    def of(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return like(value, [self.of(item) for item in value])
+        if not isinstance(value, FrozenFunction | FrozenModule):
+            return value
+        if value in self._begun:
+            return self._begun[value]
+        return self._function(value) if isinstance(value, FrozenFunction) else self._module(value)
+
+    def _module(self, frozen: FrozenModule) -> ModuleType:
+        module = self._begun[frozen] = ModuleType(frozen.name)
+        vars(module).update(self._all_of(frozen.attributes))
+        return module
+
+    def _function(self, frozen: FrozenFunction) -> Any:
+        cells = {name: CellType() for name in frozen.code.co_freevars}
+        namespace: dict[str, Any] = {"__name__": __name__}
+        defaults = self.of(frozen.defaults) or None
+        function = FunctionType(frozen.code, namespace, None, defaults, tuple(cells.values()))
+        function.__kwdefaults__ = self._all_of(frozen.keyword_defaults) or None
+        decorated = self._begun[frozen] = self._decorate(function, frozen)
+        namespace.update(self._all_of(frozen.globals))
+        for name, value in self._all_of(frozen.cells).items():
+            cells[name].cell_contents = value
+        self.functions[frozen] = decorated
+        return decorated
+
+    def _all_of(self, namespace: dict[str, Any]) -> dict[str, Any]:
+        return {name: self.of(value) for name, value in namespace.items()}

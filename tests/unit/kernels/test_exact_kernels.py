@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hpccoll_kernels.exact import cpu, tally, walk
-from hpccoll_kernels.exact.formats import format_of
+from hpccoll_kernels.exact.tally import format_of
 from kernel_support.exact_checks import FLOATS, INTEGERS, LARGEST, ExactChecks, assert_same
 
 ALL_ONES = 2 - 2.0**-52  # the mantissa that fills a bin soonest
