@@ -12,9 +12,10 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, typed_passes, untyped_passes
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.compiler_machinery import PassManager
 from numba.extending import intrinsic
 
 from hpccoll.native.layout import WORD_BYTES, IoVector, Timespec
@@ -59,7 +60,29 @@ class _Unlinked(JITCodeLibrary):  # type: ignore[misc]
         return str(program)
 
 
+# Numba's other passes serve arrays, closures and literals, which the engine does not have.
+_PASSES = (
+    untyped_passes.TranslateByteCode,
+    untyped_passes.FixupArgs,
+    untyped_passes.IRProcessing,
+    untyped_passes.ReconstructSSA,
+    typed_passes.NopythonTypeInference,
+    typed_passes.PreLowerStripPhis,
+    typed_passes.IRLegalization,
+    typed_passes.AnnotateTypes,
+    typed_passes.NativeLowering,
+    typed_passes.NoPythonBackend,
+)
+
+
 class _ToUnlinkedIr(Compiler):  # type: ignore[misc]
+    def define_pipelines(self) -> list[PassManager]:
+        pipeline = PassManager("engine")
+        for each in _PASSES:
+            pipeline.add_pass(each)
+        pipeline.finalize()
+        return [pipeline]
+
     def compile_extra(self, function: Any) -> Any:
         self.state.library = _Unlinked(self.state.targetctx.codegen(), function.__name__)
         return super().compile_extra(function)
