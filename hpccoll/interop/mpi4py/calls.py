@@ -240,10 +240,3 @@ def _refuses_alias(method: Method, is_single: bool) -> bool:
     except MPI.Exception:
         return True
     return False
-
-
-def can_pickle(obj: object) -> bool:
-    try:
-        return isinstance(PICKLE.dumps(obj), bytes)
-    except Exception:
-        return False

@@ -39,6 +39,7 @@ TO_PICKLE = object()  # the entry's answer, before it sends anything, to what is
 SCATTER = Pickling.scatter
 
 _STANDARD_PICKLE = MPI.Pickle()
+_CURRENT, _STANDARD = (PickleHeader.from_address(id(each)) for each in (PICKLE, _STANDARD_PICKLE))
 _OPS = (ctypes.c_int64 * len(OP_NAMES))(*(id(getattr(MPI, name)) for name in OP_NAMES))
 _KINDS = (Kind * (len(PYTHON_TYPES) + len(NUMPY_TYPES)))(
     *(Kind(id(kind), WORD_BYTES if kind is float else 0) for kind in PYTHON_TYPES),
@@ -98,13 +99,17 @@ class Objects:
         """Make a call that has no op. As in mpi4py, a sender too gets a copy."""
         arrived: Any = self.exchange(method, comm, obj, None, root)
         if arrived is TO_PICKLE:
-            pickles = [*map(_dumps, obj)] if method is SCATTER else [_dumps(obj)] * self._size
+            if method is SCATTER:
+                obj = list(obj)  # since pickling an item may change the program's list
+                pickles = [_dumps(item) for item in obj]
+            else:
+                pickles = [_dumps(obj)] * self._size
             arrived = self.exchange(method, comm, obj, pickles, root)
         if type(arrived) is list:
             for index, item in enumerate(arrived):
                 if type(item) is bytes:
                     arrived[index] = _loads(item)
-        return _loads(arrived) if type(arrived) is bytes else arrived
+        return _loads(arrived) if isinstance(arrived, bytes) else arrived
 
     @property
     def has_passed_on(self) -> bool:
@@ -162,5 +167,7 @@ def _dumps(obj: object) -> bytes:
 
 
 def _loads(content: bytes) -> Any:
-    """mpi4py gives a program's own `loads` an `MPI.buffer`, and never an empty one."""
-    return PICKLE.loads(MPI.buffer(content)) if content else None
+    """mpi4py gives a program's own `loads` a writable `MPI.buffer`, and never an empty one."""
+    if _objects_are_as_expected() and _CURRENT.loads == _STANDARD.loads and content:
+        return PICKLE.loads(content)
+    return PICKLE.loads(MPI.buffer(bytearray(content))) if content else None

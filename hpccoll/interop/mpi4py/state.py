@@ -5,7 +5,9 @@ Until a communicator is set up, NumPy is not imported: a program may yet set OMP
 
 from __future__ import annotations
 
+import itertools
 import threading
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +20,6 @@ from hpccoll.interop.mpi4py.calls import (
     ON_OBJECTS,
     REDUCES_BY_TREE,
     SCATTERS,
-    can_pickle,
 )
 from hpccoll.interop.mpi4py.layout import Method, Pickling
 from hpccoll.native import signals
@@ -198,16 +199,13 @@ class State:
             self._calls += 1
             try:
                 return function(*operands)
-            except Exception:
-                self._calls -= not self._has_travelled(method, obj, root)
+            except Exception as error:
+                self._calls -= not self._has_travelled(method, obj, root, error)
                 raise
 
-    def _has_travelled(self, method: Pickling, obj: Any, root: Any) -> bool:
+    def _has_travelled(self, method: Pickling, obj: Any, root: Any, error: Exception) -> bool:
         """Tell it of a call that has raised, which it may have done as it unpickled."""
-        if not self._is_valid(method, obj, root):
-            return False
-        sends = method in (Pickling.allgather, Pickling.gather) or self._is_root(root)
-        return not sends or can_pickle(obj)
+        return self._is_valid(method, obj, root) and not _is_from_pickling(error)
 
     @signals.deferred_to_end
     def _count_objects_and_vote(self, method: Pickling, comm: MPI.Comm, *arguments: Any) -> Any:
@@ -257,6 +255,13 @@ def _is_from_mpi4py(error: Exception) -> bool:
     return callee is not None and callee.tb_frame.f_globals is vars(MPI)
 
 
+def _is_from_pickling(error: Exception) -> bool:
+    """Go by mpi4py's own frames, since pickling again could have effects, or succeed."""
+    _catcher, *callees = (frame for frame, _line in traceback.walk_tb(error.__traceback__))
+    in_mpi4py = itertools.takewhile(lambda frame: frame.f_globals is vars(MPI), callees)
+    return any("pickle_dump" in frame.f_code.co_name for frame in in_mpi4py)
+
+
 class AllreduceState(State):
     """mpi4py keeps `allreduce` and `reduce` apart, so a thread may call them beside other calls.
 
@@ -277,7 +282,7 @@ class AllreduceState(State):
     def _entry_for_objects(self) -> Callable[..., Any]:
         return self._objects.exchange
 
-    def _has_travelled(self, method: Pickling, obj: Any, root: Any) -> bool:
+    def _has_travelled(self, method: Pickling, obj: Any, root: Any, error: Exception) -> bool:
         return self._is_valid(method, obj, root)
 
     def _apply(self, comm: MPI.Intracomm) -> GroupState | str | int:

@@ -172,6 +172,54 @@ def test_the_settings_of_mpi_pickle_apply(fast):
     assert "TypeError" in outcome(fast.allreduce, 1)
 
 
+@pytest.mark.usefixtures("_restoring_pickle")
+def test_dumps_may_give_a_subclass_and_loads_may_write(fast):
+    class Reversed(bytes):
+        pass
+
+    def loads(buffer):
+        buffer[:] = buffer.tobytes()[::-1]
+        return pickle.loads(buffer)
+
+    MPI.pickle.__init__(lambda obj: Reversed(pickle.dumps(obj)[::-1]), loads)
+    assert fast.bcast([RANK], LAST) == [LAST]
+    assert fast.allgather([RANK]) == [[rank] for rank in range(SIZE)]
+
+
+class PickledWith:
+    """Calls `effect` whenever it is pickled, and arrives as 5."""
+
+    def __init__(self, effect):
+        self.effect = effect
+
+    def __reduce__(self):
+        self.effect()
+        return int, (5,)
+
+
+def test_pickling_cannot_shorten_what_is_scattered(fast):
+    if RANK == 0:
+        with pytest.raises(StopIteration):
+            fast.scatter([[1]] * LAST + [PickledWith(iter(()).__next__)])
+    items = []
+    items += [PickledWith(items.pop)] * SIZE
+    assert fast.scatter(items) == 5
+
+
+@several_ranks
+def test_a_failure_to_pickle_before_the_set_up_may_be_retried():
+    comm, divisors = hpccoll.accelerate(PLAIN.Dup()), [1, 0]
+    failing_once = PickledWith(lambda: 1 / divisors.pop())
+    if RANK == 0:
+        with pytest.raises(ZeroDivisionError):
+            comm.bcast(failing_once)
+    assert comm.bcast(failing_once) == 5
+    for number in range(setup.FIRST_USE):
+        assert comm.bcast(number) == number
+    assert has_group(comm)
+    comm.Free()
+
+
 @several_ranks
 def test_failures_to_pickle_and_unpickle_leave_the_ranks_in_step():
     def unwelcome_sum(left, right):
