@@ -38,7 +38,9 @@ def measure(seconds: float) -> None:
             if name == "all_reduce":
                 x, y = trial.mpi.x, trial.mpi.x.copy()
                 add = trial.mpi._replace(call=lambda _root, x=x, y=y: np.add(x, y, out=x))
-                comparisons.append(Comparison("all_reduce against np.add", size, trial, [add]))
+                comparisons.append(
+                    Comparison("the limit: np.add over all_reduce", size, trial, [add])
+                )
     barrier = checked_trial(world, Workload("barrier"), "0 B")
     comparisons.append(Comparison("barrier", "no data", barrier, [barrier.mpi]))
     compare(world, comparisons, argparse.Namespace(seconds=seconds, by_distance=False, save=None))

@@ -99,6 +99,8 @@ def tables_by_size(samples: Samples) -> str:
         if any(pairs.values()):
             rows[tuple(pairs)].append([*map(str, series), *speedup_cells(list(pairs.values()))])
     return "\n\n".join(
-        markdown_table(["Case", "MPI", "Ranks", "Cores", *sizes, "Mean", "Worst"], rows[sizes])
+        markdown_table(
+            ["Case", "MPI", "Ranks", "Distance", *sizes, "Geometric mean", "Worst"], rows[sizes]
+        )
         for sizes in rows
     )

@@ -163,7 +163,7 @@ class Ranking:
                 self._seconds(surveyed, nbytes, machine),
                 name,
                 name == auto_name,
-                self._is_barred(surveyed),
+                name != auto_name and self._is_barred(surveyed),
             )
             for name, surveyed in self._surveys.items()
         )
@@ -226,7 +226,7 @@ def report(collective: str, nodes: int, ranks_per_node: int, nbytes: int, machin
         ratio = f"{seconds / best:.2f}" if best else "-"
         lines.append(f"{mark:4} {_duration(seconds):>12} {ratio:>9}  {name}{' *' * is_barred}")
     if any(entry.is_barred for entry in entries):
-        lines += ["", "* has a fan-in or a chain as long as the group, so auto never picks it"]
+        lines += ["", "* has a fan-in or a chain as long as the group, which auto avoids"]
     return "\n".join(lines)
 
 

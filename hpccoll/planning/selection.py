@@ -1,7 +1,4 @@
-"""Chooses the algorithm for a call, from facts that all ranks share.
-
-docs/algorithms.md says which choices were measured.
-"""
+"""Chooses the algorithm for a call, from facts that all ranks share."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -109,7 +106,7 @@ CHOICES = {
     GATHER: Choices("direct", "direct", "direct", "tree"),
     SCATTER: Choices("direct", "direct", "direct", "tree"),
     REDUCE_SCATTER: Choices("direct", "direct", "direct", "recursive_halving"),
-    ALL_TO_ALL: Choices("direct", "direct", "direct", "pairwise"),
+    ALL_TO_ALL: Choices("direct", "direct", "direct", "windowed"),
     SCAN: _SCANS,
     EXCLUSIVE_SCAN: _SCANS,
 }
@@ -241,7 +238,8 @@ class Levels(NamedTuple):
     def __str__(self) -> str:
         inside = self.local.name if self.local else "direct"
         if self.collective is ALL_TO_ALL:
-            return f"blocks of up to {self.short_bytes} bytes in one message between two nodes"
+            bundled = f"blocks of up to {self.short_bytes} B in one message for each pair of nodes"
+            return f"{bundled}, longer ones windowed"
         if self.across is None:
             return f"{inside} inside each node, pairwise between nodes by {self.slices} relay(s)"
         slices = "" if self._is_whole else f" in {self.slices} slice(s)"

@@ -25,7 +25,7 @@ class Links(NamedTuple):
     prefers_single_copy: bool = False  # to two copies through a staging buffer, for long blocks
 
     def describe(self) -> str:
-        shared = "shared memory with single copy" if self.single_copy else "shared memory"
+        shared = "shared memory (single copy allowed)" if self.single_copy else "shared memory"
         names = [shared] * self.shared_memory + ["MPI point-to-point"] * self.mpi
         return ", and ".join(names) or "none"
 
