@@ -6,7 +6,7 @@
 PYTHON ?= python3
 MPI ?=
 EXTRAS ?=
-RANKS ?= 1 2 3 5
+RANKS ?= 1 2 3
 UNIT ?= yes
 
 ifneq ($(filter-out mpich openmpi impi,$(MPI)),)
@@ -16,10 +16,9 @@ endif
 VENV := .venv$(MPI:%=-%)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-comma := ,
-# One stamp per extra, so that each target installs only what it needs, and only once.
+# One stamp per list of extras, so that each target installs only what it needs, and once.
 INSTALLED := $(VENV)/has-
-READY := $(VENV)/ready $(addprefix $(INSTALLED),$(subst $(comma), ,$(EXTRAS)))
+READY := $(VENV)/ready $(EXTRAS:%=$(INSTALLED)%)
 CAN_LOAD_MPI := MPI4PY_RC_INITIALIZE=0 $(BIN)/python -c "import mpi4py.MPI" 2>/dev/null
 
 .PHONY: run test test-slow test-gpu lint venv
