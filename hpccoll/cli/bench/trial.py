@@ -148,9 +148,11 @@ class Trial:
             call(root)  # each root has a program of its own, made on first use
 
     def sample(self, contender: Contender, first_root: int) -> float:
-        """Return this rank's seconds per call, on a freshly written buffer."""
+        """Return this rank's seconds per call, on freshly written buffers."""
         call = contender.call
         roots = [(first_root + index) % self._group.size for index in range(self._calls)]
+        # Or it would pay to take `out` back from a core that the other contender left it with.
+        contender.out[...] = 1
         contender.x[...] = self._input
         if self._workload.on_device:
             _cupy().cuda.Device().synchronize()
