@@ -353,9 +353,12 @@ class Post:
     @signals.deferred
     def _leave(self, work: PostedWork) -> PostedWork:
         """See to it that a call which has been started finishes by itself."""
-        if self._queues.is_prompt:
+        # A scheduler that is at work in another thread has kept `post` from starting it.
+        if self._queues.is_prompt or self._entry.schedulers_inside:
             self._queues.take_posted()
-        scheduler.progress_thread.attend_to(self._queues)
+            self._queues.get_going(work._requests)
+        else:
+            scheduler.progress_thread.attend_to(self._queues)
         return work
 
     @signals.deferred

@@ -292,7 +292,8 @@ class Queues:
             if step is None:
                 following = self._next_operation(request, name)
                 request.step = None if following is None else (following, WaitTimer(following))
-                self._steps += 1
+                # Only a collective's peers are sure to come, and so are worth polling for.
+                self._steps += name == COLLECTIVES
                 continue
             operation, timer = step
             progress = operation.progress()

@@ -210,14 +210,16 @@ class ProgressThread:
                 if idle_looks > IDLE_LOOKS:
                     self._thread = None
                     return
-            if process.threads_inside == 0:
-                _take_posted()
             self._work()
 
     def _work(self) -> None:
         # After any progress it outlasts a peer's pause, so that the two come to work together.
         eager_until = 0.0
-        while not self._is_stopped and (groups := list(_busy)):
+        while not self._is_stopped:
+            if process.threads_inside == 0:
+                _take_posted()
+            if not (groups := list(_busy)):
+                return
             is_prompt = any(group.is_prompt for group in groups)
             if process.threads_inside > 0:  # a waiter does the work, and needs the core
                 if not is_prompt:

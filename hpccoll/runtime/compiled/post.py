@@ -465,7 +465,7 @@ def leave_unfinished(post: Post, is_async: bool, count: int) -> int:
     entry, objects, work = entry_at(post.entry), post.objects, leave_posted(post, count)
     process = process_at(entry.process)
     is_attended = (process.has_progress_thread or process.is_exclusive) and not post.is_prompt
-    if is_async and is_attended:
+    if is_async and is_attended and entry.schedulers_inside == 0:
         return work
     entry.is_posting = not is_async  # a signal's handler must not slip a call in behind this one
     result = apply(objects.leave if is_async else objects.wait, hold(work))

@@ -49,6 +49,21 @@ def test_work_finishes_while_all_ranks_compute():
         sum(range(10_000))
 
 
+@in_job(2, timeout=60)
+def test_work_finishes_while_the_thread_is_busy_with_another_groups():
+    world = hpccoll.init()
+    x, peer = np.ones(LONG), 1 - world.rank
+    world.all_reduce(x)
+    with hpccoll.ProcessGroup(world.comm, hpccoll.CollectiveConfig(progress_thread=True)) as other:
+        standing = other.recv(None, peer, async_op=True)
+        time.sleep(0.1 * (1 + world.rank))  # so that the first to post cannot finish at once
+        world.all_reduce(x, async_op=True)
+        while x.min() < 4:
+            time.sleep(0.01)
+        other.send(7, peer)
+        assert standing.wait() == 7
+
+
 @in_job(2)
 def test_the_thread_exists_only_while_there_is_work_to_watch():
     world = hpccoll.init()
