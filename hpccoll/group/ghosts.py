@@ -159,15 +159,16 @@ def _find_in_directory(
     order, counts = _by_rank(_homes(owned, group.size), group.size)
     entries = np.column_stack([owned[order], order])
     entries, counts = group.all_to_all(entries, send_counts=counts, return_counts=True)
-    order = entries[:, 0].argsort(kind="stable")
-    ids, rows = entries[order].T
+    order = entries[:, 0].argsort()
+    ids, rows = entries[:, 0][order], entries[:, 1][order]
     owners = np.repeat(np.arange(group.size), counts)[order]
     problem = ""
     if (repeats := np.flatnonzero(ids[1:] == ids[:-1])).size:
-        first = repeats[0]
-        problem = f"id {ids[first]} has two owners: ranks {owners[first]} and {owners[first + 1]}"
-        if owners[first] == owners[first + 1]:
-            problem = f"id {ids[first]} has two owners: it is listed twice by rank {owners[first]}"
+        repeated = ids[repeats[0]]
+        one, other, *_ = sorted(owners[ids == repeated])
+        problem = f"id {repeated} has two owners: ranks {one} and {other}"
+        if one == other:
+            problem = f"id {repeated} has two owners: it is listed twice by rank {one}"
 
     order, counts = _by_rank(_homes(needed, group.size), group.size)
     asked, asked_counts = group.all_to_all(needed[order], send_counts=counts, return_counts=True)
