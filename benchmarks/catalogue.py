@@ -45,7 +45,6 @@ CASES = {
     **{f"{name}_empty": Case(f"`{name}` on those", 1.5, 1.0) for name in ONLY_MOVING},
     "all_reduce_no_shm": Case("`all_reduce` with `shared_memory=False`", 1.2, 0.8),
     "all_reduce_many": Case("`all_reduce_many` on 200 arrays of 1 KiB, against a loop", 5),
-    "gloo": Case("`all_reduce` against torch's Gloo"),
     "np.add": Case("`all_reduce` on `empty()` arrays against `np.add`", worst=1 / 1.1),
     "open_mpi_best": Case("`all_reduce` against Open MPI at its best", 1.5),
 }
@@ -55,7 +54,6 @@ _OUR_ALL_REDUCE = r"\| \S+ \| all_reduce \|"
 
 FIGURES = {
     "host": Figure("host.py --by-distance", sampling_share=1),
-    "gloo": Figure("peers.py --by-distance --cases gloo", mpis=FIRST, sampling_share=0.3),
     "add": Figure("peers.py --by-distance --cases np.add", mpis=FIRST, sampling_share=0.2),
     "open_mpi_best": Figure(
         "peers.py --by-distance --cases open_mpi_best", mpis=("openmpi",), sampling_share=0.5

@@ -1,4 +1,4 @@
-"""Compares all-reduce with torch's Gloo, with a local `np.add`, and with Open MPI at its best.
+"""Compares all-reduce with a local `np.add`, and with Open MPI at its best.
 
 mpiexec -n 2 python benchmarks/peers.py --by-distance
 
@@ -6,9 +6,7 @@ A case whose peer is not installed is left out.
 """
 
 import contextlib
-import importlib.util
 import os
-import tempfile
 from collections.abc import Iterator
 
 # Open MPI reads it as it starts. Alone, it changes no choice of algorithm.
@@ -25,25 +23,6 @@ from hpccoll.cli.bench.trial import Workload, mpi_call
 
 ALL_REDUCE = Workload("all_reduce")
 FROM_1_MIB = SIZES[SIZES.index("1 MiB") :]
-
-
-def against_gloo(world: hpccoll.ProcessGroup, stack: contextlib.ExitStack) -> Iterator[Comparison]:
-    import torch
-    import torch.distributed as dist
-
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)  # as torchrun does
-    folder = stack.enter_context(tempfile.TemporaryDirectory())
-    store = dist.FileStore(world.broadcast_object(f"{folder}/store"), world.size)
-    dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
-    stack.callback(world.barrier)  # the folder must outlast every rank's use of it
-    stack.callback(dist.destroy_process_group)
-    for size in SIZES:
-        trial = checked_trial(world, ALL_REDUCE, size)
-        tensor = torch.from_numpy(trial.mpi.x)
-        gloo = trial.mpi._replace(call=lambda _root, tensor=tensor: dist.all_reduce(tensor))
-        check(trial, gloo, "Gloo's all-reduce")
-        yield Comparison("gloo", size, trial, [gloo])
 
 
 def against_add(world: hpccoll.ProcessGroup, _stack: contextlib.ExitStack) -> Iterator[Comparison]:
@@ -81,7 +60,7 @@ def print_best_settings(samples: Samples) -> None:
                 print(f"{size}, cores {series.cores}: {best}, {gain:.2f} times the default's speed")
 
 
-CASES = {"gloo": against_gloo, "np.add": against_add, "open_mpi_best": against_tuned_open_mpi}
+CASES = {"np.add": against_add, "open_mpi_best": against_tuned_open_mpi}
 
 
 def main() -> None:
@@ -89,14 +68,10 @@ def main() -> None:
     world = hpccoll.init()
     if world.size != 2 or world.num_nodes != 1:
         raise SystemExit("this needs two ranks on one node")
-    is_missing = {
-        "gloo": importlib.util.find_spec("torch") is None,
-        "open_mpi_best": MPI.get_vendor()[0] != "Open MPI",
-    }
     with contextlib.ExitStack() as stack:
         comparisons = []
         for case in options.cases:
-            if not is_missing.get(case):
+            if case != "open_mpi_best" or MPI.get_vendor()[0] == "Open MPI":
                 comparisons += CASES[case](world, stack)
             elif world.rank == 0:
                 print(f"{case} is left out, since its peer is not installed")
