@@ -191,12 +191,13 @@ class Call:
         datatype, dtype = Element.of(code)
         fill, buffers = self.any_bits(dtype), self.buffers
 
-        def single(count, is_read_only=False):
+        def single(count, is_read_only=False, may_derive=True):
             choices = {
                 "inferred": lambda: buffers.inferred(fill, count * unit, 1, is_read_only),
                 "datatype": lambda: buffers.explicit(datatype, fill, count * unit, 1, is_read_only),
-                "derived": lambda: buffers.derived(datatype, fill, count * unit),
             }
+            if may_derive:
+                choices["derived"] = lambda: buffers.derived(datatype, fill, count * unit)
             return buffers.pick(choices)
 
         def of_each(make):
@@ -342,9 +343,12 @@ def gather_or_scatter_unevenly(call):
 def all_gather_unevenly(call):
     (single, vector, _), counts = call.uneven_cargo(), call.counts()
     is_in_place = call.shared.random() < 0.3
-    sent = call.in_place() if is_in_place else single(counts[call.comm.rank], is_read_only=True)
+    # Beyond two ranks, Open MPI's own call can hang if the ranks' datatypes differ in size.
+    may_derive = MPI.get_vendor()[0] != "Open MPI" or call.comm.size <= 2
+    own = partial(single, counts[call.comm.rank], is_read_only=True, may_derive=may_derive)
+    sent = call.in_place() if is_in_place else own()
     # MPICH cuts long blocks by each rank's own datatype, and so fails if those differ.
-    received = vector(counts, may_derive=max(counts) <= SHORT_COUNT)
+    received = vector(counts, may_derive=may_derive and max(counts) <= SHORT_COUNT)
     return call.invoke("Allgatherv", sendbuf=sent, recvbuf=received)
 
 
