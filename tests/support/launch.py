@@ -29,14 +29,14 @@ ALWAYS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
-# Otherwise a rank that waits in MPI, or an idle thread of BLAS, spins away its whole time slice.
+# Otherwise a rank that waits in MPI spins away its whole time slice.
 WHEN_OVERSUBSCRIBED = {
     "I_MPI_SPIN_COUNT": "1",
     "I_MPI_THREAD_YIELD": "2",
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
     "OMPI_MCA_mpi_yield_when_idle": "1",
-    "OMP_NUM_THREADS": "1",
 }
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # idle threads of BLAS spin too
 # Open MPI's launcher and its child both make the child's process group. On a busy machine the
 # launcher may come second, and says so, although nothing is wrong.
 LOST_RACE = re.compile(r"^\[\S+\] plm:ssh: Warning: setpgid\(.*\n", re.MULTILINE)
@@ -68,7 +68,7 @@ def mpiexec(ranks, *arguments, env=None, **options):
     """Run `python *arguments` on `ranks` ranks. The options are those of `run`."""
     jobs_at_once = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     is_oversubscribed = ranks * jobs_at_once > len(os.sched_getaffinity(0))
-    defaults = ALWAYS | (WHEN_OVERSUBSCRIBED if is_oversubscribed else {})
+    defaults = ALWAYS | (WHEN_OVERSUBSCRIBED | ONE_THREAD if is_oversubscribed else {})
     unset = {name: value for name, value in defaults.items() if name not in os.environ}
     command = [*_launcher(), "-n", ranks, sys.executable, *arguments]
     return run(command, env=unset | (env or {}), **options)
