@@ -5,7 +5,6 @@ mpiexec -n 2 python benchmarks/peers.py --by-distance
 A case whose peer is not installed is left out.
 """
 
-import contextlib
 import os
 from collections.abc import Iterator
 
@@ -25,7 +24,7 @@ ALL_REDUCE = Workload("all_reduce")
 FROM_1_MIB = SIZES[SIZES.index("1 MiB") :]
 
 
-def against_add(world: hpccoll.ProcessGroup, _stack: contextlib.ExitStack) -> Iterator[Comparison]:
+def against_add(world: hpccoll.ProcessGroup) -> Iterator[Comparison]:
     """Both ranks add at once, in place, on ordinary arrays."""
     for size in FROM_1_MIB:
         trial = checked_trial(world, ALL_REDUCE._replace(use_empty=True), size)
@@ -35,9 +34,7 @@ def against_add(world: hpccoll.ProcessGroup, _stack: contextlib.ExitStack) -> It
         yield Comparison("np.add", size, trial, [add])
 
 
-def against_tuned_open_mpi(
-    world: hpccoll.ProcessGroup, _stack: contextlib.ExitStack
-) -> Iterator[Comparison]:
+def against_tuned_open_mpi(world: hpccoll.ProcessGroup) -> Iterator[Comparison]:
     """At each size, the setting with the lowest median counts."""
     comms = tuned_communicators(world.comm)
     for size in SIZES:
@@ -68,16 +65,15 @@ def main() -> None:
     world = hpccoll.init()
     if world.size != 2 or world.num_nodes != 1:
         raise SystemExit("this needs two ranks on one node")
-    with contextlib.ExitStack() as stack:
-        comparisons = []
-        for case in options.cases:
-            if case != "open_mpi_best" or MPI.get_vendor()[0] == "Open MPI":
-                comparisons += CASES[case](world, stack)
-            elif world.rank == 0:
-                print(f"{case} is left out, since its peer is not installed")
-        if not comparisons:
-            raise SystemExit("there is nothing to compare with")
-        samples = compare(world, comparisons, options)
+    comparisons = []
+    for case in options.cases:
+        if case != "open_mpi_best" or MPI.get_vendor()[0] == "Open MPI":
+            comparisons += CASES[case](world)
+        elif world.rank == 0:
+            print(f"{case} is left out, since its peer is not installed")
+    if not comparisons:
+        raise SystemExit("there is nothing to compare with")
+    samples = compare(world, comparisons, options)
     if world.rank == 0:
         print_best_settings(samples)
 

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import struct
-from functools import cache
 from typing import NamedTuple
 
 from mpi4py import MPI
@@ -62,7 +61,7 @@ def _element(datatype: MPI.Datatype, is_inferred: bool, code: str) -> Element:
     return Element(datatype, code, itemsize, OPS_OF_CODE.get(code, ALL_OPS), is_inferred)
 
 
-@cache
+@functools.cache
 def list_elements() -> list[Element]:
     """The compiled entry searches them in this order. MPI must have been started."""
     inferred = {
@@ -106,7 +105,7 @@ def list_elements() -> list[Element]:
     return elements
 
 
-@cache
+@functools.cache
 def _elements_by_handle() -> dict[int, Element]:
     return {element.datatype.handle: element for element in reversed(list_elements())}
 

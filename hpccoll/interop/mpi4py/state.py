@@ -249,17 +249,21 @@ class State:
         return self._objects.deliver
 
 
+def _frames_in_mpi4py(error: Exception) -> list[str]:
+    """Name the functions of the mpi4py call that raised `error`, outermost first."""
+    _catcher, *callees = (frame for frame, _line in traceback.walk_tb(error.__traceback__))
+    in_mpi4py = itertools.takewhile(lambda frame: frame.f_globals is vars(MPI), callees)
+    return [frame.f_code.co_name for frame in in_mpi4py]
+
+
 def _is_from_mpi4py(error: Exception) -> bool:
     """Otherwise a signal's handler has raised it, after the call."""
-    callee = error.__traceback__ and error.__traceback__.tb_next
-    return callee is not None and callee.tb_frame.f_globals is vars(MPI)
+    return bool(_frames_in_mpi4py(error))
 
 
 def _is_from_pickling(error: Exception) -> bool:
-    """Go by mpi4py's own frames, since pickling again could have effects, or succeed."""
-    _catcher, *callees = (frame for frame, _line in traceback.walk_tb(error.__traceback__))
-    in_mpi4py = itertools.takewhile(lambda frame: frame.f_globals is vars(MPI), callees)
-    return any("pickle_dump" in frame.f_code.co_name for frame in in_mpi4py)
+    """Go by the traceback, since pickling again could have effects, or succeed."""
+    return any("pickle_dump" in name for name in _frames_in_mpi4py(error))
 
 
 class AllreduceState(State):
