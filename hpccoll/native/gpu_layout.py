@@ -39,6 +39,7 @@ class Driver(ctypes.Structure):
     cuLaunchKernel: int  # noqa: N815
     cuStreamQuery: int  # noqa: N815
     cuStreamWaitEvent: int  # noqa: N815
+    cuEventQuery: int  # noqa: N815
     cuEventRecord: int  # noqa: N815
 
 

@@ -108,7 +108,7 @@ class Opcode(IntEnum):
     # From here on they are for GPU arrays, and work on the channel's stream.
     GPU_LAUNCH = 16  # like REDUCE
     GPU_RECORD = 17  # the channel's event
-    GPU_WAIT = 18  # for the peer's
+    GPU_WAIT = 18  # for the peer's, as a rule on the host
     GPU_DRAIN = 19  # the host waits for the stream
     GPU_DOWNLOAD = 20
     GPU_UPLOAD = 21

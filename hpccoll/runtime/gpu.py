@@ -102,7 +102,8 @@ class GroupGpu:
             self._allocate(cuda, device)
         if self._links.shared_memory:
             self._ipc = IpcLink(cuda, device, self._ranks, self._host.rank, self.state)
-            yield from self._ipc.connect(self._all_gather, partial(_wait_until, cuda, device))
+            wait_until = partial(_wait_until, cuda, device, "the test of CUDA IPC")
+            yield from self._ipc.connect(self._all_gather, wait_until)
         else:
             yield from self.all_gather(None)  # or a rank with host arrays would be met unevenly
         self.device = device
@@ -191,14 +192,18 @@ class GroupGpu:
         with self._on_device():
             return driver.load().new_event()
 
-    def block(self, array: Any) -> Resource:
-        """Have `array`'s current stream wait for the calls that are queued. Return their event."""
+    def block(self, array: Any) -> Job:
+        """Have `array`'s current stream wait for the calls that are queued, as does the job."""
         cuda, stream = driver.load(), describe(array, "x").stream
         stream = LEGACY_DEFAULT_STREAM if stream is None else stream
         with self._on_device():
             event = cuda.record(self._streams[0].stream)
             cuda.call("cuStreamWaitEvent", stream, event.address, NO_FLAGS)
-        return event
+        return self._until(lambda: cuda.has_happened(event), "a call that blocks a stream")
+
+    def _until(self, is_done: Callable[[], bool], label: str) -> Job:
+        assert self.device is not None
+        return _wait_until(driver.load(), self.device, label, is_done)
 
     def empty(self, shape: tuple[int, ...], dtype: Any, nbytes: int) -> Job:
         """Collective. The job's value is a CuPy array, in a window if the group has the link."""
@@ -206,21 +211,19 @@ class GroupGpu:
         yield from self.set_up(cuda.current_device())
         with self._on_device():
             memory = cuda.allocate(window_bytes(nbytes) if self.state.has_ipc else nbytes)
-            self._synchronise()
+        streams = [each.stream for each in self._streams]
+        yield from self._until(lambda: all(map(cuda.is_idle, streams)), "empty")
         if self._ipc is not None and self.state.has_ipc:
             memory = yield from self._ipc.share(memory, self.all_gather)
         with self._on_device():
             return cuda.as_array(memory, shape, dtype)
 
-    def _synchronise(self) -> None:
-        """It cannot hang: the streams wait only for work that has been queued."""
-        for each in self._streams:
-            driver.load().call("cuStreamSynchronize", each.stream)
-
     def close(self) -> None:
+        """No call may be unfinished, so the streams wait for no other rank."""
         if self.device is not None:
             with self._on_device():
-                self._synchronise()
+                for each in self._streams:
+                    driver.load().call("cuStreamSynchronize", each.stream)
             if self._ipc is not None:
                 self._ipc.close_peers()
 
@@ -231,12 +234,12 @@ class GroupGpu:
             self._ipc.release()
 
 
-def _wait_until(cuda: Cuda, device: int, is_done: Callable[[], bool]) -> Job:
+def _wait_until(cuda: Cuda, device: int, label: str, is_done: Callable[[], bool]) -> Job:
     def steps() -> Steps:
         while not is_done():
             yield
 
-    yield OnGpu(cuda, device, steps(), "the test of CUDA IPC")
+    yield OnGpu(cuda, device, steps(), label)
 
 
 class Pool:

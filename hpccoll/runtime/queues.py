@@ -13,7 +13,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
-from hpccoll.diagnostics.watchdog import LOOK_EVERY_SECONDS, WaitTimer, Watchdog
+from hpccoll.diagnostics.watchdog import LOOK_EVERY_SECONDS, WaitTimer, Watchdog, warn
 from hpccoll.errors import GroupBrokenError
 from hpccoll.native import signals
 from hpccoll.native.layout import Entry
@@ -23,6 +23,7 @@ from hpccoll.runtime.operation import Job, Operation, ResultError
 from hpccoll.runtime.work import PostedWork
 
 COLLECTIVES = COLLECTIVE_QUEUE
+BLOCKED_STREAMS = "blocked streams"  # the queue of the calls that only the GPU has yet to finish
 QUEUES_PER_TURN = 8  # beside that of the call which is waited for
 
 
@@ -96,7 +97,7 @@ class Queues:
         return not (has_posted or self.table or self._entry.is_handing_over)
 
     def has_messages(self) -> bool:
-        return len(self.table) > (COLLECTIVES in self.table)
+        return len(self.table) > (COLLECTIVES in self.table) + (BLOCKED_STREAMS in self.table)
 
     def take_posted(self) -> None:
         """Take over the requests that `post` has left unfinished, unless it is polling them."""
@@ -149,6 +150,18 @@ class Queues:
         if not self.is_prompt:
             self._advance([request.queue for request in requests], scheduler.AT_ONCE_SECONDS, False)
         scheduler.progress_thread.attend_to(self)
+
+    def watch_stream(self, job: Job) -> QueuedRequest:
+        """The program may wait for the GPU and never come back, so this wait speaks for itself."""
+
+        def report() -> None:
+            if request.error is not None and self.waiting_thread is None:
+                warn(f"a CUDA stream may wait for ever, since {request.error}")
+
+        request = self.add(job, BLOCKED_STREAMS)
+        self.when_finished([request], report)
+        self.get_going([request])
+        return request
 
     def when_finished(
         self, requests: Sequence[QueuedRequest], callback: Callable[[], None]
@@ -302,13 +315,13 @@ class Queues:
             elif not request.is_finished():
                 self._steps += operation.progress() != progress
                 is_awaited = is_waited_for and self._on_the_clock in (name, None)
-                self._keep_watch(timer, is_awaited or self._is_called_back(name))
+                self._keep_watch(timer, is_awaited or self._is_awaited_elsewhere(name))
                 return False
         return True
 
-    def _is_called_back(self, name: Hashable) -> bool:
-        """A program that waits for a collective's callback may never wait for the collective."""
-        return name == COLLECTIVES and self._collectives_callbacks > 0
+    def _is_awaited_elsewhere(self, name: Hashable) -> bool:
+        """A program that waits for a callback or a stream may never wait for the collective."""
+        return name == BLOCKED_STREAMS or (name == COLLECTIVES and self._collectives_callbacks > 0)
 
     def _keep_watch(self, timer: WaitTimer, is_on_the_clock: bool) -> None:
         if not timer.is_due(is_on_the_clock):

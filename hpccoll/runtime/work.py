@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from hpccoll.native import cuda, signals
+from hpccoll.native import signals
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Generator, Sequence
 
-    from hpccoll.native.cuda import Resource
     from hpccoll.runtime.gpu import GroupGpu
     from hpccoll.runtime.queues import QueuedRequest, Queues
 
@@ -83,16 +81,12 @@ class PostedWork(Work):
     _is_posted = False  # some of its requests are in `post`'s own queue
     _result: Any = None
     _on_gpu: tuple[GroupGpu, Any] | None = None  # with `x`, once it has been handed over
-    _event: Resource | None = None  # of its work on the GPU, if the call has ended before that
 
     def wait(self) -> Any:
         if self._is_posted and not self._queues.posted.wait(self, True):
             self._hand_over()
         for request in self._requests:
             self._queues.wait(request)
-        while self._event is not None and not self._has_left_gpu():
-            self._queues.advance_all()
-            os.sched_yield()
         return self._result
 
     @signals.deferred
@@ -104,21 +98,13 @@ class PostedWork(Work):
         gpu, x = self._on_gpu
         gpu.state.undrained_work = id(self)
         try:
-            for request in self._requests:
-                self._queues.wait(request)
+            self._queues.wait(self._requests[0])  # any others only watch a stream
         finally:
             gpu.state.undrained_work = 0
-        self._event = gpu.block(x)
+        self._requests = (*self._requests, self._queues.watch_stream(gpu.block(x)))
         return self._result
 
-    def _has_left_gpu(self) -> bool:
-        if (event := self._event) is not None and cuda.load().has_happened(event):
-            self._event = None
-        return self._event is None
-
     def done(self) -> bool:
-        if not self._has_left_gpu():
-            return False
         if self._is_posted and self._queues.posted.wait(self, False):
             return not self._is_posted and super().done()
         self._hand_over()
@@ -131,8 +117,6 @@ class PostedWork(Work):
 
     def _when_finished(self, callback: Callable[[], None]) -> None:
         self._hand_over()
-        if self._event is not None:
-            self.wait()
         super()._when_finished(callback)
 
     def _advance(self, block: bool) -> None:

@@ -1,8 +1,8 @@
 """The loop's instructions for GPU arrays: copy, launch, record and wait, and the CUDA IPC link.
 
 The host decides, and the GPU follows. Cells in the host's shared memory announce each message, and
-only then does a stream wait for its sender's event. So it waits for nothing but work that has been
-queued, and no mismatch or absent rank can leave a GPU waiting.
+the host then waits for its sender's event. So no stream waits for another process, whose queued
+work would be lost with it, unless `block_current_stream` has asked for that.
 """
 
 from hpccoll.native import gpu_layout, layout, message_layout
@@ -102,16 +102,28 @@ def wait(engine: Engine, stream: GpuStream, event: int) -> int:
 
 
 @compiled
+def readiness(engine: Engine, code: int) -> int:
+    return WAITING if code == CUDA_ERROR_NOT_READY else status_of(engine, code)
+
+
+@compiled
+def ends_once_queued(gpu: GpuState) -> bool:
+    work = call_at(gpu.call).work
+    return work != 0 and work == gpu.undrained_work
+
+
+@compiled
 def wait_for_peer(engine: Engine, stream_index: int, local_rank: int) -> int:
     gpu = gpu_at(engine.gpu)
     event = load(gpu.peer_events, local_rank * GPU_STREAMS + stream_index)
-    return wait(engine, stream_at(gpu.streams, stream_index), event)
+    if stream_index != MESSAGE_STREAM and ends_once_queued(gpu):
+        return wait(engine, stream_at(gpu.streams, stream_index), event)
+    return readiness(engine, call_for_int(gpu.driver.cuEventQuery, event))
 
 
 @compiled
 def drain(engine: Engine, stream: GpuStream) -> int:
-    code = call_for_int(gpu_at(engine.gpu).driver.cuStreamQuery, stream.stream)
-    return WAITING if code == CUDA_ERROR_NOT_READY else status_of(engine, code)
+    return readiness(engine, call_for_int(gpu_at(engine.gpu).driver.cuStreamQuery, stream.stream))
 
 
 @compiled
@@ -226,6 +238,7 @@ def run_instruction(engine: Engine, channel: Channel, instruction: Instruction) 
     if opcode == RECORD:
         return record(engine, stream)
     if opcode == WAIT:
+        channel.awaited = instruction.peer
         return wait_for_peer(engine, channel.index, instruction.edge)
     if opcode == DRAIN:
         channel.awaited = NO_PEER
@@ -287,7 +300,7 @@ def leave(engine: Engine) -> int:
     elif not gpu.has_left and gpu.has_forked:
         status = hand_on(engine, stream_at(gpu.streams, 1), first)
     gpu.has_left = True
-    if status == DONE and (call.work == 0 or call.work != gpu.undrained_work):
+    if status == DONE and not ends_once_queued(gpu):
         status = drain(engine, first)
     gpu.has_entered = status != DONE
     return status
@@ -301,14 +314,15 @@ def fill_ring(engine: Engine, transfer: Transfer, ring: int, peer: int) -> int:
         return WAITING
     last_reader = load(gpu.ring_readers, index)
     is_reused = transfer.done == 0 or transfer.done >= GPU_RING_BYTES
-    status = DONE
     if is_reused and last_reader != NO_READER:
         status = wait_for_peer(engine, MESSAGE_STREAM, last_reader)
+        if status != DONE:
+            return status
     store(gpu.ring_readers, index, peer)
     offset = messages.ring_at(ring).source = FIRST_RING_OFFSET + index * GPU_RING_BYTES
     target = window_of(gpu, ARENA_SLOT, gpu.local_rank) + offset + transfer.done % GPU_RING_BYTES
     nbytes = min(GPU_RING_CHUNK_BYTES, transfer.nbytes - transfer.done)
-    status = status or copy(engine, stream, target, transfer.address + transfer.done, nbytes)
+    status = copy(engine, stream, target, transfer.address + transfer.done, nbytes)
     status = status or record(engine, stream)
     if status == DONE:
         transfer.done += nbytes

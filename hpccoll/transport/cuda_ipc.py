@@ -80,7 +80,7 @@ class IpcLink:
         state.ring_readers = self._ring_readers.ctypes.data
 
     def connect(self, all_gather: AllGather, wait_until: WaitUntil) -> Steps:
-        """The test has a stream of its own, which a failure may leave waiting."""
+        """The test has a stream of its own, so that a failure holds up no other."""
         with self._cuda.on_device(self._device):
             stream = self._cuda.new_stream()
             offer = self._attempt("export its memory", self._offer, stream.address)
@@ -118,34 +118,40 @@ class IpcLink:
 
     def _test(self, offers: Sequence[Offer], stream: int, wait_until: WaitUntil) -> Steps:
         """Return the obstacle, if there is one."""
-        cuda, deadline = self._cuda, time.monotonic() + TEST_SECONDS
+        deadline = time.monotonic() + TEST_SECONDS
+
+        def require(is_done: Callable[[], bool]) -> Steps:
+            yield from wait_until(lambda: is_done() or time.monotonic() > deadline)
+            if time.monotonic() > deadline:
+                raise CudaError(f"it does not arrive within {TEST_SECONDS:g} s")
+
         for index, peer in self._peers.items():
-            purpose = f"read the memory of rank {peer}"
-            with cuda.on_device(self._device):
-                read = self._attempt(purpose, self._read, index, offers[peer], stream)
-            if isinstance(read, str):
-                return read
-            yield from wait_until(lambda: cuda.is_idle(stream) or time.monotonic() > deadline)
-            with cuda.on_device(self._device):
-                has_arrived = cuda.is_idle(stream)
-            if not has_arrived:
-                return f"rank {self._rank} cannot {purpose} within {TEST_SECONDS:g} s"
-            if ctypes.string_at(read.address, PATTERN_BYTES) != _pattern(offers[peer].seed):
+            try:
+                pattern = yield from self._read(index, offers[peer], stream, require)
+            except CudaError as error:
+                return f"rank {self._rank} cannot read the memory of rank {peer}: {error}"
+            if pattern != _pattern(offers[peer].seed):
                 return f"rank {self._rank} does not see what rank {peer} has written"
         return ""
 
-    def _read(self, index: int, offer: Offer, stream: int) -> Resource:
-        cuda = self._cuda
-        self._open(ARENA_SLOT, index, offer.arena)
-        for stream_index, handle in enumerate(offer.events):
-            event = cuda.result("cuIpcOpenEventHandle", IpcHandle.from_buffer_copy(handle))
-            self._opened[ARENA_SLOT].append(cuda.owning(event, "cuEventDestroy_v2"))
-            self._peer_events[index, stream_index] = event
-            cuda.call("cuStreamWaitEvent", stream, event, NO_FLAGS)
-        pinned = cuda.allocate_pinned(PATTERN_BYTES)
-        self._test_remains.append(pinned)
-        cuda.copy(pinned.address, int(self._windows[ARENA_SLOT, index]), PATTERN_BYTES, stream)
-        return pinned
+    def _read(self, index: int, offer: Offer, stream: int, require: WaitUntil) -> Steps:
+        cuda, events = self._cuda, []
+        with cuda.on_device(self._device):
+            self._open(ARENA_SLOT, index, offer.arena)
+            for handle in offer.events:
+                event = cuda.result("cuIpcOpenEventHandle", IpcHandle.from_buffer_copy(handle))
+                events.append(cuda.owning(event, "cuEventDestroy_v2"))
+        self._opened[ARENA_SLOT] += events
+        self._peer_events[index] = [event.address for event in events]
+        yield from require(lambda: all(map(cuda.has_happened, events)))
+        with cuda.on_device(self._device):
+            for event in events:
+                cuda.call("cuStreamWaitEvent", stream, event.address, NO_FLAGS)
+            pinned = cuda.allocate_pinned(PATTERN_BYTES)
+            self._test_remains.append(pinned)
+            cuda.copy(pinned.address, int(self._windows[ARENA_SLOT, index]), PATTERN_BYTES, stream)
+        yield from require(lambda: cuda.is_idle(stream))
+        return ctypes.string_at(pinned.address, PATTERN_BYTES)
 
     def _open(self, slot: int, index: int, handle: bytes) -> None:
         flags = CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS

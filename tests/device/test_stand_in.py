@@ -139,16 +139,21 @@ def test_every_call_around_a_program_is_needed(gpu, group, short_segments, monke
 
 
 @on_routes("ipc")
-@pytest.mark.parametrize("skipped", [None, "cuEventRecord", "cuStreamWaitEvent", "cuStreamQuery"])
+@pytest.mark.parametrize("skipped", [None, "cuEventRecord", "cuEventQuery", "cuStreamQuery"])
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_message_needs_each_record_and_wait_at_both_ends(
     gpu, group, monkeypatch, skipped, culprit
 ):
     stream = gpu_of(group)._streams[MESSAGE_STREAM].stream
     driver, is_right = gpu.driver, True
+    peers_events = {handle for handle, event in driver.events.items() if event.is_imported}
     driver.eagerness = 0
     if group.rank == culprit:
-        monkeypatch.setattr(driver, "ignores", lambda name, *a: name == skipped and stream in a)
+        monkeypatch.setattr(
+            driver,
+            "ignores",
+            lambda name, *a: name == skipped and (stream in a or a[0] in peers_events),
+        )
     for slow_rank in (0, 1):
         monkeypatch.setattr(
             driver, "slow_streams", {stream: SLOW_SECONDS * (group.rank == slow_rank)}

@@ -276,7 +276,7 @@ class StandInDriver:
 
     def cuEventQuery(self, event):
         event = self.events[event]
-        count = int(event.words[RECORDED])
+        count = int(event.words[RECORDED]) if self._is_working else 0
         return 0 if event.words[COMPLETED] >= count or self._hasten(event, count) else NOT_READY
 
     def cuIpcGetEventHandle(self, result, event):

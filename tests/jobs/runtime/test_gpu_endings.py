@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from importlib.util import find_spec
 
 import numpy as np
@@ -46,9 +47,8 @@ def die_midway(signal_name, loses_queued_work):
         group.all_reduce(x, algorithm="ring")
     except hpccoll.CollectiveTimeout as error:
         print(f"missing: {error.missing_ranks}", flush=True)
-        if not loses_queued_work:
-            gpu.driver.synchronise()
-            print(STREAMS_HAVE_ENDED, flush=True)
+        gpu.driver.synchronise()
+        print(STREAMS_HAVE_ENDED, flush=True)
         raise
 
 
@@ -58,7 +58,42 @@ def test_a_rank_that_is_lost_is_named(loses_queued_work):
     assert job.status != 0, job
     assert "missing: [1]" in job.stdout, job
     assert "CollectiveTimeout" in job.stderr, job
-    assert loses_queued_work or STREAMS_HAVE_ENDED in job.stdout, job
+    assert STREAMS_HAVE_ENDED in job.stdout, job
+
+
+def block_a_stream_on_a_rank_that_is_lost(waits_in_hpccoll):
+    from device_support.backends import SimulatedGpu
+    from hpccoll.planning import planner
+
+    gpu = SimulatedGpu()
+    planner.THROUGH_HOST_BYTES = -1
+    world = hpccoll.init(device="cuda")
+    group = hpccoll.ProcessGroup(world.comm, hpccoll.CollectiveConfig(timeout=2))
+    x = gpu.put(np.ones(COUNT, np.float32))
+    for _ in range(2):
+        group.all_reduce(x, algorithm="ring")
+    gpu.driver.eagerness = 0
+    if world.rank == 1:
+        gpu.driver.stop_working()
+    work = group.all_reduce(x, algorithm="ring", async_op=True)
+    work.block_current_stream()
+    if world.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if waits_in_hpccoll:
+        work.wait()
+    time.sleep(5)  # as in the array library's own wait for its stream
+    world.comm.Abort(1)
+
+
+@pytest.mark.parametrize(
+    ("waits_in_hpccoll", "words"),
+    [(True, "CollectiveTimeout"), (False, "hpccoll: a CUDA stream may wait for ever")],
+)
+def test_a_stream_that_is_blocked_on_a_lost_rank_is_reported(waits_in_hpccoll, words):
+    job = run_function(2, block_a_stream_on_a_rank_that_is_lost, waits_in_hpccoll, env=SIMULATED)
+    assert job.status != 0, job
+    assert words in job.stderr, job
+    assert "for its GPU in a call that blocks a stream" in job.stderr, job
 
 
 def test_a_rank_that_is_killed_ends_the_job():
