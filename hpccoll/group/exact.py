@@ -12,16 +12,13 @@ from mpi4py import MPI
 
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe
-from hpccoll.arrays.buffer import Buffer, host_buffer
-from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.arrays.buffer import Buffer
 from hpccoll.group.calls.dispatch import Dispatcher
-from hpccoll.group.calls.elementwise import Elementwise
 from hpccoll.native import signals
-from hpccoll.native.post_layout import DECLINED
 from hpccoll.planning.planner import Memo
-from hpccoll.planning.request import Request
 from hpccoll.runtime.gpu import Gpu, OnGpu
 from hpccoll.runtime.operation import Job, Steps
+from hpccoll.runtime.post import Arguments
 from hpccoll_kernels.exact import cuda, tally, walk
 from hpccoll_kernels.exact.cpu import Accumulator, Terms
 from hpccoll_kernels.exact.tally import Format, format_of
@@ -68,19 +65,13 @@ def _fill_on_gpu(
 class ExactTotal:
     """One of the two calls. A sum is passed its array as both `x` and `y`."""
 
-    def __init__(
-        self, call: str, endpoint: Endpoint, elementwise: Elementwise, dispatcher: Dispatcher
-    ) -> None:
-        endpoint.check_usable()  # planning reads what a closed group has released
-        self._endpoint = endpoint
-        self._call, self._attempt, self._view = call, dispatcher.attempt, dispatcher.numpy_view
+    def __init__(self, call: str, dispatcher: Dispatcher) -> None:
+        self._endpoint, _, self._post = dispatcher.context
+        self._call, self._view = call, dispatcher.numpy_view
         self._is_in_use = False
         self._names = OPERANDS_OF_CALL[call]
         self._factors = len(self._names)
         self._accumulator = Accumulator(self._factors)
-        words = host_buffer(self._accumulator.tally)
-        request = Request(call, "all_reduce", words.dtype, "sum")
-        self._all_reduce = elementwise.call(request, words, words)
         self._known: Memo[Hashable, Terms] = Memo()
 
     def run(self, x: Any, y: Any) -> float:
@@ -103,9 +94,7 @@ class ExactTotal:
             address = x_view.ctypes.data
             accumulator.clear()
             accumulator.add(terms, address, address if y is x else y_view.ctypes.data)
-            if self._attempt(self._call, words, None, "sum", None, None, False) is DECLINED:
-                endpoint.check_usable()
-                endpoint.run(self._all_reduce.job())
+            self._post.call(self._call, words, None, "sum", None, None, False)
         else:
             self._run_in_queue(x, y)
         return tally.rounded(words, self._factors)
@@ -135,7 +124,7 @@ class ExactTotal:
 
         def steps() -> Job:
             yield from fill
-            yield from self._all_reduce.job()
+            yield from self._post.job(Arguments(self._call, self._accumulator.tally, op="sum"))
 
         return steps()
 

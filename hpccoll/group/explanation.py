@@ -1,25 +1,21 @@
 """`explain`: what a call would run, worked out without communicating."""
 
-import inspect
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import check_counts
-from hpccoll.group.calls.elementwise import check_bucket, fill_buckets
-from hpccoll.group.calls.recipes import NAMES
+from hpccoll.group.calls.elementwise import fill_buckets
 from hpccoll.group.state import GroupState
 from hpccoll.planning.assembler import Protocol, choose_protocol
 from hpccoll.planning.device_program import DeviceTask
-from hpccoll.planning.planner import meeting
-from hpccoll.planning.request import Request, check_algorithm, check_request
-from hpccoll.schedules.collectives import ALL_REDUCE, COLLECTIVES, EXCLUSIVE_SCAN, Part
+from hpccoll.planning.request import Request
+from hpccoll.runtime.post import Arguments
+from hpccoll.schedules.collectives import COLLECTIVES, Part
 from hpccoll.schedules.cost import Link, Machine, price, survey
-from hpccoll.schedules.registry import fix_order
 
 # Round figures, like the default machine's, and not measurements of this one.
 OVER_MPI = Machine(local=Link(latency=1e-6, bandwidth=6e9))
@@ -40,38 +36,27 @@ class Explanation:
         return "\n".join(self._lines)
 
 
-def _request(
-    group: GroupState, name: str, x: Any, kwargs: dict[str, Any]
-) -> tuple[Request, int, int]:
+def _request(group: GroupState, given: Arguments) -> tuple[Request, int, int]:
     """Return what the call asks for, its bytes, and the bytes that the choice goes by."""
-    if name not in NAMES:
-        raise ValueError(f"name must be one of {', '.join(NAMES)}, not {name!r}")
-    accepted = inspect.signature(getattr(group.recipes, name)).parameters
-    if unknown := kwargs.keys() - {*accepted, "async_op"}:
-        raise TypeError(f"{name} takes no argument {min(unknown)!r}")
-    algorithm = kwargs.get("algorithm")
-    algorithm = fix_order(algorithm) if kwargs.get("reproducible") else algorithm
-    if name == "barrier":
-        return meeting(name)._replace(algorithm=check_algorithm(ALL_REDUCE.name, algorithm)), 0, 0
-
+    name, x, counts, context = given.collective, given.x, given.counts, group.dispatcher.context
     if name == "scatter" and x is None:
         raise TypeError("to explain a scatter, x must be an array like the root's, on any rank")
     arrays = list(x) if name == "all_reduce_many" else [adapt.as_array(x)]
     buffers = [describe(array, "x") for array in arrays or [np.empty(0)]]
-    nbytes = sum(buffer.nbytes for buffer in buffers)
-    size = len(group.topology.node_of)
-    is_exclusive = kwargs.get("exclusive")
-    collective = EXCLUSIVE_SCAN if is_exclusive else COLLECTIVES[name.removesuffix("_many")]
-    op, root = kwargs.get("op", "sum"), kwargs.get("root", 0)
-    request = check_request(collective.name, buffers[0], op, root, algorithm, size)
+    nbytes, size = sum(buffer.nbytes for buffer in buffers), len(group.topology.node_of)
+    requests = [context.check(given, buffer) for buffer in buffers]
+    request, collective = requests[0], COLLECTIVES[requests[0].collective]
     if name == "all_reduce_many":  # each bucket has its own algorithm, and the longest's is shown
-        requests = [check_bucket(buffer, op, algorithm, size) for buffer in buffers]
-        buckets = fill_buckets(buffers, requests)
-        longest = max(sum(buffers[index].nbytes for index in bucket) for bucket in buckets)
+        longest = 0
+        for kind in set(requests):
+            members = [
+                buffer for buffer, each in zip(buffers, requests, strict=True) if each == kind
+            ]
+            for bucket in fill_buckets(members, kind):
+                longest = max(longest, sum(member.nbytes for member in bucket))
         return request, nbytes, longest
     if collective.reads is not Part.OWN_BLOCK:
         return request, nbytes, collective.agreed_bytes(nbytes)
-    counts = kwargs.get("counts")
     if counts is None or isinstance(counts, str):
         return request, nbytes * size, nbytes * size
     row_bytes = math.prod(buffers[0].shape[1:]) * request.dtype.itemsize
@@ -86,8 +71,8 @@ def _later_segments(protocol: Protocol, itemsize: int) -> str:
     return f"; later ones up to {protocol.later_elements_in_windows * itemsize} bytes{condition}"
 
 
-def explain(group: GroupState, name: str, x: Any, /, **kwargs: Any) -> Explanation:
-    request, nbytes, deciding_bytes = _request(group, name, x, kwargs)
+def explain(group: GroupState, name: str, given: Arguments) -> Explanation:
+    request, nbytes, deciding_bytes = _request(group, given)
     choice = group.planner.choose(request, deciding_bytes)
     task = group.planner.task(request, deciding_bytes)
     on_device = request.on_device

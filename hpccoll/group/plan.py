@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import note_write, placement_of
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.native import signals
 from hpccoll.native.post_layout import DECLINED, header_of
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from collections.abc import Callable
 
     from hpccoll.group.calls.call import Call
     from hpccoll.group.calls.dispatch import Dispatcher
@@ -36,7 +35,6 @@ class Plan:
         self._posted = posted and posted.for_post()
         self._started = posted and posted._replace(async_op=True).for_post()
         self._attempt = dispatcher.attempt
-        self._box: NDArray[Any] | None = None  # for a scalar result, in compiled code
         given = {id(b.array): b.array for b in call.buffers if b and b.array is not None}
         self._placements = [_Placement(array) for array in given.values()]
         self._written_tensors = [b.array for b in call.targets if b and is_tensor(b.array)]
@@ -66,16 +64,14 @@ class Plan:
     @signals.deferred
     def _numba_type_(self) -> object:
         """Numba asks for it when the plan is passed to compiled code."""
-        from hpccoll.interop.numba import entry_points, methods
+        from hpccoll.interop import numba
 
-        self._jit_binding = entry_points.PlanBinding(self._group._state, self)
-        self._jit_entry_point = self._jit_binding.address
-        result = self._call.result()
-        if isinstance(result, adapt.SCALAR_TYPES):
-            result = self._box = adapt.box(result)
-        self._jit_result = result if methods.can_return(result) else None
-        is_scalar = self._box is not None and self._jit_result is not None
-        return methods.type_of_plan(self._jit_result, is_scalar)
+        self._jit_objects = numba.OBJECTS
+        self._jit_attempt: Callable[[], object] = lambda: DECLINED
+        if self._posted and self._is_checked_by_post:
+            self._jit_attempt = partial(self._attempt, *self._posted)
+        kind, self._jit_result = numba.type_of_plan(self._call.result())
+        return kind
 
     def _claim_arrays(self) -> bool:
         """Return whether they are as they were, and if so tell autograd of the writes."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import weakref
 from functools import cached_property
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias
 
 from hpccoll.arrays.buffer import NOTHING
 from hpccoll.group.plan import Plan
 from hpccoll.native import signals
+from hpccoll.schedules.collectives import COLLECTIVES
 from hpccoll.schedules.registry import fix_order
 
 if TYPE_CHECKING:
@@ -21,8 +23,15 @@ if TYPE_CHECKING:
     from hpccoll.config import CollectiveConfig
     from hpccoll.group.explanation import Explanation
     from hpccoll.group.state import GroupState
+    from hpccoll.runtime.post import Arguments
 
     Counts: TypeAlias = Sequence[SupportsIndex] | NDArray[Any]
+
+PLANNABLE = (
+    *(name for name in COLLECTIVES if name != "exclusive_scan"),
+    "barrier",
+    "all_reduce_many",
+)
 
 
 class ProcessGroup:
@@ -293,7 +302,13 @@ class ProcessGroup:
     @signals.deferred
     def plan(self, name: str, /, *args: Any, **kwargs: Any) -> Plan:
         """Prepare the collective called `name` on fixed buffers, to be run often. Collective."""
-        return Plan(self, self._state.dispatcher, self._state.plan(name, *args, **kwargs))
+
+        def arguments() -> Arguments:
+            if "async_op" in kwargs:
+                raise TypeError("a plan takes no argument 'async_op': use its start()")
+            return _arguments_of(name, *args, **kwargs)
+
+        return Plan(self, self._state.dispatcher, self._state.plan(arguments))
 
     def empty(
         self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike, device: str = "cpu"
@@ -310,7 +325,8 @@ class ProcessGroup:
         """Return what the collective called `name` would run on `x`, without communicating."""
         from hpccoll.group.explanation import explain
 
-        return explain(self._state, name, x, **kwargs)
+        arrays = () if name == "barrier" else (x,)
+        return explain(self._state, name, _arguments_of(name, *arrays, **kwargs))
 
     @signals.deferred
     def split(self, color: int | None, key: int | None = None) -> Self | None:
@@ -339,14 +355,25 @@ class ProcessGroup:
     @signals.deferred
     def _numba_type_(self) -> object:
         """Numba asks for it when the group is passed to compiled code."""
-        from hpccoll.interop.numba import entry_points, methods
+        from hpccoll.interop import numba
 
-        self._jit_binding = entry_points.GroupBinding(self._state)
-        self._jit_entry_point, self._jit_result = self._jit_binding.address, None
-        return methods.GROUP
+        self._jit_objects = numba.OBJECTS
+        return numba.GROUP
 
     def __repr__(self) -> str:
         return f"<ProcessGroup: rank {self.rank} of {self.size}, on {self.num_nodes} node(s)>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a ProcessGroup belongs to its process, and cannot be pickled or copied")
+
+
+def _arguments_of(name: str, /, *args: Any, **kwargs: Any) -> Arguments:
+    """Return what the method called `name` would post."""
+    from hpccoll.runtime.post import Arguments
+
+    if name not in PLANNABLE:
+        raise ValueError(f"name must be one of {', '.join(PLANNABLE)}, not {name!r}")
+    given: Arguments = getattr(ProcessGroup, name)(
+        SimpleNamespace(_post=Arguments), *args, **kwargs
+    )
+    return given

@@ -4,13 +4,14 @@ import dataclasses
 import math
 import pickle
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
+from hpccoll.arrays.buffer import NOTHING
 from hpccoll.arrays.devices import DEVICES, check_device
 from hpccoll.arrays.dtypes import BYTE, DType
 from hpccoll.bootstrap import setup
@@ -20,14 +21,12 @@ from hpccoll.config import CollectiveConfig
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import Call, resolve
 from hpccoll.group.calls.dispatch import Dispatcher
-from hpccoll.group.calls.recipes import NAMES, Recipes
 from hpccoll.group.exact import ExactTotal
 from hpccoll.native import cuda, signals
-from hpccoll.native.post_layout import DECLINED
 from hpccoll.planning.planner import Planner
 from hpccoll.planning.request import check_integer
 from hpccoll.planning.tuning_file import Table
-from hpccoll.runtime.post import AUTO
+from hpccoll.runtime.post import AUTO, Arguments
 from hpccoll.transport.shm import node
 
 COLORS = range(2**31)
@@ -48,7 +47,6 @@ class GroupState:
             self.planner.follow(setup.table_for(self._tuning, self.config))
         elif self._tuning is not None and origin.parent is None and comm.rank == 0:
             setup.warn_of_misfit(self.config, self._tuning.setting, self.setting)
-        self.recipes = Recipes(self.endpoint, self.planner)
         self._free_user_comm = None
         if origin.parent is not None:
             # The program may keep the communicator for longer than it keeps the group.
@@ -58,7 +56,7 @@ class GroupState:
     @cached_property
     def dispatcher(self) -> Dispatcher:
         """An accelerated communicator seldom has a use for it, or for the code that it loads."""
-        return Dispatcher(self.endpoint, self.recipes)
+        return Dispatcher(self.endpoint, self.planner)
 
     @cached_property
     def exact_sum(self) -> ExactTotal:
@@ -70,7 +68,7 @@ class GroupState:
 
     @signals.deferred
     def _exact_total(self, call: str) -> ExactTotal:
-        return ExactTotal(call, self.endpoint, self.recipes.elementwise, self.dispatcher)
+        return ExactTotal(call, self.dispatcher)
 
     def connect_gpus(self) -> None:
         """Only two ranks make a message, so none could set the link between GPUs up."""
@@ -84,39 +82,27 @@ class GroupState:
 
     def meet(self, call: str, detail: int = 0) -> None:
         """Wait for all ranks under the engine's checks and deadlines, which MPI's calls lack."""
-        self.endpoint.run(self.recipes.meeting(call, detail=detail).job())
+        self.endpoint.run(self.dispatcher.context.post.job(Arguments(call, NOTHING), detail))
 
-    def plan(self, name: str, *args: Any, **kwargs: Any) -> Call:
+    def plan(self, arguments: Callable[[], Arguments]) -> Call:
         with self.endpoint.refusing_on_error():
-            if name not in NAMES:
-                raise ValueError(f"name must be one of {', '.join(NAMES)}, not {name!r}")
-            resolution = getattr(self.recipes, name)(*args, **kwargs)
+            resolution = self.dispatcher.resolve(arguments())
         call: Call = self.endpoint.run(resolve(resolution))
         self.meet("plan", call.fingerprint())
         return call
 
     def broadcast_object(self, obj: Any, root: Any) -> Any:
-        is_root = type(root) is int and root == self.endpoint.host.rank
-        content = self._pickled(obj) if is_root else None
+        host, post = self.endpoint.host, self.dispatcher.post
+        if type(root) is not int:
+            with self.endpoint.refusing_on_error():
+                root = check_integer("root", root, range(host.size))
+        content = self._pickled(obj) if root == host.rank else None
         opening = objects.opening_of(content)
-        arguments = ("broadcast_object", opening, None, None, root, None, False)
-        if type(root) is not int or self.dispatcher.attempt(*arguments) is DECLINED:
-            return self._broadcast_in_queue(obj, content, root)
+        post("broadcast_object", opening, None, None, root, None, False)
         whole, rest = objects.after_opening(opening, content)
-        name = arguments[0]
-        if rest is not None and self.dispatcher.attempt(name, rest, *arguments[2:]) is DECLINED:
-            self.endpoint.run(objects.share(self.recipes.elementwise, name, rest, root))
-        return obj if is_root else pickle.loads(whole)
-
-    @signals.deferred
-    def _broadcast_in_queue(self, obj: Any, content: bytes | None, root: Any) -> Any:
-        with self.endpoint.refusing_on_error():
-            root = check_integer("root", root, range(self.endpoint.host.size))
-            if content is None and root == self.endpoint.host.rank:
-                content = objects.pickled(obj)
-        job = objects.broadcast(self.recipes.elementwise, "broadcast_object", content, root)
-        received = self.endpoint.run(job)
-        return pickle.loads(received) if content is None else obj
+        if rest is not None:
+            post("broadcast_object", rest, None, None, root, None, False)
+        return pickle.loads(whole) if content is None else obj
 
     def gather_objects(self, call: str, obj: Any, root: Any) -> list[Any] | None:
         content = np.frombuffer(self._pickled(obj), BYTE)

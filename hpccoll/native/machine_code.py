@@ -12,7 +12,7 @@ _ROOT = Path(__file__).parent.parent
 _PATTERNS = (
     "native",
     "diagnostics/trace_format.py",
-    "interop/*/layout.py",
+    "interop/mpi4py/layout.py",
     "[a-z]*/compiled*",
     "[a-z]*/[a-z]*/compiled*",
 )

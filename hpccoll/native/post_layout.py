@@ -2,13 +2,12 @@
 
 import ctypes
 import sys
-from collections.abc import Iterable
 from enum import IntEnum
 
 import numpy as np
 
 from hpccoll.native.gpu_layout import GpuCall
-from hpccoll.native.layout import Program, struct
+from hpccoll.native.layout import WORD_BYTES, Program, struct
 from hpccoll.native.message_layout import Transfer
 from hpccoll.native.packer_layout import Line
 
@@ -63,13 +62,17 @@ class CachedProgram(ctypes.Structure):
     first_output: int
     end_output: int
     identity: int  # the element that fills the output, where no program writes that, or 0
+    is_for_jobs: int  # Python has a part in its calls, so they are declined unless it makes them
+
+
+ReferenceCounts = ctypes.c_int64 * (object.__basicsize__ // WORD_BYTES - 1)  # they precede the type
 
 
 @struct
 class ArrayHeader(ctypes.Structure):
     """NumPy's PyArrayObject. `ndim` and `flags` are C ints, followed by padding."""
 
-    references: int
+    references: ReferenceCounts  # type: ignore[valid-type]
     type: int
     data: int
     ndim: int
@@ -105,8 +108,6 @@ DTYPE_WORD, FLAGS_WORD, NDIM_WORD, SHAPE_WORD, DESCRIPTION_WORDS = 0, 1, 2, 3, 1
 HAS_COUNTS, IS_TENSOR = 1, 2  # its flags
 PICKLED = -1  # in place of a dtype's code: the description follows as an object
 
-_HASH_MODULUS = 2**41 - 21  # a prime, small enough that nothing below overflows
-_HASH_BASE = 1_000_003
 _COUNTS_CODES = 255  # those of a signature's lowest field, but for 0
 
 
@@ -130,6 +131,7 @@ class Action(IntEnum):
     WAIT = 1
     HAND_OVER = 2
     RESUME = 3
+    DESCRIBE = 4
 
 
 class Stage(IntEnum):
@@ -149,21 +151,9 @@ class Step(IntEnum):
     ON_NUMBER = 4
 
 
-def mix(detail: int, length: int) -> int:
-    """Add a length to a hash of what ranks must agree on. Python and compiled code both run it."""
-    return (detail * _HASH_BASE + length % _HASH_MODULUS) % _HASH_MODULUS + 1
-
-
 def queue_of(is_receive: bool, peer: int, tag: int, size: int) -> int:
     """Messages keep their order for each direction, peer and tag."""
     return (tag * size + peer) * 2 + is_receive
-
-
-def detail_of_lengths(lengths: Iterable[int]) -> int:
-    detail = 1
-    for length in lengths:
-        detail = mix(detail, length)
-    return detail
 
 
 def few_bits(detail: int) -> int:
@@ -175,7 +165,7 @@ class DtypeHeader(ctypes.Structure):
     """NumPy's PyArray_Descr."""
 
     _fields_ = (
-        ("references", ctypes.c_int64),
+        ("references", ReferenceCounts),
         ("type", ctypes.c_int64),
         ("scalar_type", ctypes.c_int64),
         ("kind", ctypes.c_uint8),
@@ -274,10 +264,14 @@ class Objects(ctypes.Structure):
     queues: int
     queue_table: int  # their dict, whose keys are those in which the scheduler has requests
 
-    queues_name: int  # these are the names of attributes
-    result_name: int
-    is_posted_name: int
-    data_ptr_name: int
+    no_requests: int
+    queues_slot: int  # these are the indices of words in a `Work`
+    requests_slot: int
+    is_posted_slot: int
+    result_slot: int
+    on_gpu_slot: int
+
+    data_ptr_name: int  # these are the names of attributes
     sort_name: int
 
     adapt: int
@@ -308,6 +302,9 @@ class PostedRequest(ctypes.Structure):
     held: int  # a list: the owner of the cached program, then all that the request has made
     next_spare: int
     is_pooled: int  # it becomes a spare when it ends
+    is_for_job: int  # Python has checked the call, and staged its arrays
+    detail: int  # a hash of what else that job has the ranks agree on, or 0
+    stops_at_counts: int  # the job only wants to learn them
 
     given: PostArguments
     arguments: int  # the same as a tuple, once the request has outlasted its post

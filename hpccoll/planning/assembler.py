@@ -31,7 +31,6 @@ from hpccoll.native.layout import (
 from hpccoll.native.linux import has_split_last_level_cache
 from hpccoll.native.post_layout import NUMBER
 from hpccoll.planning.placement import (
-    Extent,
     PlacedHop,
     PlacedRound,
     Placement,
@@ -249,7 +248,7 @@ class AssembledProgram:
         )
         # A piece may then have to pass through the scratch.
         self.scratch_bytes = assembler.scratch.nbytes + takes_boxes * protocol.segment_elements
-        self._header = Program(
+        self.header = Program(
             instructions=ctypes.addressof(self.instructions),
             end=ctypes.addressof(self.instructions) + ctypes.sizeof(self.instructions),
             signature=task.signature,
@@ -264,18 +263,19 @@ class AssembledProgram:
             short_bytes=task.algorithm.short_bytes,
             **protocol._asdict(),
         )
-        self.address = ctypes.addressof(self._header)
 
-    def header_for(self, extent: Extent) -> Program:
-        """Return a copy of the header that describes one call. `extent` must outlive it."""
-        header = Program.from_buffer_copy(self._header)
-        header.signature = extent.sign(header.signature)
-        header.detail ^= extent.detail
-        if (blocks := extent.blocks) is not None:
-            header.input_bounds = ctypes.addressof(blocks.input_bounds)
-            header.output_bounds = ctypes.addressof(blocks.output_bounds)
-            header.input_origin, header.output_origin = blocks.origins(self.task)
-            header.agreed_bytes = extent.agreed_bytes(self.task)
+    def header_for_blocks(self, units: int) -> Program:
+        """Return a copy of the header, for a call in which every block is `units` long."""
+        header, task = Program.from_buffer_copy(self.header), self.task
+        size = task.position.size
+        header.bounds = bounds = (ctypes.c_int64 * (size + 1))(
+            *(n * units for n in range(size + 1))
+        )
+        header.input_bounds = header.output_bounds = ctypes.addressof(bounds)
+        header.input_origin = task.input_chunks.start * units
+        header.output_origin = task.output_chunks.start * units
+        if task.cutting is not Cutting.RAGGED:
+            header.agreed_bytes = size * units * header.itemsize
         return header
 
 

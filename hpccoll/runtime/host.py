@@ -24,7 +24,6 @@ from hpccoll.native.layout import (
     Fingerprint,
     Instruction,
     Opcode,
-    Program,
     Stack,
     Staging,
     Status,
@@ -192,23 +191,13 @@ class HostEngine:
 
 
 class HostCall(CompiledOperation):
-    def __init__(
-        self,
-        host: HostEngine,
-        header: Program | None = None,
-        source: int = 0,
-        target: int = 0,
-        units: int = 0,
-    ) -> None:
-        """With no header, it goes on with a call that compiled code has begun."""
+    """Goes on with a call that compiled code has begun."""
+
+    def __init__(self, host: HostEngine) -> None:
         self._host = host
-        self._header = header
-        program = RESUME if header is None else ctypes.addressof(header)
-        self._arguments: tuple[int, int, int, int] = (program, source, target, units)
 
     def step(self, time_slice: int) -> int:
-        arguments, self._arguments = self._arguments, (RESUME, 0, 0, 0)
-        return self._host.run(*arguments, time_slice)
+        return self._host.run(RESUME, 0, 0, 0, time_slice)
 
     def failure(self, status: int) -> Exception:
         return failure(self._host, status)

@@ -4,9 +4,10 @@ import array
 import ctypes
 import functools
 import importlib
+import mmap
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -20,13 +21,15 @@ from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.diagnostics.fingerprints import GPU_SET_UP
 from hpccoll.native import cuda, machine_code, post_layout, signals
-from hpccoll.native.layout import BUCKET_BYTES
+from hpccoll.native.layout import BUCKET_BYTES, WORD_BYTES, Status
 from hpccoll.native.post_layout import (
     DECLINED,
     DESCRIPTION_WORDS,
+    DTYPE_WORD,
     MOST_AXES,
     MOST_POSTED,
     NUMBER,
+    PICKLED,
     STAGING_BYTES,
     Action,
     Binding,
@@ -37,8 +40,8 @@ from hpccoll.native.post_layout import (
 from hpccoll.planning.planner import Memo
 from hpccoll.runtime import scheduler, tensor_views
 from hpccoll.runtime.gpu import GroupGpu
-from hpccoll.runtime.host import HostEngine
-from hpccoll.runtime.operation import Job
+from hpccoll.runtime.host import HostCall, HostEngine
+from hpccoll.runtime.operation import Job, Operation
 from hpccoll.runtime.point_to_point import PointToPoint
 from hpccoll.runtime.program_cache import ProgramCache
 from hpccoll.runtime.queues import Queues
@@ -56,13 +59,16 @@ from hpccoll.schedules.collectives import (
 )
 
 AUTO = "auto"
+BUCKET = "bucket"  # of an `all_reduce_many`, which Python has packed
+SCATTER_OPENING = "scatter (counts)"
+MEETINGS = ("barrier", "plan", "empty", "split")  # which move no data
 # A scatter's description gives a dtype by its place here.
 DESCRIBED_DTYPES = [np.dtype(name) for name in REDUCIBLE.names if name != "bfloat16"]
 BUFFER_TYPES = (bytes, bytearray, array.array, memoryview)
-NUMBER_TYPES = (float, np.float64, int, np.int64)  # the commonest, which it takes by itself
+NUMBER_TYPES = (float, np.float64, int, np.int64, bool, complex)  # which it takes by itself
 WITH_COUNTS = (Form.JOIN, Form.SPLIT, Form.SCATTER, Form.TRANSPOSE)
 WORDS_PER_LOOP = 3
-LOWEST_ADDRESS = 1  # NumPy takes no buffer at 0
+LOWEST_ADDRESS = mmap.PAGESIZE  # NumPy takes no buffer at 0
 ALL_MEMORY = memoryview((ctypes.c_char * 2**62).from_address(LOWEST_ADDRESS))
 MOST_POOLED = 2 * MOST_POSTED  # requests that are kept to be used again
 STEPS_OF_FORM = {
@@ -110,12 +116,14 @@ def _kind_of(collective: Collective, name: str) -> CallKind:
 
 _CARRIED_BY = {
     **COLLECTIVES,
-    "barrier": ALL_REDUCE,
+    **dict.fromkeys(MEETINGS, ALL_REDUCE),
     "exact_sum": ALL_REDUCE,
     "exact_dot": ALL_REDUCE,
     "broadcast_object": BROADCAST,
     "all_gather_object": ALL_GATHER,
     "gather_object": GATHER,
+    BUCKET: ALL_REDUCE,
+    SCATTER_OPENING: BROADCAST,
 }
 CALLS = {
     **dict.fromkeys(("send", "recv", "sendrecv"), CallKind("", Form.MESSAGES)),
@@ -175,8 +183,8 @@ class Helper(Protocol):
 
     def plan(
         self, key: Hashable, op: Any, algorithm: Any, dtype: DType, root: int | None, elements: int
-    ) -> None:
-        """Check the arguments and cache their program, unless `post` cannot move that dtype."""
+    ) -> bool:
+        """Check the arguments, and cache their program if `post` can move that dtype."""
 
     def rest_of(self, request: "RequestMemory") -> Job:
         """Return the job that goes on with a request which is handed over to the scheduler."""
@@ -186,6 +194,13 @@ class Helper(Protocol):
 
     def on_refusal(self, error: BaseException, name: str) -> None:
         """A call has raised `error` before it was queued."""
+
+
+class Heard(NamedTuple):
+    """What a call's opening exchange has brought. A scatter's may say that a pickle will tell."""
+
+    counts: list[int]
+    template: Template | None = None  # of a scatter's array
 
 
 class RequestMemory:
@@ -215,17 +230,27 @@ class RequestMemory:
         address = getattr(self.fields, name)
         return ctypes.cast(address, ctypes.py_object).value if address else None
 
-    def heard(self, form: Form) -> list[NDArray[np.int64]]:
-        """Return what its exchanges have brought."""
+    def heard(self) -> Heard:
         fields = self.fields
+        counts = _words_at(fields.received, fields.size)
+        if post_layout.PostedKind.from_address(fields.collective).form != Form.SCATTER:
+            return Heard(counts)
+        if _words_at(fields.description, DESCRIPTION_WORDS)[DTYPE_WORD] == PICKLED:
+            return Heard([])
+        shape = (sum(counts), *_words_at(fields.shape, fields.ndim)[1:])
+        is_torch = bool(fields.returns_tensor)
+        return Heard(counts, Template(shape, self.object_in("dtype"), is_torch, on_device=False))
 
-        def words(address: int, count: int) -> NDArray[np.int64]:
-            return np.array((ctypes.c_int64 * count).from_address(address), np.int64)
 
-        counts = words(fields.received, fields.size)
-        if form != Form.SCATTER:
-            return [counts]
-        return [words(fields.description, DESCRIPTION_WORDS), counts][: fields.step]
+def _words_at(address: int, count: int) -> list[int]:
+    return list((ctypes.c_int64 * count).from_address(address))
+
+
+def _slot_of(name: str) -> int:
+    """Return which word of a `PostedWork` holds that attribute."""
+    probe = PostedWork.__new__(PostedWork)
+    setattr(probe, name, name)
+    return _words_at(id(probe), PostedWork.__basicsize__ // WORD_BYTES).index(id(name))
 
 
 class Post:
@@ -280,15 +305,22 @@ class Post:
             "number": (number := np.zeros((), NUMBER)),
         }
         real, integer = number["real"].reshape(1), number["integer"].reshape(1)
-        self._values = {float: real.data, int: integer.data, np.float64: real, np.int64: integer}
+        self._values = {
+            **dict.fromkeys((int, bool), integer.data),
+            float: real.data,
+            complex: _AsComplex(number),
+            np.float64: real,
+            np.int64: integer,
+        }
         rows = [
             NumberType(id(kind), kinds, id(dtype), id(self._values[kind]))
             for kind, kinds, dtype in number_types
         ]
         self._number_types = (NumberType * len(rows))(*rows)
+        addresses = {name: id(each) for name, each in self._objects.items()}
         self._state = post_layout.Post(
             entry=ctypes.addressof(cache.entry),
-            objects=post_layout.Objects(**{name: id(each) for name, each in self._objects.items()}),
+            objects=post_layout.Objects(**addresses, **_SLOTS),
             collectives=ctypes.addressof(_TABLE),
             collective_count=len(_TABLE),
             number_types=ctypes.addressof(self._number_types),
@@ -303,14 +335,36 @@ class Post:
             self._bindings.append(Binding(ctypes.addressof(self._state), action, fallback))
             return cache.builtin(*machine_code.POST, self._bindings[-1])
 
-        self.call = self._fall_back = helper.fall_back
-        self.attempt: Callable[..., Any] = lambda *_arguments: DECLINED
-        if cache.is_available:
-            self.call = builtin(Action.POST, id(self._fall_back))
-            self.attempt = builtin(Action.POST)
+        self._fall_back = helper.fall_back
+        self.call, self.attempt = builtin(Action.POST, id(self._fall_back)), builtin(Action.POST)
         self.wait, self.resume = builtin(Action.WAIT), builtin(Action.RESUME)
-        self._hand_over = builtin(Action.HAND_OVER)
+        self._hand_over, self._describe = builtin(Action.HAND_OVER), builtin(Action.DESCRIBE)
         queues.posted = self
+
+    def job(self, given: Arguments, detail: int = 0) -> Job:
+        """Make a checked call in a job's turn. Its arrays are plain, and may be `Buffer`s.
+
+        `detail` is a hash of what else the ranks must agree on.
+        """
+        request = self._blank_request(is_message=False, is_for_job=True, detail=detail)
+        work = PostedWork(self._queues, ())
+        if (yield from self._run(request, given, work)) != Status.DONE:
+            raise MemoryError("the call is too large, or there is no memory in which to pack it")
+        return work._result
+
+    def learn_counts(self, given: Arguments) -> Generator[Operation, None, Heard]:
+        """Like `job`, but make only the exchange with which the call opens."""
+        request = self._blank_request(is_message=False, is_for_job=True, stops_at_counts=True)
+        yield from self._run(request, given, None)
+        return request.heard()
+
+    def _run(self, request: RequestMemory, given: Arguments, work: PostedWork | None) -> Job:
+        if (status := self._describe(request.address, *given.for_post())) != Status.WAITING:
+            return status
+        request.fields.work, operation = id(work), HostCall(self._host)
+        operation.resume = functools.partial(self.resume, request.address)
+        yield operation
+        return operation.status
 
     def hand_over(self) -> list[tuple[PostedWork, Job, int]]:
         """Empty the queue. Return each request's `Work`, its job and the key of its queue."""
@@ -329,7 +383,7 @@ class Post:
         self._requests.pop(request.address, None)
         self._retired[request.address] = request
 
-    def _new_request(self, is_message: bool) -> int:
+    def _blank_request(self, is_message: bool, **settings: int) -> RequestMemory:
         state, host = self._state, self._host
         fields = PostedRequest(
             post=ctypes.addressof(state),
@@ -337,11 +391,14 @@ class Post:
             rank=host.rank,
             size=host.size,
             objects=state.objects,
-            is_pooled=True,
+            **settings,
         )
         if is_message:
             fields.transfer.context = self._point_to_point.load()
-        request = RequestMemory(fields, 0 if is_message else host.size)
+        return RequestMemory(fields, 0 if is_message else host.size)
+
+    def _new_request(self, is_message: bool) -> int:
+        request = self._blank_request(is_message, is_pooled=True)
         self._requests[request.address] = request
         return request.address
 
@@ -378,6 +435,9 @@ class Post:
         For the group's GPU, it comes with the stream and the `Streams` of the call.
         An array that has no `name` here is declined instead of refused.
         """
+        if isinstance(given, Buffer):  # a job's, which has seen to the streams
+            view = _view_of(given)
+            return (view, LEGACY_DEFAULT_STREAM, None) if given.on_device else view
         if isinstance(given, (*SCALAR_TYPES, tuple)):
             self._array_types[type(given)] = False
             return None
@@ -457,6 +517,16 @@ class Post:
         )
 
 
+class _AsComplex:
+    """A memoryview has no format for it."""
+
+    def __init__(self, number: NDArray[Any]) -> None:
+        self._parts = np.ndarray(1, complex, number, post_layout.Number.real.offset)  # type: ignore[attr-defined]
+
+    def __getitem__(self, index: int) -> Any:
+        return self._parts.item(index)
+
+
 def _plain_dtypes() -> list[DType | None]:
     by_number: dict[int, DType] = {dtype.num: dtype for dtype in DESCRIBED_DTYPES}
     for twin in map(np.dtype, (np.longlong, np.ulonglong)):
@@ -492,6 +562,10 @@ def _tensor_maker(dtype: DType) -> Callable[..., Any]:
     return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device="cpu")
 
 
+_SLOTS = {
+    f"{name}_slot": _slot_of(f"_{name}")
+    for name in ("queues", "requests", "is_posted", "result", "on_gpu")
+}
 _CONSTANTS = {
     "true": True,
     "false": False,
@@ -511,9 +585,7 @@ _CONSTANTS = {
     "plain_dtypes": _plain_dtypes(),
     "empty": np.empty,
     "work_type": PostedWork,
-    "queues_name": "_queues",
-    "result_name": "_result",
-    "is_posted_name": "_is_posted",
+    "no_requests": (),
     "data_ptr_name": "data_ptr",
     "sort_name": "sort",
     "asarray": np.asarray,

@@ -1,6 +1,7 @@
 """Files the programs that a group's CPython builtins may run, and makes those builtins."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -9,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hpccoll.errors import LaunchError
 from hpccoll.native import machine_code, post_layout
-from hpccoll.native.layout import Entry, Status
+from hpccoll.native.layout import Cutting, Entry
 from hpccoll.native.machine_code import METH_FASTCALL, MethodDefinition, new_builtin
 from hpccoll.native.post_layout import SIZE_CLASSES, ArrayHeader, CachedProgram, DtypeHeader
 from hpccoll.planning.assembler import AssembledProgram
-from hpccoll.planning.placement import Extent
 from hpccoll.runtime import scheduler
 
 MOST_CACHED_PROGRAMS = 256
@@ -31,6 +32,7 @@ class Key(NamedTuple):
 
 class ProgramCache:
     def __init__(self, engine_address: int, in_flight: list[Any]) -> None:
+        check_interpreter()
         self._heads = (ctypes.c_int64 * SIZE_CLASSES)()
         # Holding the arguments keeps other objects from taking on their identities.
         self._filed: dict[object, list[object]] = {}
@@ -45,10 +47,9 @@ class ProgramCache:
             program_cache=ctypes.addressof(self._heads),
         )
         self._lock = threading.RLock()  # a post and the progress thread may both be planning
-        self.is_available = array_header_is_as_expected()
 
     def builtin(self, module: str, name: str, bound_to: ctypes.Structure) -> Callable[..., int]:
-        return _builtin(module, name, ctypes.addressof(bound_to)) if self.is_available else decline
+        return new_builtin(_definition(module, name), ctypes.addressof(bound_to))
 
     def add(
         self,
@@ -57,32 +58,37 @@ class ProgramCache:
         counts: range,
         units: int,
         program: AssembledProgram,
-        extent: Extent | None = None,
+        has_equal_blocks: bool = False,
         identity: NDArray[Any] | None = None,
+        is_for_jobs: bool = False,
     ) -> None:
         """File `program` for element counts of one size class, each element being `units` long.
 
-        With `extent`, it is for those blocks alone.
+        With `has_equal_blocks`, it is for one count alone, which is that of each rank's block.
         """
         filed_under = (root, counts, *map(id, key))
-        if not self.is_available or filed_under in self._filed:
+        if filed_under in self._filed:
             return
         size_class, task = counts.start.bit_length(), program.task
-        header = None if extent is None else program.header_for(extent)
-        owner: list[object] = [key, program, extent, header, identity]
+        header = program.header
+        if has_equal_blocks:
+            header = program.header_for_blocks(counts.start * units)
+            units *= task.position.size if task.cutting is Cutting.WINDOW else 1
+        owner: list[object] = [key, program, header, identity]
         cached_program = CachedProgram(
             owner=id(owner),
             root=post_layout.NO_ROOT if root is None else root,
             fewest_elements=counts.start,
             most_elements=counts[-1],
             units_per_element=units,
-            program=program.address if header is None else ctypes.addressof(header),
+            program=ctypes.addressof(header),
             has_input=bool(task.input_chunks),
             has_output=bool(task.output_chunks) or identity is not None,
             first_input=task.input_chunks.start,
             first_output=task.output_chunks.start,
             end_output=task.output_chunks.stop,
             identity=0 if identity is None else identity.ctypes.data,
+            is_for_jobs=is_for_jobs,
             **{name: id(value) for name, value in key._asdict().items()},
         )
         owner.append(cached_program)
@@ -98,27 +104,22 @@ class ProgramCache:
         self._filed.clear()
 
 
-def decline(*_arguments: object) -> int:
-    return Status.DECLINED
-
-
 @cache
 def _definition(module: str, name: str) -> MethodDefinition:
     address = machine_code.address_of(module, name)
     return MethodDefinition(name.encode(), address, METH_FASTCALL, None)
 
 
-def _builtin(module: str, name: str, bound_to: int) -> Callable[..., int]:
-    return new_builtin(_definition(module, name), bound_to)
-
-
 @cache
-def array_header_is_as_expected() -> bool:
-    """Check `ArrayHeader` against real arrays. Another build of Python or NumPy may differ."""
+def check_interpreter() -> None:
+    """The builtins rely on the GIL, and on `ArrayHeader`, which another NumPy may not match."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise LaunchError("hpccoll needs the GIL: set PYTHON_GIL=1 for this free-threaded Python")
     plain = np.zeros((3, 5), np.float32)
     read_only = np.broadcast_to(plain, plain.shape)
     unaligned = np.zeros(9, np.uint8)[1:].view(np.float32)
-    return all(map(_header_matches, (plain, plain.T, read_only, unaligned)))
+    if not all(map(_header_matches, (plain, plain.T, read_only, unaligned))):
+        raise LaunchError(f"hpccoll cannot read the arrays of NumPy {np.__version__}")
 
 
 def _header_matches(array: np.ndarray[Any, Any]) -> bool:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 class Work:
     """A call under way. Leave its arrays alone until it is done. Dropping it does not cancel it."""
 
+    __slots__ = ("__weakref__", "_queues", "_requests")
+
     def __init__(self, queues: Queues, requests: Sequence[QueuedRequest]) -> None:
         self._queues = queues
         self._requests: Sequence[QueuedRequest] = requests  # the first holds the result
@@ -75,12 +77,12 @@ class Work:
 
 
 class PostedWork(Work):
-    """`post` makes it, and sets `_queues`. It has no requests until they are handed over."""
+    """`post` makes it, and fills its slots. It has no requests until they are handed over."""
 
-    _requests: Sequence[QueuedRequest] = ()
-    _is_posted = False  # some of its requests are in `post`'s own queue
-    _result: Any = None
-    _on_gpu: tuple[GroupGpu, Any] | None = None  # with `x`, once it has been handed over
+    __slots__ = ("_is_posted", "_on_gpu", "_result")
+    _is_posted: bool  # some of its requests are in `post`'s own queue
+    _result: Any
+    _on_gpu: tuple[GroupGpu, Any] | None  # with `x`, once it has been handed over
 
     def wait(self) -> Any:
         if self._is_posted and not self._queues.posted.wait(self, True):

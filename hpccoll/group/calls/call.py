@@ -1,21 +1,56 @@
-"""A collective whose arguments have been checked and whose lengths are known."""
+"""A collective that Python has checked, and whose arrays it stages for `post`."""
 
-import ctypes
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeAlias
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
 from hpccoll.arrays.adapt import describe
-from hpccoll.arrays.buffer import Buffer
+from hpccoll.arrays.buffer import Buffer, Template, dense_strides
+from hpccoll.arrays.dtypes import DType
 from hpccoll.bootstrap.endpoint import Endpoint
-from hpccoll.native.gpu_layout import GpuCall
-from hpccoll.planning.assembler import AssembledProgram
 from hpccoll.planning.device_program import DeviceTask
-from hpccoll.planning.placement import Extent, detail_of
-from hpccoll.planning.planner import AnyProgram
-from hpccoll.runtime.host import HostCall
+from hpccoll.planning.placement import detail_of
+from hpccoll.planning.planner import Planner, meeting
+from hpccoll.planning.request import Request, check_algorithm, check_request
 from hpccoll.runtime.operation import Job, Operation
-from hpccoll.runtime.post import Arguments
+from hpccoll.runtime.post import BUCKET, CALLS, MEETINGS, Arguments, Post
 from hpccoll.runtime.staging import Stage, on_unmoved_tensors
+
+
+class Context(NamedTuple):
+    """The parts of a group that all calls need."""
+
+    endpoint: Endpoint
+    planner: Planner
+    post: Post
+
+    def check(self, given: Arguments, like: Buffer | Template) -> Request:
+        """Return what a call on elements like these asks for."""
+        name, schedule = given.collective, CALLS[given.collective].schedule
+        if name in MEETINGS:
+            return meeting(name)._replace(algorithm=check_algorithm(schedule, given.algorithm))
+        size = self.endpoint.host.size
+        request = check_request(schedule, like, given.op, given.root, given.algorithm, size)
+        call = "all_reduce_many" if name == BUCKET else name
+        return request._replace(call=call, dtype=_interned(request.dtype))
+
+
+@lru_cache
+def _interned(dtype: DType) -> DType:
+    """`post` compares dtypes by identity."""
+    return dtype
+
+
+def as_checked(given: Arguments, request: Request) -> Arguments:
+    return given._replace(
+        op=request.op, root=request.root, algorithm=request.algorithm, async_op=False
+    )
+
+
+def for_post(plain: Buffer, dtype: DType, shape: tuple[int, ...] | None = None) -> Buffer:
+    """Return a plain buffer with the call's own dtype object, and flat if it is given no shape."""
+    shape = (plain.size,) if shape is None else shape
+    return plain._replace(dtype=dtype, shape=shape, strides=dense_strides(shape, dtype.itemsize))
 
 
 class Call:
@@ -53,67 +88,54 @@ class Call:
 Resolution: TypeAlias = Call | Generator[Operation, None, Call]
 
 
-class EngineCall(Call):
-    """One run of one program. `x` and `out` are None where the program does not use them."""
+class StagedCall(Call):
+    """One post, on plain arrays. `x` and `out` are None where this rank does not use them."""
+
+    is_elementwise = True
+    detail = 0  # a hash of what the ranks must agree on, beyond what `post` can see
 
     def __init__(
         self,
-        endpoint: Endpoint,
-        program: AnyProgram,
-        extent: Extent,
-        x: Buffer | None,
-        out: Buffer | None,
-        result: Callable[[], Any] = lambda: None,
+        context: Context,
+        given: Arguments,
+        request: Request,
+        nbytes: int,
+        buffers: tuple[Buffer | None, Buffer | None],
     ) -> None:
-        super().__init__([x, out], result)
-        self.program = program
-        self.on_start: Callable[[], None] | None = None
-        self._endpoint = endpoint
-        self._extent = extent
+        """`nbytes` is the length that all ranks know."""
+        super().__init__(buffers, lambda: None)
+        self.program = context.planner.program(request, nbytes)
+        self.agreed: object = nbytes  # by all ranks that make a plan of it
+        self._context, self._given, self._dtype = context, as_checked(given, request), request.dtype
 
     @property
     def targets(self) -> Sequence[Buffer | None]:
         return self.buffers[1:]
 
     def job(self) -> Job:
-        stage = Stage(self._endpoint.comm, self.buffers)
+        stage = Stage(self._context.endpoint.comm, self.buffers)
         x, out = self.buffers
-        is_elementwise = self._extent.blocks is None
-        return stage.run(x, out, lambda *plain: self.run_plain(stage, *plain), is_elementwise)
+        return stage.run(x, out, lambda *plain: self.run_plain(stage, *plain), self.is_elementwise)
 
     def run_plain(self, stage: Stage, x: Buffer | None, out: Buffer | None) -> Job:
+        gpu, source, target = self._context.endpoint.gpu, x, out
         if isinstance(self.program, DeviceTask):
-            return self._run_on_gpu(self.program, stage, x, out)
-        return self._run(self.program, x, out)
-
-    def _run(self, program: AssembledProgram, x: Buffer | None, out: Buffer | None) -> Job:
-        host, extent = self._endpoint.host, self._extent
-        host.reserve(program)
-        if self.on_start is not None:
-            self.on_start()
-        source, target = x.address if x else 0, out.address if out else 0
-        yield HostCall(host, program.header_for(extent), source, target, extent.units)
-
-    def _run_on_gpu(
-        self, planned: DeviceTask, stage: Stage, x: Buffer | None, out: Buffer | None
-    ) -> Job:
-        gpu = self._endpoint.gpu
-        assert stage.gpu is not None
-        yield from gpu.set_up(stage.gpu.device)
-        program, source, target = gpu.program_for(planned), x, out
-        # Kernels run on the group's GPU, and can reach no memory of this rank's other ones.
-        if stage.gpu.device != gpu.device and not planned.is_through_host:
-            source, target = (each and stage.twin(each, gpu.device) for each in (x, out))
-            yield from stage.copy([(source, x)] if source and x else [])
-        call = GpuCall(input_bytes=x.nbytes if x else 0, output_bytes=out.nbytes if out else 0)
-        gpu.state.call = ctypes.addressof(call)
-        yield from self._run(program, source, target)
+            assert stage.gpu is not None
+            yield from gpu.set_up(stage.gpu.device)
+            # Kernels run on the group's GPU, and can reach no memory of this rank's other ones.
+            if stage.gpu.device != gpu.device and not self.program.is_through_host:
+                source, target = (each and stage.twin(each, gpu.device) for each in (x, out))
+                yield from stage.copy([(source, x)] if source and x else [])
+        yield from self._context.post.job(self._arguments_on(source, target), self.detail)
         yield from stage.copy([(out, target)] if out and target and target is not out else [])
+
+    def _arguments_on(self, x: Buffer | None, out: Buffer | None) -> Arguments:
+        x, out = (each and for_post(each, self._dtype) for each in (x or out, out))
+        return self._given._replace(x=x, out=out)
 
     def fingerprint(self) -> int:
         task = self.program.task
-        nbytes = self._extent.agreed_bytes(task)
-        return detail_of(task.signature, task.types_digest, nbytes, self._extent.detail)
+        return detail_of(task.signature, task.types_digest, self.agreed)
 
 
 def resolve(resolution: Resolution) -> Generator[Operation, None, Call]:

@@ -1,16 +1,14 @@
 """Python's side of `post`: plans its programs, and goes on with what it hands over or declines.
 
-A call that `post` declines becomes a job in the group's queue. That is so for GPU arrays that
-must be packed, for elements that have to be converted, and for whatever might be an error. Its
-messages are alike.
+`post` declines GPU arrays that must be packed, elements that have to be converted, and whatever
+might be an error. Such a call becomes a job, which checks it, stages its arrays, and posts it.
 """
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hpccoll.arrays import dtypes
 from hpccoll.arrays.adapt import SCALAR_TYPES, box, describe
@@ -19,24 +17,19 @@ from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import BYTE, DType
 from hpccoll.arrays.libraries import is_tensor
 from hpccoll.bootstrap.endpoint import Endpoint
-from hpccoll.group.calls.call import Resolution, job_of
+from hpccoll.diagnostics.fingerprints import GPU_SET_UP
+from hpccoll.group.calls import elementwise, numbers, objects
+from hpccoll.group.calls.call import Context, Resolution, job_of
 from hpccoll.group.calls.messages import Advance, Messaging
-from hpccoll.group.calls.numbers import (
-    KINDS,
-    RECORD_DTYPES,
-    NumberCall,
-    decode_pair,
-    encode_pair,
-    is_number,
-    is_pair,
-)
-from hpccoll.group.calls.recipes import Recipes
+from hpccoll.group.calls.numbers import KINDS, RECORD_DTYPES
+from hpccoll.group.calls.rows import Rows
 from hpccoll.native import signals
 from hpccoll.native.layout import Status
 from hpccoll.native.post_layout import NUMBER, Form, Step
 from hpccoll.planning.assembler import AssembledProgram
-from hpccoll.planning.planner import meeting
-from hpccoll.planning.request import Request, check_algorithm, check_request
+from hpccoll.planning.device_program import DeviceTask
+from hpccoll.planning.planner import Planner
+from hpccoll.planning.request import Request
 from hpccoll.runtime.host import HostCall
 from hpccoll.runtime.operation import CompiledOperation, Failed, Job
 from hpccoll.runtime.post import (
@@ -45,6 +38,7 @@ from hpccoll.runtime.post import (
     Arguments,
     Exchange,
     GpuKey,
+    Heard,
     Post,
     RequestMemory,
 )
@@ -53,70 +47,90 @@ from hpccoll.runtime.queues import COLLECTIVES as COLLECTIVE_QUEUE
 from hpccoll.runtime.staging import on_unmoved_tensors
 from hpccoll.runtime.tensor_views import TensorView
 from hpccoll.runtime.work import PostedWork
+from hpccoll.schedules.collectives import COLLECTIVES
 
 WORD_BITS = 64
+COUNT_DTYPE = np.dtype(np.int64)
 
 
 class Dispatcher:
-    def __init__(self, endpoint: Endpoint, recipes: Recipes) -> None:
-        self._endpoint = endpoint
-        self._recipes = recipes
+    def __init__(self, endpoint: Endpoint, planner: Planner) -> None:
+        self._endpoint, self._planner = endpoint, planner
         self._planning_error: Exception | None = None
-        self._run_number = recipes.numbers.run
         number_types = [(kind, KINDS[kind], RECORD_DTYPES[kind]) for kind in NUMBER_TYPES]
         self._messaging = Messaging(endpoint)
         parts = endpoint.host, endpoint.gpu, endpoint.program_cache, endpoint.queues
-        self._post = Post(*parts, endpoint.point_to_point, self, number_types)
-        self.post, self.attempt = self._post.call, self._post.attempt
-        recipes.numbers.attempt = self.attempt
+        self._post = post = Post(*parts, endpoint.point_to_point, self, number_types)
+        self.post, self.attempt = post.call, post.attempt
+        self.context = Context(endpoint, planner, post)
+        endpoint.gpu.all_gather = lambda item: objects.all_gather(post, GPU_SET_UP, item)
 
     @signals.deferred
     def plan(
         self, key: Hashable, op: Any, algorithm: Any, dtype: DType, root: int | None, elements: int
-    ) -> None:
+    ) -> bool:
         try:
             if isinstance(key, Exchange):
                 self._plan_exchange(key, root, elements)
+            elif dtype.hasobject or dtypes.native(dtype) != dtype:
+                return False
             else:
                 self._plan_call(key, op, algorithm, dtype, root, elements)
         except Exception as error:
             self._planning_error = error
             raise
+        return True
 
     def _plan_call(
         self, key: Any, op: Any, algorithm: Any, dtype: DType, root: int | None, elements: int
     ) -> None:
-        # Which ops suit a number's record depends on the number, so `NumberCall` caches those.
-        if (
-            dtype.hasobject
-            or not (dtype.itemsize and dtypes.travels_as_is(dtype))
-            or dtype == NUMBER
-        ):
-            return
         name, on_device = (key.call, True) if isinstance(key, GpuKey) else (key, False)
-        schedule, size = CALLS[name].schedule, self._endpoint.host.size
-        if key == "barrier":
-            request = meeting(key)._replace(algorithm=check_algorithm(schedule, algorithm))
-        else:
-            like = Template((), dtype, is_torch=False, on_device=on_device)
-            request = check_request(schedule, like, op, root, algorithm, size)._replace(call=name)
+        given, like = (
+            Arguments(name, None, None, op, root, algorithm),
+            Template((), dtype, False, on_device),
+        )
+        request = elementwise.check(self.context, given, like)
+        is_first = request.collective == "exclusive_scan" and self._endpoint.host.rank == 0
         identity = None
-        if schedule == "exclusive_scan" and self._endpoint.host.rank == 0:
-            if on_device:
-                return
+        if is_first and numbers.kind_of_record(dtype) is None:
             identity = np.asarray(dtypes.identity(request.op or "", dtype))
-        self._recipes.elementwise.cache(Key(key, op, algorithm, dtype), request, elements, identity)
+        is_for_jobs = (is_first and on_device) or not (
+            dtype.itemsize and dtypes.travels_as_is(dtype)
+        )
+        self._cache(Key(key, op, algorithm, dtype), request, elements, identity, is_for_jobs)
 
     def _plan_exchange(self, exchange: Exchange, root: int | None, elements: int) -> None:
         key = Key(exchange, None, None, None)
         if exchange.schedule == "broadcast":
-            request = Request(exchange.call, exchange.schedule, BYTE, root=root)
-            self._recipes.elementwise.cache(key, request, elements)
+            self._cache(key, Request(*exchange, BYTE, root=root), elements)
             return
-        program, extent = self._recipes.rows.lay_out_exchange(exchange)
-        assert isinstance(program, AssembledProgram)
+        nbytes = COUNT_DTYPE.itemsize  # that each rank gets from each
+        agreed = COLLECTIVES[exchange.schedule].agreed_bytes(self._endpoint.host.size * nbytes)
+        program = self._program(Request(*exchange, COUNT_DTYPE), agreed)
+        self._endpoint.program_cache.add(key, root, range(1, 2), nbytes, program, True)
+
+    def _program(self, request: Request, nbytes: int) -> AssembledProgram:
+        program = self._planner.program(request, nbytes)
+        if isinstance(program, DeviceTask):
+            program = self._endpoint.gpu.program_for(program)
         self._endpoint.host.reserve(program)
-        self._endpoint.program_cache.add(key, root, range(1, 2), extent.units, program, extent)
+        return program
+
+    def _cache(
+        self,
+        key: Key,
+        request: Request,
+        count: int,
+        identity: Any = None,
+        is_for_jobs: bool = False,
+    ) -> None:
+        """File the program for `count` elements, and for all counts like it."""
+        program = self._program(request, count * request.dtype.itemsize)
+        units = request.dtype.itemsize // program.task.dtype.itemsize
+        counts = self._planner.counts_like(request, count)
+        self._endpoint.program_cache.add(
+            key, request.root, counts, units, program, identity=identity, is_for_jobs=is_for_jobs
+        )
 
     def rest_of(self, request: RequestMemory) -> Job:
         work, given = request.object_in("work"), request.object_in("arguments")
@@ -159,11 +173,11 @@ class Dispatcher:
             yield Failed(MemoryError("there is no memory in which to pack an array"))
         elif fields.step == Step.ON_NUMBER:
             record = np.frombuffer(bytes(fields.number), NUMBER).reshape(())
-            call = NumberCall(self._recipes.numbers, *given[: Arguments._fields.index("async_op")])
+            call = numbers.NumberCall(self.context, given)
             yield from call.settle(record, fields.number.kinds)
             work._result = call.result()
         else:
-            work._result = yield from job_of(self._resolve(given, request.heard(form), streams))
+            work._result = yield from job_of(self.resolve(given, request.heard(), streams))
 
     def on_refusal(self, error: BaseException, name: str) -> None:
         # Any other exception is a signal handler's, and no call was made.
@@ -180,67 +194,39 @@ class Dispatcher:
         if form == Form.MESSAGES and not is_scalar:
             name = "x" if collective == "recv" else "out"
             return self._messaging.submit(x, op, out, root, algorithm, name, is_async)
-        is_on_elements = form == Form.ELEMENTS
-        if (
-            is_on_elements
-            and out is None
-            and not is_async
-            and (pair := _as_pair(x, op)) is not None
-        ):
-            result = self.post(collective, pair, None, op, root, algorithm, False)
-            return None if result is None else decode_pair(result)
-        if type(x) in KINDS and is_on_elements and not is_async:
-            return self._run_number(collective, x, out, op, root, algorithm)
-        if is_scalar and form != Form.BUCKETS:
-            if not is_on_elements:
-                return self.post(collective, box(x), out, op, root, algorithm, *rest)
-            if not (is_number(x) or is_async or out is not None):
+        given = Arguments(collective, x, out, op, root, algorithm, *rest)
+        if form == Form.ELEMENTS and out is None and not is_async:
+            if type(x) in KINDS:
+                return numbers.run(self.context, given)
+            if (pair := _as_pair(x, op)) is not None:
+                result = self.post(collective, pair, None, op, root, algorithm, False)
+                return None if result is None else numbers.decode_pair(result)
+            if is_scalar and not numbers.is_number(x):
                 result = self.post(collective, box(x), None, op, root, algorithm, False)
                 return None if result is None else result[()]
-        arguments = Arguments(collective, x, out, op, root, algorithm, *rest)
-        return self.submit(self._resolve, arguments, async_op=is_async)
+        elif is_scalar and form not in (Form.ELEMENTS, Form.BUCKETS):
+            return self.post(collective, box(x), out, op, root, algorithm, *rest)
+        return self.submit(self.resolve, given, async_op=is_async)
 
     @signals.deferred
-    def submit(
-        self, recipe: Callable[..., Resolution], *args: Any, async_op: bool, **kwargs: Any
-    ) -> Any:
+    def submit(self, prepare: Callable[..., Resolution], *args: Any, async_op: bool) -> Any:
         """Queue a call as a job, with every check."""
         with self._endpoint.refusing_on_error():
-            job = job_of(recipe(*args, **kwargs))
+            job = job_of(prepare(*args))
         return (
             self._endpoint.start((job, COLLECTIVE_QUEUE)) if async_op else self._endpoint.run(job)
         )
 
-    def _resolve(
-        self,
-        given: Arguments,
-        heard: Sequence[NDArray[np.int64]] = (),
-        streams: Streams | None = None,
+    def resolve(
+        self, given: Arguments, heard: Heard | None = None, streams: Streams | None = None
     ) -> Resolution:
-        """`heard` is what the exchanges that have already been made have brought."""
-        recipes = self._recipes
-        name, x, out, op, root, algorithm, _, counts, recv_counts, return_counts, split, concat = (
-            given
-        )
-        schedule, form, _ = CALLS[name]
-        if name == "barrier":
-            return recipes.barrier(algorithm=algorithm)
+        """Check a call. `heard` is what its exchange has brought, if `post` has made that."""
+        form = CALLS[given.collective].form
         if form == Form.BUCKETS:
-            return recipes.all_reduce_many(x, op, algorithm=algorithm)
+            return elementwise.FusedCall(self.context, given)
         if form == Form.ELEMENTS:
-            return recipes.on_elements(name, x, out, op, root, algorithm)
-        if form == Form.SCATTER:
-            return recipes.scatter_after(list(heard), x, out, root, algorithm, counts, streams)
-        operands = recipes.rows.operands(schedule, x, out, op, root, algorithm)
-        operands = operands._replace(
-            request=operands.request._replace(call=name), return_counts=return_counts
-        )
-        if form == Form.JOIN:
-            return recipes.rows.join(operands, heard[0] if heard else counts)
-        if form == Form.SPLIT:
-            return recipes.rows.split(operands, counts)
-        received = heard[0] if heard else recv_counts
-        return recipes.transposes.prepare(operands, split, concat, counts, received)
+            return elementwise.prepare(self.context, given)
+        return Rows(self.context, given, heard, streams).prepare()
 
     def numpy_view(self, x: Any, name: str) -> Any:
         """Like the function, for a collective: a refused call takes its number."""
@@ -254,7 +240,7 @@ class Dispatcher:
 def _as_pair(x: Any, op: Any) -> Any:
     """What is wrong with one is left for a job to find."""
     try:
-        return encode_pair(x) if is_pair(x, op) else None
+        return numbers.encode_pair(x) if numbers.is_pair(x, op) else None
     except (TypeError, ValueError):
         return None
 

@@ -17,18 +17,14 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays import adapt, dtypes
 from hpccoll.arrays.adapt import describe, note_write
-from hpccoll.arrays.buffer import check_output, host_buffer
-from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.arrays.buffer import Template, check_output
 from hpccoll.config.values import as_integer
 from hpccoll.errors import MismatchError
 from hpccoll.group.calls import objects
-from hpccoll.group.calls.call import Call, job_of
-from hpccoll.group.calls.elementwise import Elementwise
-from hpccoll.group.calls.rows import Rows
+from hpccoll.group.calls.call import Call, Context, as_checked
 from hpccoll.native import signals
 from hpccoll.native.post_layout import (
     COMPLEX,
-    DECLINED,
     FIRST_DTYPE,
     INTEGER,
     INTEGER_LIMIT,
@@ -37,8 +33,10 @@ from hpccoll.native.post_layout import (
     REAL,
     UNSETTLED,
 )
-from hpccoll.planning.request import Request, check_request
+from hpccoll.planning.placement import detail_of
+from hpccoll.planning.request import Request
 from hpccoll.runtime.operation import Failed, Job, ResultError
+from hpccoll.runtime.post import Arguments
 from hpccoll_kernels.float_mode import in_default_mode
 from hpccoll_kernels.pairs import EXACT_PAIR
 from hpccoll_kernels.user_op import UserOp
@@ -46,7 +44,6 @@ from hpccoll_kernels.user_op import UserOp
 Record: TypeAlias = NDArray[np.void]
 
 SEEN_BY_ALL = ("all_reduce", "broadcast")  # whose record is the same on all ranks
-ALL_REDUCE, LOGICAL_OR = "all_reduce", "lor"  # `post` matches these by identity
 
 # Narrower floats travel as arrays, since they round as no number of Python's does.
 NUMPY_TYPES = tuple(np.dtype(code).type for code in "?bhilqBHILQdD")
@@ -61,6 +58,7 @@ KINDS: dict[type, int] = {
 }
 # `post` matches dtypes by identity. With one for each type, it knows which ops suit it.
 RECORD_DTYPES = {kind: copy.copy(NUMBER) for kind in KINDS}
+_KIND_OF_RECORD = {id(dtype): kind for kind, dtype in RECORD_DTYPES.items()}
 PAIR_TYPES: tuple[type, ...] = (
     float,
     int,
@@ -76,6 +74,22 @@ class DoesNotFitError(ResultError, OverflowError, ValueError):
 def is_number(x: object) -> bool:
     is_subclass = isinstance(x, int | float | complex) and not isinstance(x, np.generic)
     return type(x) in KINDS or is_subclass
+
+
+def kind_of_record(dtype: dtypes.DType) -> type | None:
+    return _KIND_OF_RECORD.get(id(dtype))
+
+
+def check(context: Context, given: Arguments, kind: type) -> Request:
+    """Return what a call on a number of that type asks for."""
+    op = given.op
+    is_mean = isinstance(op, str) and op.lower() == "mean"
+    dtype: dtypes.DType = np.dtype(float if is_mean and kind in (bool, int) else kind)
+    like = Template((), dtype, is_torch=False, on_device=False)
+    # Python runs a user's function on its own integers, so Numba need not be able to.
+    if isinstance(op, UserOp) and kind in (bool, int) and given.collective != "exclusive_scan":
+        return context.check(given._replace(op="sum"), like)._replace(op=op)
+    return context.check(given, like)
 
 
 def _plain(x: Any) -> Any:
@@ -163,75 +177,40 @@ def _fold(op: str, values: list[Any]) -> Any:
     return values[0] / count if op == "mean" else values[0]
 
 
-class Numbers:
-    def __init__(self, endpoint: Endpoint, elementwise: Elementwise, rows: Rows) -> None:
-        self.endpoint = endpoint
-        self.elementwise = elementwise
-        self.rows = rows
-        self.attempt: Callable[..., Any] = lambda *_arguments: DECLINED  # until `post` is loaded
-
-    def run(self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any) -> Any:
-        """Make a blocking call. `type(x)` is one of `KINDS`."""
-        arguments = (collective, x, out, op, root, algorithm)
-        if out is not None:
-            return self._run_in_queue(*arguments)
-        if collective not in SEEN_BY_ALL:
-            return self._run_and_agree(*arguments)
-        record = encode(x)
-        if self.attempt(collective, record, None, op, root, algorithm, False) is DECLINED:
-            return self._run_in_queue(*arguments)
-        return self._conclude(arguments, record, record.item()[-1])
-
-    @signals.deferred
-    def _run_and_agree(self, *arguments: Any) -> Any:
-        collective, x, _, op, root, algorithm = arguments
-        record = encode(x)
-        if not self._has_run(collective, record, op, root, algorithm):
-            return self._run_in_queue(*arguments)
+def run(context: Context, given: Arguments) -> Any:
+    """Make a blocking call with no `out`. `type(x)` is one of `KINDS`."""
+    collective, x, _, op, root, algorithm, *_ = given
+    post, rank = context.post.call, context.endpoint.host.rank
+    record = verdict = encode(x)
+    post(collective, record, None, op, root, algorithm, False)
+    if collective not in SEEN_BY_ALL:
         verdict = _verdict(x, record)
-        if not self._has_run(ALL_REDUCE, verdict, LOGICAL_OR, None, None):
-            self.endpoint.run(self.agree(verdict))
-        return self._conclude(arguments, record, verdict.item()[-1])
+        post("all_reduce", verdict, None, "lor", None, None, False)
+    kinds = verdict.item()[-1]
+    seen = kinds | KINDS[type(x)]
+    is_first = collective == "exclusive_scan" and rank == 0
+    if kinds & UNSETTLED or (seen // FIRST_DTYPE).bit_count() > 1 or is_first:
+        return settle(context, given, record, kinds)
+    if collective == "reduce" and root != rank:
+        return None
+    value = _decode(record)
+    if isinstance(x, np.generic):
+        return converted(value, x.dtype, may_wrap=not seen & PYTHON)
+    is_reduced_bool = type(value) is bool and op is not None
+    return _counted(value, dtypes.op_name(op, np.dtype(bool))) if is_reduced_bool else value
 
-    def _has_run(self, collective: str, record: Record, op: Any, root: Any, algorithm: Any) -> bool:
-        return self.attempt(collective, record, None, op, root, algorithm, False) is not DECLINED
 
-    def _conclude(self, arguments: tuple[Any, ...], record: Record, kinds: int) -> Any:
-        collective, x, _, op, root, _ = arguments
-        seen = kinds | KINDS[type(x)]
-        has_no_result = collective == "reduce" and root != self.endpoint.host.rank
-        is_first = collective == "exclusive_scan" and self.endpoint.host.rank == 0
-        if kinds & UNSETTLED or (seen // FIRST_DTYPE).bit_count() > 1 or is_first:
-            return self.settle(arguments, record, kinds)
-        if has_no_result:
-            return None
-        value = _decode(record)
-        if isinstance(x, np.generic):
-            return converted(value, x.dtype, may_wrap=not seen & PYTHON)
-        is_reduced_bool = type(value) is bool and op is not None
-        return _counted(value, dtypes.op_name(op, np.dtype(bool))) if is_reduced_bool else value
-
-    @signals.deferred
-    def settle(self, arguments: tuple[Any, ...], record: Record, kinds: int) -> Any:
-        """Go on with a call whose `record` has been reduced. `kinds` are those of all ranks."""
-        call = NumberCall(self, *arguments)
-        self.endpoint.run(call.settle(record, kinds))
-        return call.result()
-
-    @signals.deferred
-    def _run_in_queue(self, *arguments: Any) -> Any:
-        with self.endpoint.refusing_on_error():
-            job = job_of(NumberCall(self, *arguments))
-        return self.endpoint.run(job)
-
-    def agree(self, verdict: Record) -> Job:
-        """Tell all ranks what some of them have seen."""
-        request = Request(ALL_REDUCE, ALL_REDUCE, NUMBER, LOGICAL_OR)
-        return self.elementwise.on_record(request, verdict, LOGICAL_OR, None).job()
+@signals.deferred
+def settle(context: Context, given: Arguments, record: Record, kinds: int) -> Any:
+    """Go on with a call whose `record` has been reduced. `kinds` are those of all ranks."""
+    call = NumberCall(context, given)
+    context.endpoint.run(call.settle(record, kinds))
+    return call.result()
 
 
 def _verdict(x: Any, record: Record) -> Record:
-    return np.array((0, 0.0, 0.0, KINDS[type(x)] | record.item()[-1]), NUMBER)
+    """Return what this rank has seen, which a further call tells the others."""
+    return np.array((0, 0.0, 0.0, KINDS[type(x)] | record.item()[-1]), RECORD_DTYPES[bool])
 
 
 def _counted(value: Any, op: str | None) -> Any:
@@ -240,53 +219,32 @@ def _counted(value: Any, op: str | None) -> Any:
 
 
 class NumberCall(Call):
-    def __init__(
-        self,
-        numbers: Numbers,
-        collective: str,
-        x: Any,
-        out: Any,
-        op: Any,
-        root: Any,
-        algorithm: Any,
-    ) -> None:
-        self.x = x = _plain(x)
-        self._numbers = numbers
-        self._rank, size = numbers.endpoint.host.rank, numbers.endpoint.host.size
-        self._given = op, algorithm
+    def __init__(self, context: Context, given: Arguments) -> None:
+        self.x = x = _plain(given.x)
+        self._context, self._rank = context, context.endpoint.host.rank
         self._dtype = np.dtype(type(x))
         self._is_pythons = not isinstance(x, np.generic)
-        is_mean = isinstance(op, str) and op.lower() == "mean"
-        widens = is_mean and self._is_pythons and self._dtype.kind != "c"
-        like = host_buffer(np.zeros((), float if widens else self._dtype))
-        # Python runs a user's function on its own integers, so Numba need not be able to.
-        is_run_by_python = isinstance(op, UserOp) and type(x) in (bool, int)
-        checked_op = "sum" if is_run_by_python and collective != "exclusive_scan" else op
-        self._request = check_request(collective, like, checked_op, root, algorithm, size)
-        if is_run_by_python:
-            self._request = self._request._replace(op=op)
-        self._has_result = collective != "reduce" or self._rank == self._request.root
-        target = describe(out, "out") if self._has_result and out is not None else None
+        self._request = request = check(context, given, type(x))
+        self._given = as_checked(given, request)._replace(out=None)
+        self._has_result = request.collective != "reduce" or self._rank == request.root
+        target = describe(given.out, "out") if self._has_result and given.out is not None else None
         if target is not None:
-            check_output(target, like, 1)
+            check_output(target, Template((), request.dtype, is_torch=False, on_device=False), 1)
         # A plan is asked for the type of its result before it has run.
-        expected = x if not self._is_pythons else _counted(like.owner.item(), self._request.op)
-        self._value: Any = (expected if target is None else out) if self._has_result else None
+        expected = _counted(request.dtype.type().item(), request.op) if self._is_pythons else x
+        self._value = (expected if target is None else given.out) if self._has_result else None
         super().__init__([target], lambda: self._value)
 
     def fingerprint(self) -> int:
-        return self.on_record(encode(self.x)).fingerprint()
-
-    def on_record(self, record: Record) -> Call:
-        request = self._request._replace(dtype=NUMBER)
-        return self._numbers.elementwise.on_record(request, record, *self._given)
+        task = self._context.planner.task(self._request._replace(dtype=NUMBER), NUMBER.itemsize)
+        return detail_of(task.signature, task.types_digest)
 
     def job(self) -> Job:
         record = verdict = encode(self.x)
-        yield from self.on_record(record).job()
+        yield from self._context.post.job(self._given._replace(x=record))
         if self._request.collective not in SEEN_BY_ALL:
             verdict = _verdict(self.x, record)
-            yield from self._numbers.agree(verdict)
+            yield from self._context.post.job(Arguments("all_reduce", verdict, op="lor"))
         yield from self.settle(record, verdict.item()[-1])
 
     def settle(self, record: Record, kinds: int) -> Job:
@@ -310,16 +268,13 @@ class NumberCall(Call):
 
     def _reduce_as_array(self, dtype: dtypes.DType) -> Job:
         box = np.asarray(converted(adapt.as_python(self.x), dtype))
-        buffer = host_buffer(box)
-        request = self._request._replace(dtype=dtype)
-        yield from self._numbers.elementwise.call(request, buffer, buffer).job()
+        yield from self._context.post.job(self._given._replace(x=box))
         return box.item()
 
     def _exchange(self) -> Job:
         collective, op = self._request.collective, self._request.op
-        content = objects.dump(adapt.as_python(self.x))
-        joined, counts = yield from objects.gather(self._numbers.rows, "all_gather_object", content)
-        values = objects.load_all(joined, counts)
+        own = adapt.as_python(self.x)
+        values = yield from objects.all_gather(self._context.post, "all_gather_object", own)
         if op is None:
             return values[self._request.root or 0]
         stop = {"scan": self._rank + 1, "exclusive_scan": self._rank}.get(collective, len(values))

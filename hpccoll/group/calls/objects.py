@@ -1,4 +1,4 @@
-"""Collectives on pickled objects, built on those that move bytes."""
+"""Pickled objects, as the bytes that the collectives on them move."""
 
 import pickle
 import struct
@@ -8,24 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays.adapt import template_of
-from hpccoll.arrays.buffer import host_buffer
 from hpccoll.arrays.dtypes import BYTE
-from hpccoll.group.calls.call import job_of
-from hpccoll.group.calls.elementwise import Elementwise
-from hpccoll.group.calls.rows import Operands, Rows
-from hpccoll.planning.request import Request
-from hpccoll.runtime.operation import Job, Operation
+from hpccoll.runtime.operation import Operation
+from hpccoll.runtime.post import AUTO, Arguments, Post
 
 # A broadcast opens with a message of fixed length, which holds most objects whole.
 LENGTH_BYTES, OPENING_BYTES = 8, 504
 _OPENING = struct.Struct(f"q{OPENING_BYTES}s")
 
 Content = bytes | memoryview
-
-
-def dump(obj: object) -> NDArray[np.uint8]:
-    return np.frombuffer(pickled(obj), BYTE)
 
 
 def pickled(obj: object) -> bytes:
@@ -41,23 +32,6 @@ def load_all(joined: NDArray[np.uint8], counts: list[int]) -> list[Any]:
         items.append(pickle.loads(content[start : start + count]))
         start += count
     return items
-
-
-def share(elementwise: Elementwise, call: str, array: NDArray[Any], root: int) -> Job:
-    buffer = host_buffer(array)
-    return elementwise.call(Request(call, "broadcast", BYTE, root=root), buffer, buffer).job()
-
-
-def broadcast(
-    elementwise: Elementwise, call: str, content: bytes | None, root: int
-) -> Generator[Operation, None, Content]:
-    """Give every rank the root's `content`."""
-    opening = opening_of(content)
-    yield from share(elementwise, call, opening, root)
-    whole, rest = after_opening(opening, content)
-    if rest is not None:
-        yield from share(elementwise, call, rest, root)
-    return whole
 
 
 def opening_of(content: bytes | None) -> NDArray[np.uint8]:
@@ -80,9 +54,20 @@ def after_opening(
     return whole.data, whole[OPENING_BYTES:]
 
 
-def gather(rows: Rows, call: str, content: NDArray[np.uint8]) -> Job:
-    """The job's value is all ranks' contents, joined, and their lengths."""
-    request = Request(call, "all_gather", BYTE)
-    source = host_buffer(content)
-    operands = Operands(request, template_of(content, source), source, None, return_counts=True)
-    return job_of(rows.join(operands, "auto"))
+def broadcast(
+    post: Post, call: str, content: bytes | None, root: int
+) -> Generator[Operation, None, Any]:
+    """Give every rank the object that the root has pickled, as part of a job."""
+    opening = opening_of(content)
+    yield from post.job(Arguments(call, opening, root=root))
+    whole, rest = after_opening(opening, content)
+    if rest is not None:
+        yield from post.job(Arguments(call, rest, root=root))
+    return pickle.loads(whole)
+
+
+def all_gather(post: Post, call: str, obj: object) -> Generator[Operation, None, list[Any]]:
+    """Give every rank all ranks' objects, as part of a job."""
+    content = np.frombuffer(pickled(obj), BYTE)
+    given = Arguments(call, content, counts=AUTO, return_counts=True)
+    return load_all(*(yield from post.job(given)))

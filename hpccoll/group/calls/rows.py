@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,200 +10,27 @@ import numpy as np
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe, template_of
 from hpccoll.arrays.buffer import (
+    NOTHING,
     Buffer,
     Template,
     check_apart,
     check_counts,
     check_output,
     divide_rows,
-    host_buffer,
     rows_of,
 )
 from hpccoll.arrays.devices import Streams
-from hpccoll.bootstrap.endpoint import Endpoint
-from hpccoll.group.calls.call import Call, EngineCall, Resolution
+from hpccoll.arrays.dtypes import BYTE
+from hpccoll.group.calls import objects
+from hpccoll.group.calls.call import Call, Context, Resolution, StagedCall, as_checked, for_post
 from hpccoll.native.cuda import new_array
-from hpccoll.native.post_layout import detail_of_lengths
-from hpccoll.planning.placement import Blocks, Extent, extent_of_blocks
-from hpccoll.planning.planner import AnyProgram, Memo, Planner
-from hpccoll.planning.request import Request, check_integer, check_request
+from hpccoll.native.post_layout import Form
+from hpccoll.planning.placement import detail_of
+from hpccoll.planning.request import check_algorithm, check_integer
 from hpccoll.runtime.operation import Job, Operation
-from hpccoll.runtime.post import CALLS, Arguments, Exchange
+from hpccoll.runtime.post import AUTO, CALLS, SCATTER_OPENING, Arguments, Heard
 from hpccoll.runtime.staging import Stage
-
-COUNT_DTYPE = np.dtype(np.int64)
-
-
-def agreed_lengths(
-    split: int, concat: int, shape: Sequence[int], pieces: Sequence[int]
-) -> tuple[int, ...]:
-    """Ranks' shapes may differ along `concat` alone. `post` hashes the same lengths."""
-    return split, concat, *shape[:concat], 0, *shape[concat + 1 :], *pieces
-
-
-class Operands(NamedTuple):
-    request: Request
-    template: Template  # of x, or in a scatter of the root's
-    x: Buffer | None
-    out: Any
-    return_counts: bool = False
-    streams: Streams | None = None  # at the call, if the result may be a GPU's
-
-    def target(self, shape: tuple[int, ...]) -> tuple[Any, Buffer]:
-        """Return `out` and its buffer, or else a new result of that shape."""
-        if self.out is None:
-            return new_array(self.template._replace(shape=shape), self.streams)
-        return self.out, describe(self.out, "out")
-
-
-class Rows:
-    def __init__(self, endpoint: Endpoint, planner: Planner) -> None:
-        self._endpoint = endpoint
-        self._planner = planner
-        self._rank = endpoint.comm.rank
-        self._size = endpoint.comm.size
-        self._extents: Memo[Hashable, Extent] = Memo()
-
-    def operands(
-        self, collective: str, x: Any, out: Any, op: Any, root: Any, algorithm: Any
-    ) -> Operands:
-        array = adapt.as_array(x)
-        source = describe(array, "x")
-        request = check_request(collective, source, op, root, algorithm, self._size)
-        streams = Stage(self._endpoint.comm, [source]).streams() if source.on_device else None
-        return Operands(request, template_of(array, source), source, out, streams=streams)
-
-    def join(self, operands: Operands, counts: Any) -> Resolution:
-        """Prepare an all-gather or a gather."""
-        rows = rows_of(operands.template)
-        if isinstance(counts, str):
-            if counts != "auto":
-                raise ValueError(f"counts must be a sequence of integers or 'auto', not {counts!r}")
-            return self._join_after_exchange(*self.before_exchange(operands), rows)
-        counts = (
-            [rows] * self._size if counts is None else check_counts("counts", counts, self._size)
-        )
-        if counts[self._rank] != rows:
-            raise ValueError(f"counts gives this rank {counts[self._rank]} rows, but x has {rows}")
-        return self.call(operands, counts, counts)
-
-    def all_to_all(self, operands: Operands, send_counts: Any, recv_counts: Any) -> Resolution:
-        sent = divide_rows("send_counts", send_counts, rows_of(operands.template), self._size)
-        if recv_counts is None:
-            return self._all_to_all_after_exchange(*self.before_exchange(operands), sent)
-        received = check_counts("recv_counts", recv_counts, self._size)
-        if sent[self._rank] != received[self._rank]:
-            raise ValueError(
-                f"this rank sends itself {sent[self._rank]} rows, "
-                f"but recv_counts expects {received[self._rank]}"
-            )
-        return self.call(operands, sent, received)
-
-    def split(self, operands: Operands, counts: Any) -> Call:
-        """Prepare a reduce-scatter."""
-        counts = divide_rows("counts", counts, rows_of(operands.template), self._size)
-        return self.call(operands, counts, counts)
-
-    def lay_out_exchange(self, exchange: Exchange) -> tuple[AnyProgram, Extent]:
-        """It gives each rank one count from each."""
-        ones = [1] * self._size
-        return self.lay_out(Request(exchange.call, exchange.schedule, COUNT_DTYPE), (), ones, ones)
-
-    def before_exchange(self, operands: Operands) -> tuple[Operands, Job]:
-        """Note what is queued on the GPU now: the exchange may end under another current stream."""
-        x = operands.x
-        if x is None or not x.on_device:
-            return operands, self.queued_work(None, None)
-        return operands._replace(x=x._replace(stream=None)), self.queued_work(x, operands.out)
-
-    def queued_work(self, x: Buffer | None, out: Any) -> Job:
-        target = None if out is None else describe(out, "out")
-        on_gpu = [buffer for buffer in (x, target) if buffer and buffer.on_device]
-        return Stage(self._endpoint.comm, on_gpu).ready()
-
-    def exchange(
-        self, operands: Operands, counts: list[int]
-    ) -> Generator[Operation, None, list[int]]:
-        ours, theirs = np.array(counts, COUNT_DTYPE), np.empty(self._size, COUNT_DTYPE)
-        exchange = CALLS[operands.request.call].exchange
-        assert exchange is not None
-        buffers = host_buffer(ours), host_buffer(theirs)
-        yield from EngineCall(self._endpoint, *self.lay_out_exchange(exchange), *buffers).job()
-        return list(theirs.tolist())
-
-    def _join_after_exchange(
-        self, operands: Operands, queued_work: Job, rows: int
-    ) -> Generator[Operation, None, Call]:
-        yield from queued_work
-        counts = yield from self.exchange(operands, [rows])
-        return self.call(operands, counts, counts)
-
-    def _all_to_all_after_exchange(
-        self, operands: Operands, queued_work: Job, sent: list[int]
-    ) -> Generator[Operation, None, Call]:
-        yield from queued_work
-        received = yield from self.exchange(operands, sent)
-        return self.call(operands, sent, received)
-
-    def lay_out(
-        self,
-        request: Request,
-        row_shape: tuple[int, ...],
-        sent: Sequence[int],
-        received: Sequence[int],
-        agreed: tuple[int, ...] | None = None,
-    ) -> tuple[AnyProgram, Extent]:
-        """`agreed` are the axes and lengths that the ranks must agree on, if not those of rows."""
-        row_bytes = math.prod(row_shape) * request.dtype.itemsize
-        is_ragged = request.collective == "all_to_all"
-        program = self._planner.program(request, 0 if is_ragged else sum(sent) * row_bytes)
-        key = (program, row_shape, tuple(sent), tuple(received), agreed)
-        extent = self._extents.get(key)
-        if extent is None:
-            row_units = row_bytes // program.task.dtype.itemsize
-            blocks = Blocks([n * row_units for n in sent], [n * row_units for n in received])
-            of_rows = agreed_lengths(0, 0, (0, *row_shape), () if is_ragged else sent)
-            detail = detail_of_lengths(agreed or of_rows)
-            extent = self._extents[key] = extent_of_blocks(program.task, blocks, detail)
-        return program, extent
-
-    def call(self, operands: Operands, sent: Sequence[int], received: Sequence[int]) -> EngineCall:
-        """`sent` and `received` are the rows of every rank's block. Only all-to-all's differ."""
-        request, template, x, _, return_counts, _ = operands
-        row_shape = template.shape[1:]
-        program, extent = self.lay_out(request, row_shape, sent, received)
-        task = program.task
-        posted = self.as_posted(operands, sent, received)
-        if not task.output_chunks:
-            no_result = (None, None) if return_counts else None
-            call = EngineCall(self._endpoint, program, extent, x, None, lambda: no_result)
-            call.as_posted = posted
-            return call
-
-        rows = sum(received[task.output_chunks.start : task.output_chunks.stop])
-        out, target = operands.target((rows, *row_shape))
-        check_output(target, template, rows * math.prod(row_shape))
-        if x is not None:
-            own_row = 0 if request.collective == "all_to_all" else sum(sent[: self._rank])
-            check_apart(target, x, own_row * math.prod(row_shape) * request.dtype.itemsize)
-
-        def result() -> Any:
-            return (out, list(received)) if return_counts else out
-
-        call = EngineCall(self._endpoint, program, extent, x, target, result)
-        call.as_posted = posted._replace(out=out)
-        return call
-
-    def as_posted(
-        self, operands: Operands, sent: Sequence[int], received: Sequence[int]
-    ) -> Arguments:
-        request, template, x, _, return_counts, _ = operands
-        if x is None:  # off a scatter's root, where only the shape is read
-            array = np.broadcast_to(np.empty((), template.dtype), template.shape)
-        else:
-            array = x.array
-        given = (request.call, array, None, request.op, request.root, request.algorithm)
-        return Arguments(*given, False, tuple(sent), tuple(received), bool(return_counts))
+from hpccoll.schedules.collectives import COLLECTIVES
 
 
 class Cut(NamedTuple):
@@ -211,7 +38,7 @@ class Cut(NamedTuple):
 
     shape: tuple[int, ...]
     axis: int
-    lengths: list[int]
+    lengths: Sequence[int]
 
     @property
     def sizes(self) -> list[int]:
@@ -233,68 +60,188 @@ class Cut(NamedTuple):
                 yield array.part(*bounds, axis=self.axis), flat.part(start, stop)
 
 
-class Transposes:
-    def __init__(self, endpoint: Endpoint, rows: Rows) -> None:
-        self._endpoint = endpoint
-        self._rows = rows
-        self._rank = endpoint.host.rank
-        self._size = endpoint.host.size
+class Rows:
+    """Prepares one call. `heard` is what its exchange has brought, if `post` has made that."""
 
-    def prepare(
-        self, operands: Operands, split: Any, concat: Any, send_counts: Any, recv_counts: Any
-    ) -> Resolution:
+    def __init__(
+        self, context: Context, given: Arguments, heard: Heard | None, streams: Streams | None
+    ) -> None:
+        self._context, self._given, self._heard = context, given, heard
+        self._streams = streams  # at the call, if the result may be a GPU's
+        self._rank, self._size = context.endpoint.host.rank, context.endpoint.host.size
+        self._x: Buffer | None = None
+
+    def prepare(self) -> Resolution:
+        form = CALLS[self._given.collective].form
+        if form == Form.SCATTER:
+            return self._scatter()
+        template = self._read_x()
+        if form == Form.JOIN:
+            return self._join(template)
+        if form == Form.TRANSPOSE:
+            return self._transpose(template)
+        counts = divide_rows("counts", self._given.counts, rows_of(template), self._size)
+        return self._call(template, counts, counts)
+
+    def _read_x(self) -> Template:
+        array = adapt.as_array(self._given.x)
+        self._x = x = describe(array, "x")
+        self._context.check(self._given, x)
+        if x.on_device:
+            self._streams = self._streams or Stage(self._context.endpoint.comm, [x]).streams()
+        return template_of(array, x)
+
+    def _join(self, template: Template) -> Resolution:
+        given, rows = self._given.counts, rows_of(template)
+        if isinstance(given, str):
+            if given != AUTO:
+                raise ValueError(f"counts must be a sequence of integers or 'auto', not {given!r}")
+            return self._after_exchange([rows], AUTO, lambda each: self._call(template, each, each))
+        counts = [rows] * self._size if given is None else check_counts("counts", given, self._size)
+        if counts[self._rank] != rows:
+            raise ValueError(f"counts gives this rank {counts[self._rank]} rows, but x has {rows}")
+        return self._call(template, counts, counts)
+
+    def _transpose(self, template: Template) -> Resolution:
         """The counts are lengths along the two axes."""
-        shape = operands.template.shape or (1,)
-        split = _check_axis("split_axis", split, shape)
-        concat = _check_axis("concat_axis", concat, shape)
-        if split == concat == 0:
-            return self._rows.all_to_all(operands, send_counts, recv_counts)
-        sent = Cut(shape, split, divide_rows("send_counts", send_counts, shape[split], self._size))
-        offered = sent.lengths if split == concat else [shape[concat]] * self._size
-        if recv_counts is not None:
-            received = check_counts("recv_counts", recv_counts, self._size)
-            if received[self._rank] != offered[self._rank]:
-                raise ValueError(
-                    f"this rank's own piece has length {offered[self._rank]} along concat_axis, "
-                    f"but recv_counts expects {received[self._rank]}"
-                )
-            return self._call(operands, sent, concat, received)
-        operands, queued_work = self._rows.before_exchange(operands)
+        given, shape = self._given, template.shape or (1,)
+        split = _check_axis("split_axis", given.split_axis, shape)
+        concat = _check_axis("concat_axis", given.concat_axis, shape)
+        sent = divide_rows("send_counts", given.counts, shape[split], self._size)
+        offered = sent if split == concat else [shape[concat]] * self._size
 
-        def after_exchange() -> Generator[Operation, None, Call]:
+        def call(received: list[int]) -> Call:
+            return self._call(template, sent, received, split, concat)
+
+        if given.recv_counts is None or self._heard:
+            return self._after_exchange(offered, offered, call)
+        received = check_counts("recv_counts", given.recv_counts, self._size)
+        if (own := offered[self._rank]) != received[self._rank]:
+            length = f"{own} rows" if concat == 0 else f"a length of {own} along concat_axis"
+            raise ValueError(
+                f"this rank sends itself {length}, but recv_counts expects {received[self._rank]}"
+            )
+        return call(received)
+
+    def _queued_work(self) -> Job:
+        """Note what is queued on the GPU now: an exchange may end under another current stream."""
+        x, out = self._x, self._given.out
+        target = None if out is None or (x and not x.on_device) else describe(out, "out")
+        self._x = x and x._replace(stream=None)
+        on_gpu = [buffer for buffer in (x, target) if buffer and buffer.on_device]
+        return Stage(self._context.endpoint.comm, on_gpu).ready()
+
+    def _after_exchange(
+        self, offered: list[int], counts: Any, call: Callable[[list[int]], Call]
+    ) -> Resolution:
+        """The exchange is that of the same call on rows that have no elements."""
+        rows = np.empty((sum(offered), 0), BYTE)
+        given = Arguments(self._given.collective, rows, root=self._given.root, counts=counts)
+        request = self._context.check(given, Template(rows.shape, BYTE, False, False))
+        queued_work = self._queued_work()
+
+        def resolve() -> Generator[Operation, None, Call]:
             yield from queued_work
-            received = yield from self._rows.exchange(operands, offered)
-            return self._call(operands, sent, concat, received)
+            learn = self._context.post.learn_counts
+            return call((self._heard or (yield from learn(as_checked(given, request)))).counts)
 
-        return after_exchange()
+        return resolve()
 
-    def _call(self, operands: Operands, sent: Cut, concat: int, lengths: list[int]) -> Call:
-        request, template, x, _, return_counts, _ = operands
-        assert x is not None
-        own_piece = _with_length(sent.shape, sent.axis, sent.lengths[self._rank])
-        received = Cut(_with_length(own_piece, concat, sum(lengths)), concat, lengths)
-        out, target = operands.target(received.shape)
-        check_output(target, template, math.prod(received.shape))
-        check_apart(target, x)
+    def _scatter(self) -> Resolution:
+        """Only the root knows the array, so it first describes it to the others."""
+        given, post, description = self._given, self._context.post, None
+        root = check_integer("root", given.root, range(self._size))
+        check_algorithm("scatter", given.algorithm)
+        own = None if given.counts is None else check_counts("counts", given.counts, self._size)
+        if self._rank == root:
+            template = self._read_x()
+            counts = divide_rows("counts", own, rows_of(template), self._size)
+            description = objects.pickled(Heard(counts, template))
+        queued_work, self._streams = self._queued_work(), self._streams or Streams.current()
 
-        pieces = () if sent.axis == concat else sent.lengths
-        agreed = agreed_lengths(sent.axis, concat, sent.shape, pieces)
-        program, extent = self._rows.lay_out(request, (), sent.sizes, received.sizes, agreed)
-        call = _Transpose(self._endpoint, program, extent, x, target)
-        posted = self._rows.as_posted(operands, sent.lengths, lengths)
-        call.as_posted = posted._replace(out=out, split_axis=sent.axis, concat_axis=concat)
-        call.cuts = sent, received
-        call.result = lambda: (out, list(lengths)) if return_counts else out
+        def resolve() -> Generator[Operation, None, Call]:
+            yield from queued_work
+            opening = Arguments("scatter", NOTHING, root=root)
+            heard = self._heard or (yield from post.learn_counts(opening))
+            if heard.template is None:
+                heard = yield from objects.broadcast(post, SCATTER_OPENING, description, root)
+            assert heard.template is not None
+            rows = own or heard.counts  # any that differ from the root's go ahead, as a mismatch
+            shape = (sum(rows), *heard.template.shape[1:])
+            return self._call(heard.template._replace(shape=shape), rows, rows)
+
+        return resolve()
+
+    def _call(
+        self,
+        template: Template,
+        sent: list[int],
+        received: list[int],
+        split: int = 0,
+        concat: int = 0,
+    ) -> Call:
+        """`sent` and `received` are the lengths of all ranks' blocks. Only all-to-all's differ."""
+        context, x, request = self._context, self._x, self._context.check(self._given, template)
+        collective = COLLECTIVES[request.collective]
+        given = self._given._replace(
+            counts=tuple(sent),
+            recv_counts=tuple(received),
+            return_counts=bool(self._given.return_counts),
+            split_axis=split,
+            concat_axis=concat,
+        )
+        source = Cut(template.shape or (1,), split, sent)
+        nbytes = collective.agreed_bytes(sum(source.sizes) * request.dtype.itemsize)
+        chunks = context.planner.program(request, nbytes).task.output_chunks
+        shape = _with_length(source.shape, split, sent[self._rank])
+        shape = _with_length(shape, concat, sum(received[chunks.start : chunks.stop]))
+        out, target = self._target(template._replace(shape=shape)) if chunks else (None, None)
+        if x is not None and target is not None:
+            before = 0 if collective.is_personalized else sum(source.sizes[: self._rank])
+            check_apart(target, x, before * request.dtype.itemsize)
+
+        kind = _TransposeOnGpu if template.on_device and (split or concat) else _BlocksCall
+        call = kind(context, given, request, nbytes, (x, target))
+        call.cuts = source, Cut(shape, concat, received)
+        pieces = () if collective.is_personalized and split == concat else sent
+        call.agreed = split, concat, _with_length(source.shape, concat, 0), pieces
+        if given.return_counts:
+            call.result = lambda: (out, list(received) if chunks else None)
+        else:
+            call.result = lambda: out
+        # Off a scatter's root, only the shape is read.
+        array = x.array if x else np.broadcast_to(np.empty((), request.dtype), template.shape)
+        call.as_posted = as_checked(given, request)._replace(x=array, out=out)
         return call
 
+    def _target(self, result: Template) -> tuple[Any, Buffer]:
+        """Return `out` and its buffer, or else a new result."""
+        if (out := self._given.out) is None:
+            return new_array(result, self._streams)
+        target = describe(out, "out")
+        check_output(target, result, math.prod(result.shape))
+        return out, target
 
-class _Transpose(EngineCall):
-    cuts: tuple[Cut, Cut]
+
+class _BlocksCall(StagedCall):
+    is_elementwise = False
+    cuts: tuple[Cut, Cut]  # of `x` and of `out`
+
+    def _arguments_on(self, x: Buffer | None, out: Buffer | None) -> Arguments:
+        if x is None:  # off a scatter's root
+            assert out is not None
+            x = out._replace(address=0)
+        x = for_post(x, self._dtype, self.cuts[0].shape)
+        return self._given._replace(x=x, out=out and for_post(out, self._dtype))
+
+
+class _TransposeOnGpu(_BlocksCall):
+    """`post` cannot pack there, so it gets the pieces end to end."""
 
     def run_plain(self, stage: Stage, x: Buffer | None, out: Buffer | None) -> Job:
         assert x is not None
         assert out is not None
-        sent, received = self.cuts
+        (sent, received), self.detail = self.cuts, detail_of(self.agreed)
         packed, landed = x, out
         if not sent.is_contiguous:
             packed = stage.temporary(x.size, x.dtype)
@@ -304,6 +251,13 @@ class _Transpose(EngineCall):
         yield from super().run_plain(stage, packed, landed)
         if not received.is_contiguous:
             yield from stage.copy(list(received.pieces(out, landed)))
+
+    def _arguments_on(self, x: Buffer | None, out: Buffer | None) -> Arguments:
+        x, out = (each and for_post(each, self._dtype) for each in (x, out))
+        sent, received = (cut.sizes for cut in self.cuts)
+        return self._given._replace(
+            x=x, out=out, counts=sent, recv_counts=received, split_axis=0, concat_axis=0
+        )
 
 
 def _check_axis(name: str, axis: Any, shape: tuple[int, ...]) -> int:

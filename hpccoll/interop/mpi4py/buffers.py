@@ -33,6 +33,7 @@ from hpccoll.planning.request import Request
 from hpccoll.runtime.program_cache import Key
 from hpccoll.schedules import registry
 from hpccoll.schedules.algorithms import direct
+from hpccoll.schedules.collectives import COLLECTIVES
 
 DECLINED = Status.DECLINED.value
 PREPARED = True
@@ -294,7 +295,8 @@ class Buffers:
         planner = self._group.planner
         dtype = _dtype_of(element) if element else BYTE
         count = block_bytes // dtype.itemsize
-        counts, units, extent = range(count, count + 1), 1, None
+        counts = range(count, count + 1)
+        has_blocks = method in (Method.Allgather, Method.Alltoall)
         if method is Method.Barrier:
             program = planner.program(meeting("barrier"), 0)
         elif method >= Method.Gather:
@@ -302,17 +304,16 @@ class Buffers:
         else:
             name = COLLECTIVE_OF[method]
             request = Request(name, name, dtype, op.name if op else None, root)
-            if method in (Method.Allgather, Method.Alltoall):
-                blocks = [block_bytes] * self.size
-                program, extent = self._group.recipes.rows.lay_out(request, (), blocks, blocks)
-                units = extent.units // block_bytes
+            if has_blocks:
+                nbytes = COLLECTIVES[name].agreed_bytes(self.size * block_bytes)
+                program = planner.program(request, nbytes)
             else:
                 program = planner.program(request, block_bytes)
                 counts = planner.counts_like(request, count)
         assert isinstance(program, AssembledProgram)
         self.endpoint.host.reserve(program)
         key = Key(method, op and op.op, None, element and element.datatype)
-        self.endpoint.program_cache.add(key, root, counts, units, program, extent)
+        self.endpoint.program_cache.add(key, root, counts, 1, program, has_blocks)
 
     def _program_on_boxes(self, method: Method, root: int | None) -> AssembledProgram:
         """It is a direct all-to-all, less the edges that a root's call does not use."""

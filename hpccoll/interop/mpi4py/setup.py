@@ -194,14 +194,14 @@ def _load_engine() -> str:
             importlib.import_module("hpccoll.interop.mpi4py.objects")
             from hpccoll.interop.mpi4py.datatypes import handles_are_as_expected
             from hpccoll.native import machine_code
-            from hpccoll.runtime.program_cache import array_header_is_as_expected
+            from hpccoll.runtime.program_cache import check_interpreter
 
             machine_code.load_together(*machine_code.FOR_MPI4PY)
-            is_as_expected = array_header_is_as_expected() and handles_are_as_expected()
-            return NO_OBJECTION if is_as_expected else NO_ENGINE
+            check_interpreter()
+            return NO_OBJECTION if handles_are_as_expected() else NO_ENGINE
     except CompileError:
         return NO_COMPILER
-    except ImportError:
+    except (ImportError, LaunchError):
         return NO_ENGINE
     except MemoryError:
         return NO_RESOURCES

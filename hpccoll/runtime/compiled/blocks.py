@@ -43,7 +43,6 @@ from hpccoll.runtime.compiled.collectives import (
     end_on_arrays,
     header_with,
     look_up,
-    mix,
     prepare,
     read_x,
     request_at,
@@ -59,6 +58,7 @@ from hpccoll.runtime.compiled.entry import (
     entry_at,
     list_item,
     list_size,
+    mix,
 )
 from hpccoll.runtime.compiled.operands import (
     HAS_RAISED,
@@ -169,14 +169,15 @@ def count_pieces(request: PostedRequest) -> int:
 
 
 @compiled
-def describe_to_others(request: PostedRequest) -> bool:
+def describe_to_others(request: PostedRequest) -> None:
     dtypes = request.objects.dtypes
     code = list_size(dtypes) - 1
     while code != PICKLED and list_item(dtypes, code) != request.dtype:
         code -= 1
     has_room = SHAPE_WORD + request.ndim <= DESCRIPTION_WORDS
-    if code == PICKLED or not has_room:
-        return False
+    if code == PICKLED or request.is_for_job or not has_room:
+        store(request.description, DTYPE_WORD, PICKLED)
+        return
     has_counts = request.given.counts != entry_at(request.entry).none
     store(request.description, DTYPE_WORD, code)
     flags = HAS_COUNTS * has_counts | IS_TENSOR * request.returns_tensor
@@ -184,7 +185,6 @@ def describe_to_others(request: PostedRequest) -> bool:
     store(request.description, NDIM_WORD, request.ndim)
     copy(request.description + SHAPE_WORD * WORD_BYTES, request.shape, request.ndim * WORD_BYTES)
     copy(request.received, request.sent, request.size * WORD_BYTES)
-    return True
 
 
 @compiled
@@ -192,9 +192,9 @@ def announce_scatter(request: PostedRequest) -> int:
     """Only the root knows the array, so it first describes it to the others."""
     counts, description = request.given.counts, request.description
     if request.root == request.rank:
-        is_divided = divide(request, counts, load(request.shape, 0), request.sent)
-        if not (is_divided and describe_to_others(request)):
+        if not divide(request, counts, load(request.shape, 0), request.sent):
             return DECLINED
+        describe_to_others(request)
     elif counts != entry_at(request.entry).none and not read_counts(request, counts, request.sent):
         return DECLINED
     status = prepare(request, 0)
@@ -224,7 +224,7 @@ def learn_scatter(request: PostedRequest) -> int:
 
 @compiled
 def detail_of_blocks(request: PostedRequest, form: int) -> int:
-    """Hash the lengths that all ranks must agree on, as `calls/rows.py` does."""
+    """Hash the lengths that all ranks must agree on."""
     detail = 1
     for axis in (request.split_axis, request.concat_axis):
         detail = mix(detail, axis)
@@ -252,7 +252,7 @@ def describe_blocks(request: PostedRequest, form: int) -> int:
     """The counts must be known."""
     sent_beside = elements_beside(request, request.split_axis)
     total = total_of(request.sent, 0, request.size)
-    if float(total) * sent_beside > MOST_BYTES:
+    if request.stops_at_counts or float(total) * sent_beside > MOST_BYTES:
         return DECLINED
     status = prepare(request, 0 if form == TRANSPOSE else total * sent_beside)
     if status != DONE:
@@ -400,7 +400,7 @@ def describe(request: PostedRequest) -> int:
     given, objects, form = request.given, request.objects, collective_at(request.collective).form
     # A plan has had its scatter described, and gives all ranks an `x` of the root's shape.
     is_undescribed = form == SCATTER and given.recv_counts == entry_at(request.entry).none
-    request.takes_gpu = form != SCATTER
+    request.takes_gpu = form != SCATTER or request.is_for_job
     if is_undescribed and request.root != request.rank:
         status = DONE if note_streams(request) else HAS_RAISED
     else:

@@ -25,7 +25,6 @@ from hpccoll.runtime.compiled.collectives import (
     ON_ARRAYS,
     begin_program,
     header_with,
-    mix,
     prepare,
     request_at,
     set_step,
@@ -38,6 +37,7 @@ from hpccoll.runtime.compiled.entry import (
     entry_at,
     list_item,
     list_size,
+    mix,
     new_long,
 )
 from hpccoll.runtime.compiled.operands import (
@@ -131,7 +131,7 @@ def move_members(request: PostedRequest, is_packing: bool) -> None:
 
 @compiled
 def describe_next_bucket(request: PostedRequest) -> int:
-    """Take as many arrays as fit, but at least one. A job cuts and hashes alike."""
+    """Take as many arrays as fit, but at least one."""
     members, capacity = request.members, BUCKET_BYTES // request.itemsize
     request.first_member = end = request.end_member
     elements, detail = 0, mix(1, list_size(members))

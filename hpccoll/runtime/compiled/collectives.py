@@ -71,7 +71,6 @@ PER_THREAD_STREAM = 2  # it names another stream in the thread that may end an e
 collective_at = accessor(PostedKind)
 gpu_at = accessor(GpuState)
 request_at = accessor(PostedRequest)
-mix = compiled(post_layout.mix)
 few_bits = compiled(post_layout.few_bits)
 
 
@@ -85,23 +84,29 @@ def find(request: PostedRequest, key: int, op: int, algorithm: int, dtype: int, 
 
 
 @compiled
-def look_up(
-    request: PostedRequest, key: int, op: int, algorithm: int, dtype: int, elements: int
-) -> int:
-    """Find the program, and on a miss have Python check the arguments and plan it."""
-    if find(request, key, op, algorithm, dtype, elements):
-        return DONE
+def plan(request: PostedRequest, key: int, op: int, algorithm: int, dtype: int, n: int) -> int:
     none = entry_at(request.entry).none
     operands = new_tuple(6)
     for index, operand in enumerate((key, op, algorithm, dtype)):
         set_tuple_item(operands, index, hold(operand))
     set_tuple_item(operands, 4, hold(none) if request.root == NO_ROOT else new_long(request.root))
-    set_tuple_item(operands, 5, new_long(elements))
-    has_planned = has_succeeded(call_with_tuple(request.objects.plan, operands))
+    set_tuple_item(operands, 5, new_long(n))
+    is_cached = call_with_tuple(request.objects.plan, operands)
     drop(operands)
-    if not has_planned:
+    if not has_succeeded(is_cached):
         return HAS_RAISED
-    return DONE if find(request, key, op, algorithm, dtype, elements) else DECLINED
+    return DONE if is_cached == request.objects.true else DECLINED
+
+
+@compiled
+def look_up(request: PostedRequest, key: int, op: int, algorithm: int, dtype: int, n: int) -> int:
+    """Find the program for `n` elements. On a miss, Python checks the arguments and plans it."""
+    while not find(request, key, op, algorithm, dtype, n):  # another thread may clear the cache
+        status = plan(request, key, op, algorithm, dtype, n)
+        if status != DONE:
+            return status
+    is_left_to_python = cached_program_at(request.cached).is_for_jobs and not request.is_for_job
+    return DECLINED if is_left_to_python else DONE
 
 
 @compiled
@@ -135,6 +140,7 @@ def set_step(request: PostedRequest, step: int, program: int, units: int) -> int
 @compiled
 def header_with(request: PostedRequest, detail: int) -> Program:
     copy(address_of(request.header), cached_program_at(request.cached).program, PROGRAM_BYTES)
+    detail ^= request.detail
     request.header.signature ^= few_bits(detail)
     request.header.detail ^= detail
     return request.header
@@ -160,15 +166,17 @@ def follow_caller(request: PostedRequest) -> int:
     request.step = ON_ARRAYS
     if not suits_gpu(request):
         return DECLINED
-    if gpu_call.ready == 0:
-        made = apply(request.objects.new_event, new_long(address_of(request)))
-        if not has_succeeded(made):
-            return HAS_RAISED
     gpu_call.input_bytes = gpu_call.output_bytes = 0
     if cached.has_input:
         gpu_call.input_bytes = element_count(array_at(request.x)) * request.itemsize
     if cached.has_output:
         gpu_call.output_bytes = element_count(array_at(request.out)) * request.itemsize
+    if request.is_for_job:  # which has waited for the caller
+        return DONE
+    if gpu_call.ready == 0:
+        made = apply(request.objects.new_event, new_long(address_of(request)))
+        if not has_succeeded(made):
+            return HAS_RAISED
     engine = entry_at(request.entry).engine
     gpu = gpu_at(engine_at(engine).gpu)
     acquired = call(gpu.execute, engine, GPU_ACQUIRE, 0)

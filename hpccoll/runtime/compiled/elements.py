@@ -17,6 +17,7 @@ from hpccoll.native.packer_layout import Neighbourhood
 from hpccoll.native.post_layout import (
     ARRAY_WRITEABLE,
     C_INT_MASK,
+    COMPLEX,
     INTEGER,
     INTEGER_LIMIT,
     PYTHON,
@@ -35,7 +36,8 @@ from hpccoll.runtime.compiled.collectives import (
     begin_on_arrays,
     collective_at,
     end_on_arrays,
-    find,
+    header_with,
+    look_up,
     prepare,
     read_x,
     request_at,
@@ -91,24 +93,29 @@ def describe_elements(request: PostedRequest) -> int:
             return DECLINED
     elif collective_at(request.collective).returns_input:
         request.result = given.x
-    return stage(request, cached.program, elements * cached.units_per_element)
+    program = address_of(header_with(request, 0)) if request.detail else cached.program
+    return stage(request, program, elements * cached.units_per_element)
 
 
 @compiled
 def describe_number(request: PostedRequest, number_type: NumberType) -> int:
-    """See `calls/numbers.py`, which makes the first call of each kind, and settles unusual ones."""
+    """See `calls/numbers.py`, which settles the unusual ones."""
     given, address = request.given, address_of(request.number)
     record = number_at(address)
     record.integer, record.imaginary, record.kinds = 0, 0.0, number_type.kinds
-    if number_type.kinds & REAL:
+    if number_type.kinds & COMPLEX:
+        copy(address + REAL_OFFSET, given.x + OBJECT_HEADER_BYTES, 2 * WORD_BYTES)
+    elif number_type.kinds & REAL:
         copy(address + REAL_OFFSET, given.x + OBJECT_HEADER_BYTES, WORD_BYTES)
     else:
-        record.integer = integer_of(request, given.x)
+        is_true = given.x == request.objects.true
+        record.integer = integer_of(request, given.x) if number_type.kinds & INTEGER else is_true
         record.real = record.integer
         if abs(record.integer) >= INTEGER_LIMIT:
             return DECLINED
-    if not find(request, given.collective, given.op, given.algorithm, number_type.dtype, 1):
-        return DECLINED
+    status = look_up(request, given.collective, given.op, given.algorithm, number_type.dtype, 1)
+    if status != DONE:
+        return status
     cached = cached_program_at(request.cached)
     request.number_type = address_of(number_type)
     request.source = request.target = address
@@ -118,8 +125,11 @@ def describe_number(request: PostedRequest, number_type: NumberType) -> int:
 @compiled
 def read_number(request: PostedRequest) -> int:
     kinds, number_type = request.number.kinds, number_type_at(request.number_type)
-    if kinds | INTEGER != number_type.kinds | INTEGER or kinds == PYTHON:
+    if kinds | INTEGER != number_type.kinds | INTEGER:
         return DECLINED
+    if kinds == PYTHON:  # a bool, which a sum would have made an int, had it run a kernel
+        request.result = request.objects.true if request.number.integer else request.objects.false
+        return DONE if request.size > 1 else DECLINED
     copy(post_at(request.post).number, address_of(request.number), NUMBER_BYTES)
     request.result = kept(request, sequence_item(number_type.values, 0))
     return DONE
@@ -157,7 +167,9 @@ def describe(request: PostedRequest) -> int:
     collective = collective_at(request.collective)
     if collective.form == NEIGHBOURS:
         return describe_neighbours(request)
-    if collective.takes_numbers and given.out == entry_at(request.entry).none:
+    entry = entry_at(request.entry)
+    may_be_number = array_at(given.x).type != entry.ndarray and given.out == entry.none
+    if collective.takes_numbers and may_be_number:
         for index in range(post.number_type_count):
             if number_type_at(post.number_types, index).type == array_at(given.x).type:
                 return describe_number(request, number_type_at(post.number_types, index))
@@ -182,7 +194,7 @@ def end_step(request: PostedRequest) -> int:
     if request.step == ON_NUMBER:
         return read_number(request)
     identity = cached_program_at(request.cached).identity
-    if identity != 0:
+    if identity != 0 and not request.is_on_gpu:
         for index in range(element_count(array_at(request.out))):
             copy(request.target + index * request.itemsize, identity, request.itemsize)
     end_on_arrays(request)

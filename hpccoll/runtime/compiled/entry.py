@@ -28,6 +28,8 @@ BAD_ROOT = NO_ROOT - 1  # which no cached program has
 PLAIN = ARRAY_C_CONTIGUOUS | ARRAY_ALIGNED
 # A shorter call is over in microseconds, too soon to be worth releasing the GIL for.
 LONG_CALL_BYTES = 64 * 1024
+HASH_MODULUS = 2**41 - 21  # a prime, small enough that nothing overflows
+HASH_BASE = 1_000_003
 
 array_at = accessor(ArrayHeader)
 entry_at = accessor(Entry)
@@ -42,6 +44,12 @@ new_long = c_function("PyLong_FromLong")
 set_size = c_function("PySet_Size")
 release_gil = c_function("PyEval_SaveThread")
 acquire_gil = c_function("PyEval_RestoreThread")
+
+
+@compiled
+def mix(detail: int, length: int) -> int:
+    """Add a length to a hash of what the ranks must agree on."""
+    return (detail * HASH_BASE + length % HASH_MODULUS) % HASH_MODULUS + 1
 
 
 @compiled

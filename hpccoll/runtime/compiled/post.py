@@ -1,8 +1,9 @@
-"""`post`: the CPython builtin behind every call on host arrays, and its queue of requests.
+"""`post`: the CPython builtin behind every call, and its queue of requests.
 
 A call is described in a request, which joins the queue and is polled: until it ends if the call
 blocks, and otherwise once. Requests that outlast a wait's time slice are handed over to the
 scheduler, which keeps the deadlines, and from then on resumes them here.
+A call that is declined comes back as a job's request, once Python has made it acceptable.
 
 The steps of each form of call are compiled apart, when a program first makes such a call.
 """
@@ -87,6 +88,7 @@ from hpccoll.transport.mpi.compiled_link import deadline_after, should_go_on
 MESSAGES, NEIGHBOURS = Form.MESSAGES.value, Form.NEIGHBOURS.value
 SCATTER, TRANSPOSE = Form.SCATTER.value, Form.TRANSPOSE.value
 POST, WAIT, HAND_OVER = Action.POST.value, Action.WAIT.value, Action.HAND_OVER.value
+DESCRIBE_FOR_JOB = Action.DESCRIBE.value
 IN_POST = 0  # in place of the `Work` of the requests that are being posted
 NOTHING = 0  # in place of a request
 MOST_PER_CALL = 2  # requests
@@ -103,9 +105,16 @@ fetch_error = c_function("PyErr_Fetch")
 new_object = c_function("PyType_GenericAlloc")
 normalise_error = c_function("PyErr_NormalizeException")
 restore_error = c_function("PyErr_Restore")
-set_attribute = c_function("PyObject_SetAttr")
 set_list_slice = c_function("PyList_SetSlice")
 this_thread = c_function("PyThread_get_thread_ident")
+
+
+@compiled
+def set_slot(work: int, slot: int, value: int) -> None:
+    """Setting an attribute by its name would cost as much as the rest of the post."""
+    previous = load(work, slot)
+    store(work, slot, hold(value))
+    drop(previous)
 
 
 @compiled
@@ -134,14 +143,18 @@ def take_spare(post: Post, collective: int, arguments: int, count: int) -> int:
         post.spare_messages = request_at(address).next_spare
     else:
         post.spare_collectives = request_at(address).next_spare
-    request = request_at(address)
+    fill_in(request_at(address), collective, arguments, count)
+    return address
+
+
+@compiled
+def fill_in(request: PostedRequest, collective: int, arguments: int, count: int) -> None:
     copy(address_of(request.given), arguments, count * WORD_BYTES)
     request.collective, request.queue = collective, COLLECTIVE_QUEUE
-    request.work, request.status, request.result = IN_POST, WAITING, entry_at(post.entry).none
+    request.work, request.status, request.result = IN_POST, WAITING, entry_at(request.entry).none
     request.x = request.out = request.returns_counts = request.streams = request.boxes_bytes = 0
     request.takes_gpu = request.is_on_gpu = request.gpu_call.work = 0
     request.is_source_staged = request.is_target_staged = False
-    return address
 
 
 @compiled
@@ -196,9 +209,9 @@ def finish(post: Post, request: PostedRequest) -> None:
     if request.work == IN_POST and request.result != 0:
         post.result = hold(request.result)
     elif request.result != 0:
-        set_attribute(request.work, objects.result_name, request.result)
+        set_slot(request.work, objects.result_slot, request.result)
     if request.work != IN_POST and was_posted and not is_posted(post, request.work):
-        set_attribute(request.work, objects.is_posted_name, objects.false)
+        set_slot(request.work, objects.is_posted_slot, objects.false)
     release(post, address_of(request))
 
 
@@ -389,12 +402,17 @@ def enqueue_or_release(post: Post, address: int, status: int) -> None:
 
 
 @compiled
+def has_steps(post: Post, collective: int) -> bool:
+    kind = collective_at(collective)
+    return kind.take_stage != 0 or has_succeeded(apply(post.objects.load_steps, hold(kind.name)))
+
+
+@compiled
 def describe(post: Post, collective: int, arguments: int, count: int) -> int:
     """Put the call's requests in the queue and return WAITING, or leave no trace of them."""
-    kind = collective_at(collective)
-    if kind.take_stage == 0 and not has_succeeded(apply(post.objects.load_steps, hold(kind.name))):
+    if not has_steps(post, collective):
         return HAS_RAISED
-    if kind.form == MESSAGES:
+    if collective_at(collective).form == MESSAGES:
         return describe_messages(post, collective, arguments, count)
     address = take_spare(post, collective, arguments, count)
     status = describe_collective(request_at(address)) if address else HAS_RAISED
@@ -404,12 +422,14 @@ def describe(post: Post, collective: int, arguments: int, count: int) -> int:
 
 @compiled
 def new_work(post: Post) -> int:
-    work = new_object(post.objects.work_type, 0)
-    set_attribute(work, post.objects.queues_name, post.objects.queues)
-    if post.result != 0:
-        set_attribute(work, post.objects.result_name, post.result)
-        drop(post.result)
-        post.result = 0
+    objects, none = post.objects, entry_at(post.entry).none
+    work = new_object(objects.work_type, 0)
+    store(work, objects.queues_slot, hold(objects.queues))
+    store(work, objects.requests_slot, hold(objects.no_requests))
+    store(work, objects.is_posted_slot, hold(objects.false))
+    store(work, objects.on_gpu_slot, hold(none))
+    store(work, objects.result_slot, post.result or hold(none))
+    post.result = 0
     return work
 
 
@@ -443,7 +463,7 @@ def leave_posted(post: Post, count: int) -> int:
         request = request_at(load(post.posted, index))
         if request.work == IN_POST:
             keep_arguments(request, work, count)
-    set_attribute(work, post.objects.is_posted_name, post.objects.true)
+    set_slot(work, post.objects.is_posted_slot, post.objects.true)
     stop_polling(post)
     return work
 
@@ -567,8 +587,19 @@ def resume(post: Post, address: int, time_slice: int) -> int:
     return new_long(request.status)
 
 
+@compiled
+def describe_for_job(post: Post, address: int, arguments: int, count: int) -> int:
+    """describe(address, *PostArguments) readies a job's own request to be resumed."""
+    request, collective = request_at(address), find_collective(post, load(arguments, 0))
+    if not has_steps(post, collective):
+        return RAISED
+    fill_in(request, collective, arguments, count)
+    request.status = describe_collective(request)
+    return RAISED if request.status == HAS_RAISED else new_long(request.status)
+
+
 def enter(bound_to: int, arguments: int, count: int) -> int:
-    """The four builtins share their machine code, which is slow to compile."""
+    """The builtins share their machine code, which is slow to compile."""
     binding = binding_at(long_as_address(bound_to))
     post = post_at(binding.post)
     if binding.action == POST:
@@ -577,4 +608,7 @@ def enter(bound_to: int, arguments: int, count: int) -> int:
         return wait_for(post, load(arguments, 0), load(arguments, 1) == post.objects.true)
     if binding.action == HAND_OVER:
         return hand_over(post)
-    return resume(post, long_as_address(load(arguments, 0)), long_as_address(load(arguments, 1)))
+    address = long_as_address(load(arguments, 0))
+    if binding.action == DESCRIBE_FOR_JOB:
+        return describe_for_job(post, address, arguments + WORD_BYTES, count - 1)
+    return resume(post, address, long_as_address(load(arguments, 1)))

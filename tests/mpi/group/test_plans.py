@@ -31,22 +31,17 @@ def general_calls(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("is_available", "times"), [(True, 0), (False, 2)])
-def test_calls_are_queued_only_where_post_cannot_read_arrays(
-    new_group, monkeypatch, general_calls, is_available, times
-):
-    if not is_available:
-        monkeypatch.setattr(program_cache, "array_header_is_as_expected", lambda: False)
+def test_a_miss_is_planned_and_not_made_a_job(new_group, general_calls):
     with new_group() as group:
         for collective in BASIC_COLLECTIVES:
             check(group, Call(collective, 100_000))
-    assert general_calls == [name for name in BASIC_COLLECTIVES for _ in range(times)]
+        for number in (1.5, 3, True, 2j, np.float64(2), np.int32(4)):
+            assert group.all_reduce(number) == number * group.size
+    assert general_calls == []
 
 
-def test_ranks_may_take_different_paths(new_group, monkeypatch, world):
-    monkeypatch.setattr(program_cache, "array_header_is_as_expected", lambda: world.rank % 2)
+def test_a_size_class_may_have_two_algorithms(new_group):
     with new_group(tree_threshold_bytes=3000) as group:
-        # One size class, with a switch of algorithm inside it.
         for count in (749, 750, 600, 1000, 749):
             check(group, Call("all_reduce", count))
 

@@ -87,7 +87,7 @@ def test_bad_arguments_raise_and_leave_the_group_usable(world):
     with pytest.raises(ValueError, match="overlaps"):
         reduce_into(world, x[:4], "max", x[1:5])
     # A refused call takes its number, whether it is made from compiled code or from Python.
-    with pytest.raises(ValueError, match="as many elements" if world.rank else "op must"):
+    with pytest.raises(ValueError, match="out has 5 elements" if world.rank else "op must"):
         reduce_into(world, x[:4], "max", x[5:]) if world.rank else world.all_reduce(x, "add")
     for root in (-1, world.size):
         with pytest.raises(ValueError, match="root must be from 0"):

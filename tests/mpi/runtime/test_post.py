@@ -12,7 +12,6 @@ import pytest
 
 import hpccoll
 from hpccoll.native.post_layout import MOST_POSTED, Form
-from hpccoll.runtime import program_cache
 from hpccoll.runtime.post import CALLS
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import COLLECTIVES
@@ -150,18 +149,15 @@ def test_arrays_too_long_for_the_staging_buffers(group, name):
     check_calls(group, name, "blocking", strided, repeats=4, longest=30_000)
 
 
-@pytest.fixture(scope="module")
-def mixed_group(new_group, world):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(program_cache, "array_header_is_as_expected", lambda: world.rank % 2)
-        group = new_group()
-    with group:
-        yield group
+def swapped(values):
+    return strided(values.astype(values.dtype.newbyteorder()))
 
 
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", PUBLIC)
-def test_post_sends_what_a_queued_job_does(mixed_group, name):
-    check_calls(mixed_group, name, "blocking", strided, repeats=30)
+@pytest.mark.parametrize("parity", [0, 1])
+def test_a_declined_call_meets_one_that_is_not(world, name, mode, parity):
+    check_calls(world, name, mode, swapped if world.rank % 2 == parity else strided, repeats=8)
 
 
 @pytest.mark.parametrize("name", PUBLIC)

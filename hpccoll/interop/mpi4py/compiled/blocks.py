@@ -69,6 +69,7 @@ from hpccoll.runtime.compiled.entry import (
     keep_if_unfinished,
     list_item,
     long_as_address,
+    mix,
     new_long,
     run,
 )
@@ -84,7 +85,6 @@ WINDOW = Cutting.WINDOW.value
 PROGRAM_BYTES = ctypes.sizeof(Program)
 ARGUMENTS = len(InterpositionArguments.__annotations__)
 
-mix = compiled(post_layout.mix)
 few_bits = compiled(post_layout.few_bits)
 sequence_item = c_function("PySequence_GetItem")
 sequence_size = c_function("PySequence_Size")

@@ -1,0 +1,371 @@
+"""Numba's types for groups and plans, and what those offer in compiled code.
+
+A call takes the GIL, boxes its arguments, and makes the same post as Python's. The objects that it
+needs come with the handle, so the user's code holds no address, and can be cached.
+"""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+from numba.core.errors import NumbaError, TypingError
+from numba.np.numpy_support import as_dtype
+
+from hpccoll.arrays.adapt import SCALAR_TYPES, as_python, box
+from hpccoll.arrays.buffer import NOTHING
+from hpccoll.arrays.dtypes import OPS, REDUCIBLE
+from hpccoll.group.calls.numbers import DoesNotFitError, converted, is_number
+from hpccoll.group.plan import Plan
+from hpccoll.native.post_layout import DECLINED
+from hpccoll.schedules.registry import Order
+
+Implementation = Callable[..., Any]
+
+
+def _fit(result: Any, dtype: np.dtype[Any]) -> Any:
+    return converted(as_python(result), dtype) if is_number(result) else result
+
+
+# Compiled code gives indices into this.
+OBJECTS: list[Any] = [
+    None,
+    False,
+    NOTHING,
+    np.ndarray,
+    _fit,
+    DECLINED,
+    Plan.run,
+    "all_reduce",
+    "broadcast",
+    "barrier",
+    Order.REPRODUCIBLE,
+    *OPS,
+    "an unknown name",
+    *(np.dtype(name) for name in REDUCIBLE.names if name != "bfloat16"),
+]
+# Part of each type's name, so that code cached against another hpccoll is never loaded.
+_SOURCE = Path(__file__).read_bytes() + repr((OPS, REDUCIBLE.names)).encode()
+VERSION = hashlib.sha256(_SOURCE).hexdigest()[:12]
+
+
+def index_of(given: object) -> int:
+    """A dtype equals None and some strings, so the types must be the same too."""
+    alike = (i for i, each in enumerate(OBJECTS) if type(each) is type(given))
+    return next(i for i in alike if OBJECTS[i] is given or OBJECTS[i] == given)
+
+
+NONE, REPRODUCIBLE, FIRST_OP = map(index_of, (None, Order.REPRODUCIBLE, OPS[0]))
+ALL_REDUCE, BROADCAST, BARRIER = map(index_of, ("all_reduce", "broadcast", "barrier"))
+UNKNOWN_OP = index_of("an unknown name")
+AS_PYTHONS = (types.boolean, types.int64, types.uint64, types.float64, types.complex128)
+
+
+class HandleType(types.Type):  # type: ignore[misc]
+    """`members` are the types of the owner's attributes that compiled code reads."""
+
+    def __init__(self, kind: str, **members: Any) -> None:
+        self.members = {"_jit_objects": types.pyobject, **members}
+        super().__init__(f"hpccoll.{kind}[{VERSION}, {members}]")
+
+
+class GroupType(HandleType):
+    pass
+
+
+class PlanType(HandleType):
+    pass
+
+
+GROUP = GroupType("ProcessGroup", _post=types.pyobject, rank=types.int64, size=types.int64)
+
+
+def type_of_plan(result: Any) -> tuple[PlanType, Any]:
+    """Return the type, and the result if compiled code can take it."""
+    try:
+        is_known = isinstance(result, SCALAR_TYPES) or type(result) is np.ndarray
+        array = box(result) if isinstance(result, SCALAR_TYPES) else result
+        kind = numba.typeof(result if is_known and array.dtype != np.float16 else None)
+    except (ValueError, NumbaError):
+        kind = types.none
+    return PlanType(
+        "Plan", _jit_attempt=types.pyobject, _jit_result=kind
+    ), None if kind is types.none else result
+
+
+class _HandleModel(extending.models.StructModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, handle: HandleType) -> None:
+        members = [
+            ("keeper", types.MemInfoPointer(types.voidptr)),  # holds a reference to `owner`
+            ("owner", types.pyobject),
+            *((name.lstrip("_"), kind) for name, kind in handle.members.items()),
+        ]
+        super().__init__(manager, handle, members)
+
+
+def _unbox(handle_type: HandleType, owner: Any, c: Any) -> Any:
+    """`_numba_type_` has made the attributes, so reading them cannot fail."""
+    handle = cgutils.create_struct_proxy(handle_type)(c.context, c.builder)
+    handle.owner = owner
+    handle.keeper = c.pyapi.nrt_meminfo_new_from_pyobject(cgutils.voidptr_t(None), owner)
+    for name, kind in handle_type.members.items():
+        attribute = c.pyapi.object_getattr_string(owner, name)
+        setattr(handle, name.lstrip("_"), c.unbox(kind, attribute).value)
+        c.pyapi.decref(attribute)
+    return extending.NativeValue(handle._getvalue(), is_error=c.pyapi.c_api_error())
+
+
+def _box(handle_type: HandleType, value: Any, c: Any) -> Any:
+    owner = cgutils.create_struct_proxy(handle_type)(c.context, c.builder, value).owner
+    c.pyapi.incref(owner)
+    c.context.nrt.decref(c.builder, handle_type, value)
+    return owner
+
+
+for _kind in (GroupType, PlanType):
+    extending.register_model(_kind)(_HandleModel)
+    extending.unbox(_kind)(_unbox)
+    extending.box(_kind)(_box)
+for _name in ("rank", "size"):
+    extending.make_attribute_wrapper(GroupType, _name, _name)
+
+
+class _PythonCall:
+    """Emits one call of a Python function, under the GIL."""
+
+    def __init__(self, context: Any, builder: Any, handle_type: HandleType, handle: Any) -> None:
+        self._context, self._builder = context, builder
+        self._api = context.get_python_api(builder)
+        self._made: list[Any] = []
+        self.handle = cgutils.create_struct_proxy(handle_type)(context, builder, handle)
+        self._gil = self._api.gil_ensure()
+
+    def item(self, index: Any) -> Any:
+        return self._api.list_getitem(self.handle.jit_objects, index)
+
+    def known(self, given: object) -> Any:
+        return self.item(index_of(given))
+
+    def boxed(self, kind: Any, value: Any) -> Any:
+        if isinstance(kind, types.NoneType | types.Omitted):
+            return self.known(None)
+        if isinstance(kind, types.Array):
+            return self._keep(self._boxed_array(kind, value))
+        return self._keep(self._api.from_native_value(types.unliteral(kind), value))
+
+    def _boxed_array(self, kind: Any, value: Any) -> Any:
+        """Numba's own boxing unpickles the array's type each time, and finds its dtype by name."""
+        builder, c_int = self._builder, ir.IntType(32)
+        array = builder.bitcast(cgutils.alloca_once_value(builder, value), cgutils.voidptr_t)
+        arguments = [array, self.known(np.ndarray), c_int(kind.ndim), c_int(int(kind.mutable))]
+        arguments.append(self.known(as_dtype(kind.dtype)))
+        prototype = ir.FunctionType(self._api.pyobj, [each.type for each in arguments])
+        name = "NRT_adapt_ndarray_to_python_acqref"
+        adapt = cgutils.get_or_insert_function(builder.module, prototype, name)
+        return builder.call(adapt, arguments)
+
+    def _keep(self, new: Any) -> Any:
+        """Leave by the exception if there is no new object, and otherwise drop it at the end."""
+        with cgutils.if_unlikely(self._builder, cgutils.is_null(self._builder, new)):
+            self.end()
+            self._context.call_conv.return_exc(self._builder)
+        self._made.append(new)
+        return new
+
+    def call(self, function: Any, *arguments: Any) -> Any:
+        return self._keep(self._api.call_function_objargs(function, arguments))
+
+    def number(self, kind: Any, result: Any, like: Any = None) -> Any:
+        """Unbox a result. Unless it is of the same class as `like`, Python checks that it fits."""
+        api, builder = self._api, self._builder
+        value = cgutils.alloca_once(builder, self._context.get_value_type(kind))
+        fits = cgutils.false_bit
+        if like is not None:
+            native = api.to_native_value(kind, result)
+            builder.store(native.value, value)
+            is_alike = builder.icmp_unsigned("==", api.get_type(result), api.get_type(like))
+            fits = builder.and_(is_alike, builder.not_(native.is_error))
+        with builder.if_then(builder.not_(fits)):
+            api.err_clear()
+            fitted = self.call(self.known(_fit), result, self.known(as_dtype(kind)))
+            builder.store(api.to_native_value(kind, fitted).value, value)
+            self.drop_last()
+        return builder.load(value)
+
+    def drop_last(self) -> None:
+        """What a branch has made cannot be dropped after it."""
+        self._api.decref(self._made.pop())
+
+    def end(self) -> None:
+        for each in self._made:
+            self._api.decref(each)
+        self._api.gil_release(self._gil)
+
+
+def _define_post(_typing: Any, group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+    """`names` are the indices of the collective, the op and the algorithm."""
+    result_type = types.unliteral(x) if types.unliteral(x) in AS_PYTHONS else types.none
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        python = _PythonCall(context, builder, group, values[0])
+        collective, op, algorithm = map(python.item, cgutils.unpack_tuple(builder, values[1]))
+        root_object, x_object, out_object = map(python.boxed, signature.args[2:], values[2:])
+        x_object = python.known(NOTHING) if x is types.none else x_object
+        arguments = (collective, x_object, out_object, op, root_object, algorithm)
+        result = python.call(python.handle.post, *arguments, python.known(False))
+        value = context.get_dummy_value()
+        if result_type is not types.none:
+            value = python.number(result_type, result, x_object)
+        python.end()
+        return value
+
+    return result_type(group, types.UniTuple(types.int64, len(names)), root, x, out), emit
+
+
+def _define_run(_typing: Any, plan: Any) -> Any:
+    result_type = plan.members["_jit_result"]
+
+    def emit(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        python = _PythonCall(context, builder, plan, values[0])
+        run = python.known(Plan.run), python.handle.owner
+        if isinstance(result_type, types.Number | types.Boolean):
+            value = python.number(result_type, python.call(*run))
+        else:
+            outcome = python.call(python.handle.jit_attempt)
+            with builder.if_then(builder.icmp_unsigned("==", outcome, python.known(DECLINED))):
+                python.call(*run)
+                python.drop_last()
+            value = python.handle.jit_result
+            context.nrt.incref(builder, result_type, value)
+        python.end()
+        return value
+
+    return result_type(plan), emit
+
+
+_post: Any = extending.intrinsic(_define_post)
+_run_plan: Any = extending.intrinsic(_define_run)
+
+
+def _implements(registration: Any) -> Callable[[Implementation], Implementation]:
+    """Apply one of Numba's decorators, which would leave the function untyped."""
+
+    def register(definition: Implementation) -> Implementation:
+        registration(definition)
+        return definition
+
+    return register
+
+
+@_implements(extending.overload_method(GroupType, "barrier"))
+def _barrier(group: Any) -> Implementation:
+    def barrier(group: Any) -> None:
+        _post(group, (BARRIER, NONE, NONE), None, None, None)
+
+    return barrier
+
+
+@_implements(extending.overload_method(PlanType, "run"))
+def _run(plan: Any) -> Implementation:
+    def run(plan: Any) -> Any:
+        return _run_plan(plan)
+
+    return run
+
+
+@_implements(extending.overload_method(GroupType, "all_reduce", prefer_literal=True))
+def _all_reduce(
+    group: Any, x: Any, op: Any = "sum", out: Any = None, reproducible: Any = False
+) -> Implementation:
+    def all_reduce(
+        group: Any, x: Any, op: Any = "sum", out: Any = None, reproducible: Any = False
+    ) -> Any:
+        algorithm = REPRODUCIBLE if reproducible else NONE
+        return _call(group, (ALL_REDUCE, _op_index(op), algorithm), None, x, out)
+
+    return all_reduce
+
+
+@_implements(extending.overload_method(GroupType, "broadcast"))
+def _broadcast(group: Any, x: Any, root: Any = 0) -> Implementation:
+    if not isinstance(root, int | types.Integer | types.Omitted):
+        raise TypingError(f"root must be an integer, not {root}")
+
+    def broadcast(group: Any, x: Any, root: Any = 0) -> Any:
+        return _call(group, (BROADCAST, NONE, NONE), np.int64(root), x, None)
+
+    return broadcast
+
+
+def _op_index(op: Any) -> int:
+    raise NotImplementedError("only compiled code can call it")
+
+
+@_implements(extending.overload(_op_index, prefer_literal=True))
+def _define_op_index(op: Any) -> Implementation:
+    def look_up(op: Any) -> int:
+        name = op.lower()
+        for index, known in enumerate(OPS):
+            if name == known:
+                return FIRST_OP + index
+        return UNKNOWN_OP  # which `post` refuses
+
+    def known_index(op: Any) -> int:
+        return index
+
+    if isinstance(op, types.UnicodeType):
+        return look_up
+    name = getattr(op, "literal_value", getattr(op, "value", op))
+    if not isinstance(name, str) or name.lower() not in OPS:
+        raise TypingError(f"in compiled code, op must be one of {', '.join(OPS)}, not {name!r}")
+    index = index_of(name.lower())
+    return known_index
+
+
+def _call(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+    raise NotImplementedError("only compiled code can call it")
+
+
+@_implements(extending.overload(_call))
+def _define_call(group: Any, names: Any, root: Any, x: Any, out: Any) -> Implementation:
+    has_out = not isinstance(out, types.NoneType | types.Omitted)
+    element = x.dtype if isinstance(x, types.Array) else types.unliteral(x)
+    if not isinstance(element, types.Number | types.Boolean):
+        raise TypingError(f"in compiled code, x must be a number or an array of numbers, not {x}")
+    if has_out and not (isinstance(x, types.Array) and getattr(out, "dtype", None) == element):
+        raise TypingError(f"x and out must be arrays of one dtype, not {x} and {out}")
+    too_wide = f"the result does not fit this rank's {element}"
+
+    def into_out(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+        _post(group, names, root, x, out)
+        return out
+
+    def in_place(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+        _post(group, names, root, x, None)
+        return x
+
+    def on_number(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+        return _post(group, names, root, x, None)
+
+    def on_narrow_integer(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+        result = _post(group, names, root, np.int64(x), None)
+        if element(result) != result:
+            raise DoesNotFitError(too_wide)
+        return element(result)
+
+    def on_narrow_float(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
+        array = np.empty(1, element)
+        array[0] = x
+        _post(group, names, root, array, None)
+        return array[0]
+
+    if isinstance(x, types.Array):
+        return into_out if has_out else in_place
+    if element in AS_PYTHONS:
+        return on_number
+    return on_narrow_integer if isinstance(element, types.Integer) else on_narrow_float
