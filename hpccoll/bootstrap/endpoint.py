@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import traceback
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -29,10 +28,6 @@ from hpccoll.runtime.queues import COLLECTIVES, Queues, broken_by
 from hpccoll.runtime.work import Work
 from hpccoll.transport.links import connect
 from hpccoll.transport.shm.node import Node
-
-
-class GroupInUseError(GroupBrokenError):
-    """Refuses a call that is made in the middle of another, which can still go on."""
 
 
 class Endpoint:
@@ -84,8 +79,8 @@ class Endpoint:
             raise self.in_use_error()
         scheduler.check_thread()
 
-    def in_use_error(self) -> GroupInUseError:
-        return GroupInUseError(
+    def in_use_error(self) -> GroupBrokenError:
+        return GroupBrokenError(
             f"the group is still in call {self.host.state.fingerprint.number}: "
             "a signal's handler has interrupted it, or another thread is using the group"
         )
@@ -98,7 +93,7 @@ class Endpoint:
         return bool(entry.is_posting or entry.polling_thread) or self._has_unqueued_call()
 
     def _has_unqueued_call(self) -> bool:
-        """The entries of Numba and of accelerated communicators begin calls without a request."""
+        """An accelerated communicator begins its calls without a request."""
         entry = self.program_cache.entry
         has_requests = entry.is_queueing or entry.posted_count or entry.is_handing_over
         return not has_requests and self.host.state.state == State.RUNNING
@@ -181,13 +176,6 @@ class Endpoint:
                     self.queues.fail(failure(self.host, status), is_reported=False)
         finally:
             self.queues.turn.release()
-
-    @signals.deferred
-    def interrupt(self, error: BaseException) -> None:
-        """Break the group if `error` struck between the compiled entry and the rest of its call."""
-        is_half_made = self._has_unqueued_call() and scheduler.process.threads_inside == 0
-        if is_half_made and not _refuses_this_call(error):
-            self.queues.fail(error, is_reported=True)
 
     @signals.deferred
     def close(self) -> None:
@@ -289,10 +277,3 @@ class Endpoint:
             self.host.fifos.withdraw_references()
             self.point_to_point.withdraw_arrays()
         self.out_of_band.announce(error)
-
-
-def _refuses_this_call(error: BaseException) -> bool:
-    """If the refusal has come out of a signal's handler, it was of the handler's call."""
-    frames = traceback.walk_tb(error.__traceback__)
-    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
-    return isinstance(error, GroupInUseError) and packages <= {"hpccoll", "contextlib"}

@@ -66,7 +66,7 @@ class Plan:
         """Numba asks for it when the plan is passed to compiled code."""
         from hpccoll.interop import numba
 
-        self._jit_objects = numba.OBJECTS
+        self._jit_objects = numba.TABLE
         self._jit_attempt: Callable[[], object] = lambda: DECLINED
         if self._posted and self._is_checked_by_post:
             self._jit_attempt = partial(self._attempt, *self._posted)

@@ -357,7 +357,7 @@ class ProcessGroup:
         """Numba asks for it when the group is passed to compiled code."""
         from hpccoll.interop import numba
 
-        self._jit_objects = numba.OBJECTS
+        self._jit_objects = numba.TABLE
         return numba.GROUP
 
     def __repr__(self) -> str:

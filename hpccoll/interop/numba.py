@@ -49,6 +49,8 @@ OBJECTS: list[Any] = [
     "an unknown name",
     *(np.dtype(name) for name in REDUCIBLE.names if name != "bfloat16"),
 ]
+_ADDRESSES = np.array([id(each) for each in OBJECTS], np.int64)
+TABLE = _ADDRESSES.ctypes.data
 # Part of each type's name, so that code cached against another hpccoll is never loaded.
 _SOURCE = Path(__file__).read_bytes() + repr((OPS, REDUCIBLE.names)).encode()
 VERSION = hashlib.sha256(_SOURCE).hexdigest()[:12]
@@ -70,7 +72,7 @@ class HandleType(types.Type):  # type: ignore[misc]
     """`members` are the types of the owner's attributes that compiled code reads."""
 
     def __init__(self, kind: str, **members: Any) -> None:
-        self.members = {"_jit_objects": types.pyobject, **members}
+        self.members = {"_jit_objects": types.int64, **members}
         super().__init__(f"hpccoll.{kind}[{VERSION}, {members}]")
 
 
@@ -146,10 +148,11 @@ class _PythonCall:
         self._gil = self._api.gil_ensure()
 
     def item(self, index: Any) -> Any:
-        return self._api.list_getitem(self.handle.jit_objects, index)
+        objects = self._builder.inttoptr(self.handle.jit_objects, self._api.pyobj.as_pointer())
+        return self._builder.load(self._builder.gep(objects, [index]))
 
     def known(self, given: object) -> Any:
-        return self.item(index_of(given))
+        return self.item(cgutils.intp_t(index_of(given)))
 
     def boxed(self, kind: Any, value: Any) -> Any:
         if isinstance(kind, types.NoneType | types.Omitted):
@@ -160,14 +163,15 @@ class _PythonCall:
 
     def _boxed_array(self, kind: Any, value: Any) -> Any:
         """Numba's own boxing unpickles the array's type each time, and finds its dtype by name."""
-        builder, c_int = self._builder, ir.IntType(32)
-        array = builder.bitcast(cgutils.alloca_once_value(builder, value), cgutils.voidptr_t)
-        arguments = [array, self.known(np.ndarray), c_int(kind.ndim), c_int(int(kind.mutable))]
-        arguments.append(self.known(as_dtype(kind.dtype)))
-        prototype = ir.FunctionType(self._api.pyobj, [each.type for each in arguments])
-        name = "NRT_adapt_ndarray_to_python_acqref"
-        adapt = cgutils.get_or_insert_function(builder.module, prototype, name)
-        return builder.call(adapt, arguments)
+        c_int = cgutils.int32_t
+        return self._c_call(
+            "NRT_adapt_ndarray_to_python_acqref",
+            self._on_stack(value),
+            self.known(np.ndarray),
+            c_int(kind.ndim),
+            c_int(int(kind.mutable)),
+            self.known(as_dtype(kind.dtype)),
+        )
 
     def _keep(self, new: Any) -> Any:
         """Leave by the exception if there is no new object, and otherwise drop it at the end."""
@@ -178,7 +182,19 @@ class _PythonCall:
         return new
 
     def call(self, function: Any, *arguments: Any) -> Any:
-        return self._keep(self._api.call_function_objargs(function, arguments))
+        packed = cgutils.pack_array(self._builder, arguments, self._api.pyobj)
+        count, no_keywords = cgutils.intp_t(len(arguments)), self._api.get_null_object()
+        vector = self._on_stack(packed)
+        return self._keep(self._c_call("PyObject_Vectorcall", function, vector, count, no_keywords))
+
+    def _on_stack(self, value: Any) -> Any:
+        pointer = cgutils.alloca_once_value(self._builder, value)
+        return self._builder.bitcast(pointer, cgutils.voidptr_t)
+
+    def _c_call(self, name: str, *arguments: Any) -> Any:
+        prototype = ir.FunctionType(self._api.pyobj, [each.type for each in arguments])
+        function = cgutils.get_or_insert_function(self._builder.module, prototype, name)
+        return self._builder.call(function, arguments)
 
     def number(self, kind: Any, result: Any, like: Any = None) -> Any:
         """Unbox a result. Unless it is of the same class as `like`, Python checks that it fits."""

@@ -1,30 +1,26 @@
-"""What the CPython builtins share: reading arrays, finding cached programs, and running them."""
+"""What the CPython builtins share: reading arrays, finding cached programs, and leaving Python."""
 
 from hpccoll.native import layout, post_layout
 from hpccoll.native.intrinsics import (
     accessor,
     bit_length,
     c_function,
-    call,
     compiled,
     load,
-    two_stack_words,
 )
-from hpccoll.native.layout import BRIEF_NANOSECONDS, ONLY_SPIN, RESUME, Entry, Process
+from hpccoll.native.layout import BRIEF_NANOSECONDS, Entry, Process
 from hpccoll.native.post_layout import (
     ARRAY_ALIGNED,
     ARRAY_C_CONTIGUOUS,
     C_INT_MASK,
-    NO_ROOT,
     ArrayHeader,
 )
-from hpccoll.native.spans import DONE, WAITING, engine_at, program_at
+from hpccoll.native.spans import engine_at
 
 DECLINED = layout.Status.DECLINED.value
 IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
 RETIRED = layout.State.RETIRED.value
-BAD_ROOT = NO_ROOT - 1  # which no cached program has
 PLAIN = ARRAY_C_CONTIGUOUS | ARRAY_ALIGNED
 # A shorter call is over in microseconds, too soon to be worth releasing the GIL for.
 LONG_CALL_BYTES = 64 * 1024
@@ -61,14 +57,6 @@ def element_count(array: ArrayHeader) -> int:
 
 
 @compiled
-def root_of(entry: Entry, root: int) -> int:
-    if array_at(root).type != entry.long:
-        return NO_ROOT if root == entry.none else BAD_ROOT
-    value = long_as_long(root, two_stack_words())  # on overflow, -1 without an error
-    return value if value >= 0 else BAD_ROOT
-
-
-@compiled
 def find_cached_program(
     entry: Entry, collective: int, op: int, root: int, algorithm: int, dtype: int, elements: int
 ) -> int:
@@ -89,24 +77,12 @@ def find_cached_program(
 
 
 @compiled
-def overlaps_in_part(source: int, target: int, nbytes: int) -> bool:
-    return 0 < abs(target - source) < nbytes
-
-
-@compiled
 def can_enter(entry: Entry) -> bool:
     process = process_at(entry.process)
     if entry.is_broken or entry.is_posting or entry.polling_thread != 0:
         return False
     is_crowded = process.is_exclusive and process.threads_inside > 0
     return engine_at(entry.engine).state != RETIRED and not is_crowded
-
-
-@compiled
-def is_free(entry: Entry) -> bool:
-    """Return whether a collective can begin at once."""
-    has_requests = entry.is_queueing or entry.posted_count > 0
-    return can_enter(entry) and not has_requests and engine_at(entry.engine).state == IDLE
 
 
 @compiled
@@ -127,28 +103,3 @@ def leave_python(process: Process) -> int:
 def return_to_python(process: Process, thread: int) -> None:
     acquire_gil(thread)
     process.threads_inside -= 1
-
-
-@compiled
-def run(entry: Entry, program: int, source: int, target: int, units: int) -> int:
-    """Make a call that is not queued. `is_free` must hold."""
-    engine_at(entry.engine).state = RUNNING  # while the GIL still keeps other threads out
-    if units * program_at(program).itemsize < LONG_CALL_BYTES:
-        status = call(entry.run, entry.engine, program, source, target, units, ONLY_SPIN)
-        if status != WAITING:
-            return status
-        program = RESUME
-    process, time_slice = process_at(entry.process), time_slice_of(entry)
-    thread = leave_python(process)
-    status = call(entry.run, entry.engine, program, source, target, units, time_slice)
-    return_to_python(process, thread)
-    return status
-
-
-@compiled
-def keep_if_unfinished(entry: Entry, status: int, x: int, out: int) -> int:
-    """An interrupt can strike before Python takes over, and peers may still use the arrays."""
-    if status != DONE:
-        list_append(entry.in_flight, x)
-        list_append(entry.in_flight, out)
-    return status

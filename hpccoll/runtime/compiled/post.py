@@ -65,10 +65,10 @@ from hpccoll.runtime.compiled.entry import (
     leave_python,
     list_size,
     long_as_address,
+    long_as_long,
     new_long,
     process_at,
     return_to_python,
-    root_of,
     time_slice_of,
 )
 from hpccoll.runtime.compiled.operands import (
@@ -369,7 +369,8 @@ def describe_message(request: PostedRequest, phase: int) -> int:
 def describe_messages(post: Post, collective: int, arguments: int, count: int) -> int:
     given, none = message_arguments_at(arguments), entry_at(post.entry).none
     if given.dest == none and given.source == none:
-        is_valid = 0 <= root_of(entry_at(post.entry), given.tag) <= LAST_TAG
+        is_int = array_at(given.tag).type == entry_at(post.entry).long
+        is_valid = is_int and 0 <= long_as_long(given.tag, two_stack_words()) <= LAST_TAG
         post.result = hold(given.out) if is_valid else 0
         return WAITING if is_valid else DECLINED
     send = receive = NOTHING

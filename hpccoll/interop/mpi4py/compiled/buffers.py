@@ -25,13 +25,14 @@ from hpccoll.native.intrinsics import (
     accessor,
     address_of,
     c_function,
+    call,
     compiled,
     copy,
     load,
     store,
     two_stack_words,
 )
-from hpccoll.native.layout import Box
+from hpccoll.native.layout import ONLY_SPIN, RESUME, Box, Entry
 from hpccoll.native.packer import LOOPS_OFFSET, copy_runs, move_part
 from hpccoll.native.post_layout import (
     ARRAY_ALIGNED,
@@ -50,22 +51,29 @@ from hpccoll.native.references import (
     tuple_item,
     tuple_size,
 )
-from hpccoll.native.spans import DONE
+from hpccoll.native.spans import DONE, WAITING, engine_at, program_at
 from hpccoll.runtime.compiled.entry import (
-    BAD_ROOT,
     DECLINED,
+    IDLE,
+    LONG_CALL_BYTES,
+    RUNNING,
     acquire_gil,
     array_at,
     cached_program_at,
+    can_enter,
     element_count,
     entry_at,
     find_cached_program,
+    leave_python,
+    list_append,
     list_item,
     list_size,
     long_as_address,
     new_long,
+    process_at,
     release_gil,
-    run,
+    return_to_python,
+    time_slice_of,
 )
 
 ALLREDUCE = Method.Allreduce.value
@@ -81,6 +89,7 @@ VIEW_LENGTH, VIEW_FORMAT = 2, 5  # words of a Py_buffer
 CONTIGUOUS = ARRAY_C_CONTIGUOUS | ARRAY_F_CONTIGUOUS
 BOX_BYTES, INDEX_BYTES = ctypes.sizeof(Box), ctypes.sizeof(ctypes.c_int)
 UNKNOWN = -1
+BAD_ROOT = NO_ROOT - 1  # which no cached program has
 NO_THREAD = 0  # in place of a thread's function
 NO_LIST = -1  # in place of a length
 MOST_ENTRIES = 2**40  # so that no product with an extent overflows
@@ -400,6 +409,38 @@ def read_both(interposition: Interposition, method: int, sendbuf: int, recvbuf: 
     sent_end = sent.address + sent_blocks * sent.nbytes
     received_end = received.address + received_blocks * received.nbytes
     return sent_end <= received.address or received_end <= sent.address
+
+
+@compiled
+def is_free(entry: Entry) -> bool:
+    """Return whether a collective can begin at once."""
+    has_requests = entry.is_queueing or entry.posted_count > 0
+    return can_enter(entry) and not has_requests and engine_at(entry.engine).state == IDLE
+
+
+@compiled
+def run(entry: Entry, program: int, source: int, target: int, units: int) -> int:
+    """Make a call that is not queued. `is_free` must hold."""
+    engine_at(entry.engine).state = RUNNING  # while the GIL still keeps other threads out
+    if units * program_at(program).itemsize < LONG_CALL_BYTES:
+        status = call(entry.run, entry.engine, program, source, target, units, ONLY_SPIN)
+        if status != WAITING:
+            return status
+        program = RESUME
+    process, time_slice = process_at(entry.process), time_slice_of(entry)
+    thread = leave_python(process)
+    status = call(entry.run, entry.engine, program, source, target, units, time_slice)
+    return_to_python(process, thread)
+    return status
+
+
+@compiled
+def keep_if_unfinished(entry: Entry, status: int, x: int, out: int) -> int:
+    """An interrupt can strike before Python takes over, and peers may still use the arrays."""
+    if status != DONE:
+        list_append(entry.in_flight, x)
+        list_append(entry.in_flight, out)
+    return status
 
 
 @compiled

@@ -11,9 +11,12 @@ from hpccoll.interop.mpi4py.compiled.blocks import exchange_blocks, set_plain
 from hpccoll.interop.mpi4py.compiled.buffers import (
     apply_shielded,
     interposition_at,
+    is_free,
     item_of,
+    keep_if_unfinished,
     length_of,
     rank_of,
+    run,
 )
 from hpccoll.interop.mpi4py.layout import (
     NOT_A_NUMBER,
@@ -63,8 +66,6 @@ from hpccoll.runtime.compiled.entry import (
     cached_program_at,
     entry_at,
     find_cached_program,
-    is_free,
-    keep_if_unfinished,
     list_append,
     list_item,
     list_size,
@@ -72,7 +73,6 @@ from hpccoll.runtime.compiled.entry import (
     long_as_long,
     new_long,
     release_gil,
-    run,
 )
 from hpccoll_kernels.float_control import enter_default_mode, restore_mode
 
