@@ -1,14 +1,15 @@
 """Finds the memory behind a scalar or an array of any library, and makes new arrays like it."""
 
 import importlib
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays import devices, tensors
-from hpccoll.arrays.buffer import Buffer, Template, host_buffer
-from hpccoll.arrays.dtypes import native
+from hpccoll.arrays import devices
+from hpccoll.arrays.buffer import Buffer, Template, host_buffer, view_of_addresses
+from hpccoll.arrays.dtypes import DType, named, native
 from hpccoll.arrays.libraries import is_tensor
 
 
@@ -25,7 +26,7 @@ def describe(array: Any, name: str) -> Buffer:
 
 def check_values_are_memory(array: Any, name: str) -> None:
     if is_tensor(array):
-        tensors.check_values_are_memory(array, name)
+        _check_tensor(array, name)
     elif isinstance(array, np.ndarray) and hasattr(type(array), "mask"):  # NumPy's or astropy's
         raise TypeError(
             f"{name} is a masked array ({type(array).__name__}), whose mask would be ignored; "
@@ -48,14 +49,15 @@ def _check_members(values: Any, name: str) -> None:
 
 
 def note_write(array: Any) -> None:
+    """Tell autograd, which must refuse to go back through a tensor that has been overwritten."""
     if is_tensor(array):
-        tensors.note_write(array)
+        sys.modules["torch"].autograd.graph.increment_version(array)
 
 
 def placement_of(array: Any) -> tuple[Any, ...]:
     """Return what changes if the array moves, or changes its size, layout, dtype or writability."""
     if is_tensor(array):
-        return tensors.placement_of(array)
+        return _placement_of_tensor(array)
     buffer = _find_buffer(array, "a plan's array")
     return buffer.address, buffer.shape, buffer.strides, buffer.dtype, buffer.writable
 
@@ -64,7 +66,7 @@ def _find_buffer(array: Any, name: str) -> Buffer:
     if isinstance(array, np.ndarray):
         return host_buffer(np.asarray(array))
     if is_tensor(array):
-        return tensors.describe(array, name)
+        return _tensor_buffer(array, name)
     return devices.describe(array, name) or host_buffer(_foreign_view(array, name))
 
 
@@ -127,3 +129,66 @@ def new_host_array(template: Template) -> Any:
 def new_tensor(template: Template, device: str) -> Any:
     torch = importlib.import_module("torch")
     return torch.empty(template.shape, dtype=getattr(torch, template.dtype.name), device=device)
+
+
+def _check_tensor(tensor: Any, name: str) -> None:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, whose values are not simply its memory; "
+            "pass the plain tensor that it wraps, such as a DTensor's to_local()"
+        )
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise TypeError(f"{name} is wrapped by a torch.func transform, and has no memory")
+    if tensor._is_zerotensor() or torch._is_functional_tensor(tensor):
+        raise TypeError(f"{name} is a zero tensor or a functional one, and has no memory")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(
+            f"{name} is lazily conjugated or negated, so its memory does not hold its values; "
+            "pass tensor.resolve_conj().resolve_neg()"
+        )
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(f"{name} is on the device {tensor.device}, which hpccoll cannot reach")
+
+
+def _tensor_buffer(tensor: Any, name: str) -> Buffer:
+    """The tensor has passed `check_values_are_memory`."""
+    torch = sys.modules["torch"]
+    dtype = _dtype_of(tensor, name)
+    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    # An alias keeps the storage alive, should the tensor be given another, but lets it be resized.
+    buffer = Buffer(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, True, tensor.detach())
+    if buffer.size:
+        _check_storage(buffer, tensor.untyped_storage(), name)
+    if tensor.is_cuda:
+        stream = torch.cuda.current_stream(tensor.device).cuda_stream
+        return buffer._replace(on_device=True, stream=stream)
+    # `tensor.numpy()` knows no bfloat16, and would forbid resizing the tensor ever after.
+    view = view_of_addresses(buffer).view(dtype) if buffer.size else np.empty(buffer.shape, dtype)
+    return buffer._replace(owner=view)
+
+
+def _placement_of_tensor(tensor: Any) -> tuple[Any, ...]:
+    storage_bytes = tensor.untyped_storage().nbytes()
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    place = tensor.data_ptr(), tensor.storage_offset(), storage_bytes
+    return *place, tensor.shape, tensor.stride(), tensor.dtype, is_lazy
+
+
+def _check_storage(buffer: Buffer, storage: Any, name: str) -> None:
+    axes = zip(buffer.shape, buffer.strides, strict=True)
+    last_element = buffer.address + sum((length - 1) * stride for length, stride in axes)
+    start = storage.data_ptr()
+    if not start or last_element + buffer.dtype.itemsize > start + storage.nbytes():
+        raise ValueError(
+            f"{name} has no memory for its elements: its storage has been freed or cut"
+        )
+
+
+def _dtype_of(tensor: Any, name: str) -> DType:
+    try:
+        return named(str(tensor.dtype).removeprefix("torch."))
+    except TypeError:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, which NumPy has no match for") from None

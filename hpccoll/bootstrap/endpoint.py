@@ -21,10 +21,10 @@ from hpccoll.native.layout import RESUME, TIME_SLICE_NANOSECONDS, State, Status
 from hpccoll.runtime import scheduler
 from hpccoll.runtime.gpu import GroupGpu
 from hpccoll.runtime.host import HostCall, HostEngine, failure
-from hpccoll.runtime.operation import Failed, Job, Steps, only
-from hpccoll.runtime.point_to_point import PointToPoint
+from hpccoll.runtime.messages import PointToPoint
 from hpccoll.runtime.program_cache import ProgramCache
 from hpccoll.runtime.queues import COLLECTIVES, Queues, broken_by
+from hpccoll.runtime.scheduler import Failed, Job, Steps, only
 from hpccoll.runtime.work import Work
 from hpccoll.transport.links import connect
 from hpccoll.transport.shm.node import Node

@@ -15,9 +15,9 @@ from hpccoll.bootstrap.ending import shutdown
 from hpccoll.diagnostics.out_of_band import EXITING, OutOfBandChannel, Purpose
 from hpccoll.diagnostics.watchdog import WaitTimer, Watchdog, warn
 from hpccoll.errors import HpccollError, MismatchError
-from hpccoll.native.polling import poll
-from hpccoll.runtime.operation import Operation, Steps
-from hpccoll.runtime.point_to_point import PointToPoint
+from hpccoll.native.mpi import poll
+from hpccoll.runtime.messages import PointToPoint
+from hpccoll.runtime.scheduler import Operation, Steps
 
 DIAGNOSIS_SECONDS = 2.0
 # When all ranks are in close(), the last step takes microseconds and is worth waiting for.

@@ -4,20 +4,20 @@ Duplicating the communicator is the one step at which a rank can be absent, so t
 """
 
 import math
+import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from mpi4py import MPI
 
 import hpccoll
-from hpccoll.bootstrap import topology
 from hpccoll.bootstrap.ending import shutdown
 from hpccoll.bootstrap.launchers import library_name
-from hpccoll.bootstrap.topology import Topology
 from hpccoll.config import CollectiveConfig
-from hpccoll.config.environment import config_from_environment
+from hpccoll.config.collective import config_from_environment
 from hpccoll.diagnostics import out_of_band, trace, watchdog
 from hpccoll.diagnostics.out_of_band import (
     CREATING,
@@ -30,22 +30,103 @@ from hpccoll.diagnostics.out_of_band import (
     name_ranks,
 )
 from hpccoll.diagnostics.watchdog import FIRST_QUESTION_SECONDS, LOOK_EVERY_SECONDS
-from hpccoll.diagnostics.world_ranks import world_ranks_of
 from hpccoll.errors import CollectiveTimeout, ConfigError, LaunchError
 from hpccoll.native import signals
 from hpccoll.native.layout import FIRST_USER_TAG
-from hpccoll.native.polling import poll
+from hpccoll.native.mpi import poll, world_ranks_of
 from hpccoll.planning import tuning_file
 from hpccoll.planning.selection import AUTO
 from hpccoll.planning.tuning_file import Setting, Table, Tuning
-from hpccoll.runtime import neighbours, scheduler
+from hpccoll.runtime import messages, scheduler
 from hpccoll.schedules.hierarchical.levels import TWO_LEVEL_COLLECTIVES
 from hpccoll.transport.links import Links
+from hpccoll.transport.shm.node import Node, Process, this_process
+
+
+class Member(NamedTuple):
+    """What each rank tells the others about where it runs."""
+
+    node_key: int  # equal on the ranks of one node
+    process: Process
+    cores: frozenset[int]
+
+
+class Topology(NamedTuple):
+    node_of: tuple[int, ...]  # by rank; nodes are numbered in the order of their first ranks
+    nodes: tuple[tuple[int, ...], ...]
+    local: Node
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.nodes)
+
+
+def introduce(comm: MPI.Intracomm, inherited: Topology | None, parent_rank: int) -> Member:
+    """Describe this rank. Collective, unless the node is inherited."""
+    node_key = _first_rank_on_node(comm) if inherited is None else inherited.node_of[parent_rank]
+    return Member(node_key, this_process(), frozenset(os.sched_getaffinity(0)))
+
+
+def _first_rank_on_node(comm: MPI.Intracomm) -> int:
+    node_comm = comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
+    node_group, group = node_comm.Get_group(), comm.Get_group()
+    [first] = node_group.Translate_ranks([0], group)
+    for handle in (node_group, group, node_comm):
+        handle.Free()
+    return first
+
+
+def arrange(
+    members: Sequence[Member], rank: int, config: CollectiveConfig, inherited: Topology | None
+) -> Topology:
+    real_nodes = _ranks_by_key([member.node_key for member in members])
+    nodes = sorted(_divide(real_nodes, config))
+    node_of = [0] * len(members)
+    for index, ranks in enumerate(nodes):
+        for member in ranks:
+            node_of[member] = index
+
+    neighbours = next(ranks for ranks in real_nodes if rank in ranks)
+    cores = frozenset().union(*(members[neighbour].cores for neighbour in neighbours))
+    oversubscribed = inherited.local.oversubscribed if inherited else len(neighbours) > len(cores)
+    local_ranks = nodes[node_of[rank]]
+    processes = tuple(members[member].process for member in local_ranks)
+    local = Node(tuple(local_ranks), processes, oversubscribed)
+    return Topology(tuple(node_of), tuple(map(tuple, nodes)), local)
+
+
+def _ranks_by_key(keys: Sequence[Hashable]) -> list[list[int]]:
+    ranks = defaultdict(list)
+    for rank, key in enumerate(keys):
+        ranks[key].append(rank)
+    return list(ranks.values())
+
+
+def _divide(real_nodes: list[list[int]], config: CollectiveConfig) -> list[list[int]]:
+    """Cut the real nodes into the declared ones."""
+    if config.num_devices is None and config.num_nodes in (None, len(real_nodes)):
+        return real_nodes
+    size = sum(map(len, real_nodes))
+    per_node = config.num_devices or max(size // (config.num_nodes or 1), 1)
+    divides_evenly = all(len(ranks) % per_node == 0 for ranks in real_nodes)
+    if not divides_evenly or config.num_nodes not in (None, size // per_node):
+        sizes = sorted({len(ranks) for ranks in real_nodes})
+        raise ConfigError(
+            f"num_devices={config.num_devices} and num_nodes={config.num_nodes} do not fit this "
+            f"group: it has {size} ranks on {len(real_nodes)} node(s) of "
+            f"{' or '.join(map(str, sizes))}, and a declared node must evenly divide a real one"
+        )
+    return [
+        ranks[start : start + per_node]
+        for ranks in real_nodes
+        for start in range(0, len(ranks), per_node)
+    ]
+
 
 # With no group yet, ranks cannot agree on who speaks. These do, and the powers of two.
 FIRST_SPEAKERS = 8
 
-LARGEST_MPI_TAG = FIRST_USER_TAG + neighbours.TAG
+LARGEST_MPI_TAG = FIRST_USER_TAG + messages.TAG
 
 
 def duplicate(comm: MPI.Intracomm, config: CollectiveConfig) -> MPI.Intracomm:
@@ -163,7 +244,7 @@ def set_up(user_comm: object, config: object, origin: Origin) -> Setup:
     time_slice = proposal if isinstance(proposal, CollectiveConfig) else CollectiveConfig()
     comm = duplicate(checked_comm, time_slice)
     try:
-        member = topology.introduce(comm, origin.parent, origin.parent_rank)
+        member = introduce(comm, origin.parent, origin.parent_rank)
         identity = identify(MPI.COMM_WORLD.rank)
         introductions = comm.allgather(
             (hpccoll.__version__, proposal, member, identity, trace.draw_identity())
@@ -173,7 +254,7 @@ def set_up(user_comm: object, config: object, origin: Origin) -> Setup:
             raise LaunchError(f"the ranks run different hpccoll versions: {sorted(versions)}")
         _, proposals, members, identities, trace_identities = zip(*introductions, strict=True)
         agreed = _agree(proposals, comm.rank)
-        arranged = topology.arrange(members, comm.rank, agreed, origin.parent)
+        arranged = arrange(members, comm.rank, agreed, origin.parent)
         measured = origin.tuning
         if agreed.tuning_file is not None and origin.parent is None:
             measured = read_together(comm, agreed.tuning_file)

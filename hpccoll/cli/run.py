@@ -230,7 +230,7 @@ class _Ending:
     def watch(self, mpi: Any) -> None:
         """Call it when the program has imported MPI, which may not have been started yet."""
         from hpccoll.bootstrap.ending import job_end, shutdown
-        from hpccoll.config.environment import config_from_environment
+        from hpccoll.config.collective import config_from_environment
 
         self._mpi = mpi
         job_end.take_charge()

@@ -21,14 +21,14 @@ from hpccoll import ProcessGroup
 from hpccoll.arrays.dtypes import FLOAT32
 from hpccoll.cli import argument_type, exiting_on
 from hpccoll.cli.bench.trial import BENCHMARKS, Trial, Workload, slowest
-from hpccoll.config.environment import config_from_environment
+from hpccoll.config.collective import config_from_environment
 from hpccoll.config.files import check_writable, naming_source
 from hpccoll.config.values import find_name, parse_seconds, parse_size
 from hpccoll.errors import ConfigError, HpccollError
 from hpccoll.native.layout import AS_FIRST
 from hpccoll.planning import tuning_file
 from hpccoll.planning.assembler import KIB, choose_protocol
-from hpccoll.planning.request import Request
+from hpccoll.planning.planner import Request
 from hpccoll.planning.tuning_file import Rule, Table, Tuning
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import (

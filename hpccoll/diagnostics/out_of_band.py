@@ -21,7 +21,7 @@ from mpi4py import MPI
 from hpccoll.diagnostics.fingerprints import CallRecord, encode, find_mismatch
 from hpccoll.errors import CollectiveTimeout, GroupBrokenError, HpccollError, MismatchError
 from hpccoll.native.layout import WATCH_TAG
-from hpccoll.native.polling import poll
+from hpccoll.native.mpi import poll
 
 MOST_RANKS_NAMED = 16
 MOST_HOSTS_NAMED = 8

@@ -14,7 +14,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from hpccoll.config.environment import TRACE_VARIABLE, trace_directory
+from hpccoll.config.collective import TRACE_VARIABLE, trace_directory
 from hpccoll.diagnostics import fingerprints
 from hpccoll.diagnostics.trace_format import (
     MAGIC,
@@ -27,9 +27,9 @@ from hpccoll.diagnostics.trace_format import (
     Record,
     Sink,
 )
-from hpccoll.diagnostics.world_ranks import world_ranks_of
 from hpccoll.native import machine_code
 from hpccoll.native.layout import Fingerprint, round_up
+from hpccoll.native.mpi import world_ranks_of
 
 IDENTITY_BITS = 63
 _AppendFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)

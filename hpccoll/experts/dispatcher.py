@@ -15,11 +15,9 @@ from numpy.typing import NDArray
 from hpccoll.arrays.dtypes import FLOATS, DType, named
 from hpccoll.arrays.libraries import is_tensor, library_of
 from hpccoll.errors import MismatchError
-from hpccoll.experts.arguments import check_values
-from hpccoll.experts.config import capacity_of
+from hpccoll.experts.config import capacity_of, check_values
 from hpccoll.experts.memory import Memory, Rows, is_float, memory_of, numpy_dtype, on_host
 from hpccoll.experts.movement import Mover, Result, Route, Steps, finish
-from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 from hpccoll_kernels.routing import Departures, plan_arrivals, plan_departures
@@ -103,7 +101,7 @@ class Dispatcher:
 
     @signals.deferred
     def dispatch(self, tokens: Any, expert_indices: Any, weights: Any) -> tuple[Batches, Handle]:
-        with lockstep.refusing_on_error(self._group):
+        with self._group._refusing_on_error():
             steps = self._dispatch(self._blocking, tokens, expert_indices, weights)
         return finish(steps)
 
@@ -114,7 +112,7 @@ class Dispatcher:
 
     @signals.deferred
     def combine(self, outputs: Mapping[int, Any], handle: Handle) -> Any:
-        with lockstep.refusing_on_error(self._group):
+        with self._group._refusing_on_error():
             steps = self._combine(self._blocking, outputs, handle)
         return finish(steps)
 
@@ -126,7 +124,7 @@ class Dispatcher:
         self, grad_y: Any, outputs: Mapping[int, Any], handle: Handle, reaches_dispatch: bool = True
     ) -> tuple[Batches, Any]:
         """Return the gradients of the outputs, and of the routing's weights."""
-        with lockstep.refusing_on_error(self._group):
+        with self._group._refusing_on_error():
             route, weights = self._route_of(handle), handle._weights
             batches = _checked_batches(route, self._experts, outputs, "outputs")
             rows = _checked_rows(route.memory, grad_y, "grad_y")
@@ -143,13 +141,13 @@ class Dispatcher:
 
     def dispatch_backward(self, grad_batches: Mapping[int, Any], handle: Handle) -> Any:
         """Return the gradient of the tokens."""
-        with lockstep.refusing_on_error(self._group):
+        with self._group._refusing_on_error():
             route = self._route_of(handle)
         return self._dispatch_backward(grad_batches, route)
 
     def sign(self, kind: Pass, route_number: int = 0) -> None:
         """Put the layer and the pass in the next fingerprint, since exchanges can look alike."""
-        lockstep.sign(self._group, self._layer, kind, route_number)
+        self._group._sign(self._layer, kind, route_number)
 
     def _dispatch(
         self, mover: Mover, tokens: Any, expert_indices: Any, weights: Any
@@ -246,7 +244,7 @@ class Dispatcher:
     @signals.deferred
     def _dispatch_backward(self, grad_batches: Mapping[int, Any], route: Route) -> Any:
         width, dtype = route.width, route.dtype
-        with lockstep.refusing_on_error(self._group):
+        with self._group._refusing_on_error():
             batches = _checked_batches(route, self._experts, grad_batches, "grad_batches")
             if batches:
                 _check_like(batches[0], "grad_batches", width, dtype, "the tokens")

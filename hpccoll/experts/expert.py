@@ -17,8 +17,14 @@ from hpccoll.arrays.libraries import (
     moved_like,
 )
 from hpccoll.experts.activations import ACTIVATIONS
-from hpccoll.experts.arguments import check_rows, check_shape, check_whole
-from hpccoll.experts.config import ExpertParameters, check_params, first_weights
+from hpccoll.experts.config import (
+    ExpertParameters,
+    check_params,
+    check_rows,
+    check_shape,
+    check_whole,
+    first_weights,
+)
 
 
 class Layers(NamedTuple):

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hpccoll.arrays.libraries import cast, detached, divide_in_place
 from hpccoll.errors import ConfigError
 from hpccoll.experts import sharding
-from hpccoll.experts.arguments import check_gradient, check_rows
 from hpccoll.experts.config import (
     ExpertParallelismConfig,
     ExpertParameters,
     check_config,
+    check_gradient,
     check_params,
+    check_rows,
 )
 from hpccoll.experts.expert import Expert, ForwardState
 from hpccoll.experts.router import RoutingDecision
 from hpccoll.experts.sharding import ExpertShardInfo
-from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 
@@ -113,7 +113,7 @@ class DistributedExpertManager:
 
     def dispatch(self, tokens: Any, routing: RoutingDecision) -> tuple[dict[int, Any], Any]:
         """Return `{expert id: rows}` for every local expert, and a handle for `combine`."""
-        with lockstep.refusing_on_error(self._group):
+        with self._group._refusing_on_error():
             _check_routing(routing)
             if self._params is not None:
                 check_rows(tokens, "tokens", self._params.input_dim)
@@ -152,7 +152,7 @@ class DistributedExpertManager:
 
         They are those of the values that `forward` saw, whatever has changed since.
         """
-        with lockstep.refusing_on_error(self._group):
+        with self._group._refusing_on_error():
             if not isinstance(saved, Saved) or saved._manager is not self:
                 raise ValueError("saved must come from this manager's forward")
             check_gradient(grad_y, "grad_y", tuple(saved._y.shape), saved._y)
@@ -176,7 +176,7 @@ class DistributedExpertManager:
         """
         from hpccoll.experts.dispatcher import Pass
 
-        with lockstep.refusing_on_error(self._group):
+        with self._group._refusing_on_error():
             shared, unshared = sharding.sort_gradients(gradients, self._shards, self._experts)
         self._dispatcher.sign(Pass.AGGREGATE)
         # An expert with replicas is on every rank, so one fused call over the group serves all.
@@ -187,7 +187,7 @@ class DistributedExpertManager:
         return with_result(work, gradients) if async_op else gradients
 
     def _check_inputs(self, tokens: Any, routing: RoutingDecision) -> None:
-        with lockstep.refusing_on_error(self._group):
+        with self._group._refusing_on_error():
             if self._params is None:
                 raise ValueError(
                     "this manager has no experts, since params is None; use dispatch and combine"
@@ -202,7 +202,7 @@ class DistributedExpertManager:
         from hpccoll.experts.memory import memory_of  # which loads llvmlite
 
         dispatcher = self._async_dispatcher
-        with lockstep.refusing_on_error(self._group):
+        with self._group._refusing_on_error():
             dispatching = dispatcher.dispatch_steps(*_without_history(tokens, routing))
         # The call takes its place on the program's group too, so that a mismatch there is noticed.
         self._dispatcher.sign(Pass.ASYNC_START)

@@ -16,8 +16,16 @@ from hpccoll.arrays.libraries import (
     spread_columns,
     take_columns,
 )
-from hpccoll.experts.arguments import check_gradient, check_rows, check_shape, check_whole
-from hpccoll.experts.config import ExpertParallelismConfig, capacity_of, check_config, first_weights
+from hpccoll.experts.config import (
+    ExpertParallelismConfig,
+    capacity_of,
+    check_config,
+    check_gradient,
+    check_rows,
+    check_shape,
+    check_whole,
+    first_weights,
+)
 
 DROPPED = -1
 LOGIT_TOLERANCE = 1e-4  # of the largest logit; a BLAS need not round twice alike

@@ -7,8 +7,7 @@ from typing import Any
 from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import Buffer, check_writable, split_evenly, without_repeats
-from hpccoll.experts.arguments import check_shape, check_whole
-from hpccoll.experts.config import ExpertParallelismConfig, check_config
+from hpccoll.experts.config import ExpertParallelismConfig, check_config, check_shape, check_whole
 from hpccoll.experts.expert import Expert
 
 

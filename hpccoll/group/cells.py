@@ -19,13 +19,13 @@ from hpccoll.arrays.buffer import Buffer, find_repeats, host_buffer
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.diagnostics import fingerprints
 from hpccoll.errors import MismatchError
-from hpccoll.group.calls.call import Call
+from hpccoll.group.calls.call import Call, Stage
 from hpccoll.group.plan import Plan
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 from hpccoll.native.layout import round_up
-from hpccoll.native.packer_layout import TURNS
-from hpccoll.runtime.neighbours import (
+from hpccoll.native.message_layout import TURNS
+from hpccoll.runtime.messages import (
     ALIGNMENT,
     Cells,
     Lengths,
@@ -34,9 +34,8 @@ from hpccoll.runtime.neighbours import (
     Table,
     share_outboxes,
 )
-from hpccoll.runtime.operation import Job, only
 from hpccoll.runtime.post import Arguments
-from hpccoll.runtime.staging import Stage
+from hpccoll.runtime.scheduler import Job, only
 from hpccoll_kernels.cpu import reduction_kernel
 
 Indices: TypeAlias = NDArray[np.int64]

@@ -17,8 +17,8 @@ from hpccoll.group.calls.dispatch import Dispatcher
 from hpccoll.native import signals
 from hpccoll.planning.planner import Memo
 from hpccoll.runtime.gpu import Gpu, OnGpu
-from hpccoll.runtime.operation import Job, Steps
 from hpccoll.runtime.post import Arguments
+from hpccoll.runtime.scheduler import Job, Steps
 from hpccoll_kernels.exact import cuda, tally, walk
 from hpccoll_kernels.exact.cpu import Accumulator, Terms
 from hpccoll_kernels.exact.tally import Format, format_of

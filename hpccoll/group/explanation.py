@@ -12,7 +12,7 @@ from hpccoll.group.calls.elementwise import fill_buckets
 from hpccoll.group.state import GroupState
 from hpccoll.planning.assembler import Protocol, choose_protocol
 from hpccoll.planning.device_program import DeviceTask
-from hpccoll.planning.request import Request
+from hpccoll.planning.planner import Request
 from hpccoll.runtime.post import Arguments
 from hpccoll.schedules.collectives import COLLECTIVES, Part
 from hpccoll.schedules.cost import Link, Machine, price, survey

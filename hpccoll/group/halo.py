@@ -17,15 +17,15 @@ from hpccoll.arrays.dtypes import BYTE, DType, native, travels_as_is
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.errors import MismatchError
 from hpccoll.group import cells
-from hpccoll.group.calls.call import Call
+from hpccoll.group.calls.call import Call, Stage
 from hpccoll.group.ghosts import on_all_ranks
 from hpccoll.group.mesh_layout import Shape, check_flag, check_length, coordinates_of, per_axis
 from hpccoll.group.plan import Plan
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 from hpccoll.native.layout import round_up
-from hpccoll.native.packer_layout import TURNS
-from hpccoll.runtime.neighbours import (
+from hpccoll.native.message_layout import TURNS
+from hpccoll.runtime.messages import (
     ALIGNMENT,
     Lengths,
     NeighbourExchange,
@@ -34,9 +34,8 @@ from hpccoll.runtime.neighbours import (
     share_outboxes,
     table_for,
 )
-from hpccoll.runtime.operation import Job, only
 from hpccoll.runtime.post import Arguments
-from hpccoll.runtime.staging import Stage
+from hpccoll.runtime.scheduler import Job, only
 
 Direction = tuple[int, ...]  # -1, 0 or 1 along each axis of the mesh
 Box = list[tuple[int, int]]  # a start and a stop along each axis of the mesh

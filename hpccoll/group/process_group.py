@@ -15,6 +15,7 @@ from hpccoll.schedules.registry import fix_order
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
+    from contextlib import AbstractContextManager
 
     from mpi4py import MPI
     from numpy.typing import DTypeLike, NDArray
@@ -350,6 +351,14 @@ class ProcessGroup:
             self.close()
         else:
             self._state.endpoint.abandon(exception=repr(error or kind))
+
+    def _refusing_on_error(self) -> AbstractContextManager[None]:
+        """Surround the checks of a call that is built on these. A refused one takes a number."""
+        return self._state.endpoint.refusing_on_error()
+
+    def _sign(self, *purpose: int) -> None:
+        """Make the next collective a mismatch unless all ranks give the same `purpose`."""
+        self._state.endpoint.sign(purpose)
 
     @cached_property
     @signals.deferred

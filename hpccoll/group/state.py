@@ -23,8 +23,7 @@ from hpccoll.group.calls.call import Call, resolve
 from hpccoll.group.calls.dispatch import Dispatcher
 from hpccoll.group.exact import ExactTotal
 from hpccoll.native import cuda, signals
-from hpccoll.planning.planner import Planner
-from hpccoll.planning.request import check_integer
+from hpccoll.planning.planner import Planner, check_integer
 from hpccoll.planning.tuning_file import Table
 from hpccoll.runtime.post import AUTO, Arguments
 from hpccoll.transport.shm import node

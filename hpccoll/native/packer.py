@@ -11,7 +11,7 @@ from hpccoll.native.intrinsics import (
     two_stack_words,
 )
 from hpccoll.native.layout import Box, Span
-from hpccoll.native.packer_layout import Line, Loop
+from hpccoll.native.message_layout import Line, Loop
 from hpccoll.native.spans import box_at, copy_payload
 
 LOOPS_OFFSET = Box.loops.offset

@@ -20,7 +20,7 @@ from hpccoll.errors import CollectiveTimeout, GroupBrokenError, MismatchError
 from hpccoll.group.mesh import all_ranks_agree
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
-from hpccoll.planning.request import check_integer
+from hpccoll.planning.planner import check_integer
 from hpccoll_kernels.float_mode import in_default_mode
 
 WORLD_SIZES = range(1, 2**31)

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays import libraries
 from hpccoll.arrays.buffer import find_repeats
-from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.group.world import init
 from hpccoll.parallel import replicas
@@ -55,7 +54,7 @@ def clip_grad_norm_(
     the world, in any form that `sync_gradients` takes. Tied and replicated ones count once.
     """
     group = init() if group is None else replicas.check_group(group)
-    with lockstep.refusing_on_error(group):
+    with group._refusing_on_error():
         max_norm = _check_max_norm(max_norm)
         entries = _entries_of(parameters)
         own = np.array(list(_reports(entries, group.rank)), REPORT)

@@ -9,7 +9,6 @@ from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import check_values_are_memory, describe
 from hpccoll.arrays.buffer import Buffer, check_writable, without_repeats
 from hpccoll.arrays.dtypes import COMPLEXES, FLOATS
-from hpccoll.group import lockstep
 from hpccoll.group.mesh import Mesh, default_mesh
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.parallel.replicas import data_group, require_replicas, signed, weight_behind
@@ -42,7 +41,7 @@ def sync_gradients(
             with signed(mesh["ep"], "sync_gradients"):
                 mesh["ep"].barrier()
         dense_group, expert_group = data_group(mesh), mesh["dp"]
-    with lockstep.refusing_on_error(dense_group):
+    with dense_group._refusing_on_error():
         dense_gradients = _Gradients(dense, "dense")
         expert_gradients = _Gradients(experts, "experts")
         distinct_expert_arrays = _apart_from_dense(expert_gradients, dense_gradients)

@@ -19,7 +19,6 @@ from hpccoll.arrays.buffer import split_evenly
 from hpccoll.arrays.dtypes import FLOATS
 from hpccoll.arrays.libraries import Snapshots
 from hpccoll.config.values import check_at_least
-from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.parallel.replicas import (
     group_or_default,
@@ -175,7 +174,7 @@ class _ParallelLinear:
         super().__init__()
         group = group_or_default(group, tensor_group)
         is_collective = seed is None
-        with lockstep.refusing_on_error(group) if is_collective else contextlib.nullcontext():
+        with group._refusing_on_error() if is_collective else contextlib.nullcontext():
             self.in_features = check_at_least("in_features", in_features, least=1)
             self.out_features = check_at_least("out_features", out_features, least=1)
             self._check_dtype(dtype)
@@ -263,7 +262,7 @@ class _ParallelLinear:
 
     def forward(self, x: Any) -> Any:
         """Return `y` with torch, and otherwise `(y, saved)`. Collective."""
-        with lockstep.refusing_on_error(self.group):
+        with self.group._refusing_on_error():
             self._check_activation(x, "x", self._input_width)
         call = self._identity.next_call()
         before, after = self._exchanges(call)
@@ -285,7 +284,7 @@ class _ParallelLinear:
 
     def backward(self, saved: Saved, grad_y: Any) -> Any:
         """Add to `weight_grad` and `bias_grad`, and return the input's gradient. Collective."""
-        with lockstep.refusing_on_error(self.group):
+        with self.group._refusing_on_error():
             self._check_backward(saved, grad_y)
         before, after = self._exchanges(saved.call)
         gradient = after.backward(grad_y)

@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 
 from hpccoll.arrays import libraries
 from hpccoll.errors import MismatchError
-from hpccoll.group import lockstep
 from hpccoll.group.mesh import Mesh, default_mesh
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.group.world import init
@@ -74,7 +73,7 @@ def signed(group: ProcessGroup, purpose: str) -> Iterator[None]:
 
     Without that, those of two layers or models of one size would pass for each other.
     """
-    lockstep.sign(group, zlib.crc32(purpose.encode()))
+    group._sign(zlib.crc32(purpose.encode()))
     try:
         yield
     except MismatchError as error:

@@ -16,7 +16,6 @@ from hpccoll.arrays import libraries
 from hpccoll.arrays.adapt import check_values_are_memory
 from hpccoll.arrays.buffer import split_evenly
 from hpccoll.errors import MismatchError
-from hpccoll.group import lockstep
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 from hpccoll.parallel import replicas
@@ -76,7 +75,7 @@ class ShardedParameters:
 
     def gather(self) -> Any:
         """Return the whole parameters, as a list or as a dict if they came in one. Collective."""
-        with lockstep.refusing_on_error(self.group):
+        with self.group._refusing_on_error():
             self._keep_writes()
         with self._signed("gather"):
             self._agree_on_writes()
@@ -95,7 +94,7 @@ class ShardedParameters:
         `gradients` is laid out as the parameters are, with None for zeros, and defaults to the
         `.grad` of torch `Parameter`s. Those are released, and the result is added to `shard.grad`.
         """
-        with lockstep.refusing_on_error(self.group):
+        with self.group._refusing_on_error():
             whole = self._flatten(self._check_gradients(gradients), self.shard)
             self._keep_writes()
         with self._signed("reduce_gradients"):

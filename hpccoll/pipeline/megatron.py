@@ -12,11 +12,11 @@ from hpccoll.arrays.buffer import Buffer, Template, dense_strides
 from hpccoll.arrays.dtypes import DType, named, native
 from hpccoll.arrays.libraries import dtype_name, is_torch_dtype
 from hpccoll.errors import MismatchError
-from hpccoll.group import lockstep, mesh, world
+from hpccoll.group import mesh, world
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 from hpccoll.native.cuda import new_array
-from hpccoll.planning.request import check_integer
+from hpccoll.planning.planner import check_integer
 
 Size: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
@@ -148,7 +148,7 @@ def _group_and_source(rank: int, data_parallel: bool) -> tuple[ProcessGroup, int
     if data_parallel:
         default = mesh.default_mesh()
         return (everyone if default is None else mesh.replica_group(default)), 0
-    with lockstep.refusing_on_error(everyone):
+    with everyone._refusing_on_error():
         return everyone, check_integer("rank", rank, range(everyone.size))
 
 

@@ -45,7 +45,7 @@ from hpccoll.planning.placement import Reduction, place
 from hpccoll.planning.planner import Memo
 from hpccoll.runtime import scheduler
 from hpccoll.runtime.host import HostEngine
-from hpccoll.runtime.operation import Job, Stepped, Steps
+from hpccoll.runtime.scheduler import Job, Stepped, Steps
 from hpccoll.transport.cuda_ipc import AllGather, IpcLink, window_bytes
 from hpccoll.transport.links import Links
 

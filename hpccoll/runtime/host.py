@@ -30,10 +30,9 @@ from hpccoll.native.layout import (
     round_up,
 )
 from hpccoll.planning.assembler import AssembledProgram
-from hpccoll.runtime.operation import CompiledOperation
+from hpccoll.runtime.scheduler import CompiledOperation
 from hpccoll.transport.mpi.library import mpi_bindings
-from hpccoll.transport.shm.fifos import Fifos, has_message
-from hpccoll.transport.shm.node import Node, WindowTable
+from hpccoll.transport.shm.node import Fifos, Node, WindowTable, has_message
 
 # Some microseconds: long enough to outlast a message's flight, short against a time slice.
 SPINS = 400

@@ -1,10 +1,7 @@
 """Owns the memory behind a group's `post`. See `compiled/post.py` for what that does."""
 
-import array
 import ctypes
 import functools
-import importlib
-import mmap
 import sys
 import weakref
 from collections.abc import Callable, Generator, Hashable, Iterable
@@ -13,14 +10,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays import tensors
-from hpccoll.arrays.adapt import SCALAR_TYPES, describe
-from hpccoll.arrays.buffer import Buffer, Template
-from hpccoll.arrays.devices import LEGACY_DEFAULT_STREAM, Streams
+from hpccoll.arrays.adapt import note_write
+from hpccoll.arrays.buffer import Template
+from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType
-from hpccoll.arrays.libraries import is_tensor
 from hpccoll.diagnostics.fingerprints import GPU_SET_UP
-from hpccoll.native import cuda, machine_code, post_layout, signals
+from hpccoll.native import machine_code, post_layout, signals
 from hpccoll.native.layout import BUCKET_BYTES, WORD_BYTES, Status
 from hpccoll.native.post_layout import (
     DECLINED,
@@ -37,15 +32,13 @@ from hpccoll.native.post_layout import (
     NumberType,
     PostedRequest,
 )
-from hpccoll.planning.planner import Memo
-from hpccoll.runtime import scheduler, tensor_views
+from hpccoll.runtime import adapters, scheduler
 from hpccoll.runtime.gpu import GroupGpu
 from hpccoll.runtime.host import HostCall, HostEngine
-from hpccoll.runtime.operation import Job, Operation
-from hpccoll.runtime.point_to_point import PointToPoint
+from hpccoll.runtime.messages import PointToPoint
 from hpccoll.runtime.program_cache import ProgramCache
 from hpccoll.runtime.queues import Queues
-from hpccoll.runtime.tensor_views import TensorView
+from hpccoll.runtime.scheduler import Job, Operation
 from hpccoll.runtime.work import PostedWork
 from hpccoll.schedules.collectives import (
     ALL_GATHER,
@@ -64,12 +57,9 @@ SCATTER_OPENING = "scatter (counts)"
 MEETINGS = ("barrier", "plan", "empty", "split")  # which move no data
 # A scatter's description gives a dtype by its place here.
 DESCRIBED_DTYPES = [np.dtype(name) for name in REDUCIBLE.names if name != "bfloat16"]
-BUFFER_TYPES = (bytes, bytearray, array.array, memoryview)
 NUMBER_TYPES = (float, np.float64, int, np.int64, bool, complex)  # which it takes by itself
 WITH_COUNTS = (Form.JOIN, Form.SPLIT, Form.SCATTER, Form.TRANSPOSE)
 WORDS_PER_LOOP = 3
-LOWEST_ADDRESS = mmap.PAGESIZE  # NumPy takes no buffer at 0
-ALL_MEMORY = memoryview((ctypes.c_char * 2**62).from_address(LOWEST_ADDRESS))
 MOST_POOLED = 2 * MOST_POSTED  # requests that are kept to be used again
 STEPS_OF_FORM = {
     **dict.fromkeys((Form.ELEMENTS, Form.NEIGHBOURS), machine_code.ELEMENTS),
@@ -276,17 +266,16 @@ class Post:
         self._helper, self._gpu, self._entry = helper, gpu, cache.entry
         self._requests: dict[int, RequestMemory] = {}  # by address
         self._retired = weakref.WeakValueDictionary[int, RequestMemory]()
-        self._array_types: Memo[type, object] = Memo()
-        self._tensor_dtypes: Memo[Hashable, DType] = Memo()
+        readers = adapters.Adapters(gpu)
         self._objects = {
             **_CONSTANTS,
-            "array_types": self._array_types,
+            "array_types": readers.by_type,
             "long_staging": [None, None],
             "queues": queues,
             "queue_table": queues.table,
-            "adapt": self._adapt,
+            "adapt": readers.adapt,
             "load_steps": _load_steps,
-            "view_of_tensor": self._view_of_tensor,
+            "view_of_tensor": readers.view_of_tensor,
             "new_request": self._new_request,
             "new_event": self._new_event,
             "plan": helper.plan,
@@ -325,7 +314,7 @@ class Post:
             collective_count=len(_TABLE),
             number_types=ctypes.addressof(self._number_types),
             number_type_count=len(rows),
-            tensor_api=ctypes.addressof(tensor_views.api),
+            tensor_api=ctypes.addressof(adapters.api),
             is_prompt=queues.is_prompt,
             **{name: memory.ctypes.data for name, memory in self._memory.items()},
         )
@@ -429,93 +418,6 @@ class Post:
         if work is None or not work._is_finished():
             self._queues.fail(error, is_reported=True)
 
-    def _adapt(self, given: Any, name: str | None) -> Any:
-        """Return an ndarray on the same memory, and note how for its type.
-
-        For the group's GPU, it comes with the stream and the `Streams` of the call.
-        An array that has no `name` here is declined instead of refused.
-        """
-        if isinstance(given, Buffer):  # a job's, which has seen to the streams
-            view = _view_of(given)
-            return (view, LEGACY_DEFAULT_STREAM, None) if given.on_device else view
-        if isinstance(given, (*SCALAR_TYPES, tuple)):
-            self._array_types[type(given)] = False
-            return None
-        try:
-            buffer = describe(given, name or "")
-        except (TypeError, ValueError):
-            if name is None:
-                return None
-            raise
-        if buffer.on_device:
-            return self._adapt_on_gpu(given, buffer)
-        if is_tensor(given):
-            self._array_types[type(given)] = self._objects["view_of_tensor"]
-            tensor_views.allow(buffer.dtype)
-            return _view_of(buffer)
-        if type(given) in BUFFER_TYPES:
-            self._array_types[type(given)] = memoryview
-        elif isinstance(given, np.ndarray):
-            self._array_types[type(given)] = True
-            return given
-        return buffer.owner
-
-    def _adapt_on_gpu(self, given: Any, buffer: Buffer) -> Any:
-        device = self._gpu.device
-        if device is None or not buffer.size or cuda.load().device_of(buffer.address) != device:
-            return None
-        if isinstance(given, getattr(sys.modules.get("cupy"), "ndarray", ())):
-            self._array_types[type(given)] = self._view_of_cupy
-        elif is_tensor(given):
-            self._array_types[type(given)] = self._objects["view_of_tensor"]
-        stream = LEGACY_DEFAULT_STREAM if buffer.stream is None else buffer.stream
-        return _view_of(buffer), stream, Streams.current(device), buffer  # which may own an export
-
-    def _view_of_cupy(self, array: Any, _name: str | None) -> Any:
-        pointer = array.data
-        if pointer.device_id != self._gpu.device or not pointer.ptr:
-            return None
-        stream = sys.modules["cupy"].cuda.get_current_stream(pointer.device_id)
-        offset = pointer.ptr - LOWEST_ADDRESS
-        view = np.ndarray(array.shape, array.dtype, ALL_MEMORY, offset, array.strides)
-        return view, stream.ptr, (pointer.device_id, stream, None)
-
-    def _view_of_tensor(self, tensor: Any, name: str | None) -> Any:
-        """Checking a tensor takes ten times as long as a call, so it is done once for its kind.
-
-        The dispatch keys tell its device and layout, and every way in which it can be lazy.
-        """
-        keys = sys.modules["torch"]._C._dispatch_keys(tensor).raw_repr()
-        kind: Any = (type(tensor), keys, tensor.dtype)
-        dtype = self._tensor_dtypes.get(kind)
-        if dtype is None:
-            if (view := self._adapt(tensor, name)) is not None:
-                self._tensor_dtypes[kind] = (view[0] if tensor.is_cuda else view).dtype
-            return view
-        if not tensor.numel():
-            return None if tensor.is_cuda else np.empty(tensor.shape, dtype)
-        storage, itemsize = tensor.untyped_storage(), dtype.itemsize
-        start = storage.data_ptr() - LOWEST_ADDRESS
-        memory = ALL_MEMORY[start : start + storage.nbytes()]
-        strides = None if tensor.is_contiguous() else tuple(map(itemsize.__mul__, tensor.stride()))
-        offset = tensor.storage_offset() * itemsize
-        if not memory:  # NumPy checks that a view lies inside it, unless it is empty
-            return self._adapt(tensor, name)
-        try:
-            view = TensorView(tensor.shape, dtype, memory, offset, strides)
-        except (TypeError, ValueError):
-            return self._adapt(tensor, name)
-        view.storage, view.storage_address = storage, start + LOWEST_ADDRESS
-        if not tensor.is_cuda:
-            return view
-        device = tensor.get_device()
-        stream = sys.modules["torch"].cuda.current_stream(device)
-        return (
-            (view, stream.cuda_stream, (device, None, stream))
-            if device == self._gpu.device
-            else None
-        )
-
 
 class _AsComplex:
     """A memoryview has no format for it."""
@@ -532,34 +434,6 @@ def _plain_dtypes() -> list[DType | None]:
     for twin in map(np.dtype, (np.longlong, np.ulonglong)):
         by_number[twin.num] = np.dtype(twin.name)
     return [by_number.get(number) for number in range(max(by_number) + 1)]
-
-
-def _view_of(buffer: Buffer) -> NDArray[Any]:
-    offset = max(buffer.address - LOWEST_ADDRESS, 0)
-    view = np.ndarray(buffer.shape, buffer.dtype, ALL_MEMORY, offset, buffer.strides)
-    view.flags.writeable = buffer.writable
-    if not is_tensor(buffer.array):
-        return view
-    of_tensor = view.view(TensorView)
-    of_tensor.storage = buffer.array.untyped_storage()
-    of_tensor.storage_address = of_tensor.storage.data_ptr()
-    return of_tensor
-
-
-def _new_gpu_array(like: tuple[Any, Any], layout: tuple[Any, DType]) -> tuple[Any, NDArray[Any]]:
-    x, streams = like
-    array, buffer = cuda.new_array(Template(*layout, is_tensor(x), True), Streams(*streams))
-    return array, _view_of(buffer)
-
-
-def _new_tensor(shape: tuple[int, ...], dtype: DType) -> Any:
-    return _tensor_maker(dtype)(shape)
-
-
-@functools.cache
-def _tensor_maker(dtype: DType) -> Callable[..., Any]:
-    torch = importlib.import_module("torch")
-    return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device="cpu")
 
 
 _SLOTS = {
@@ -590,11 +464,11 @@ _CONSTANTS = {
     "sort_name": "sort",
     "asarray": np.asarray,
     "memoryview": memoryview,
-    "new_tensor": _new_tensor,
-    "new_gpu_array": _new_gpu_array,
+    "new_tensor": adapters.new_tensor,
+    "new_gpu_array": adapters.new_gpu_array,
     "current_streams": Streams.current,
     "modules": sys.modules,
     "cupy_name": "cupy",
     "torch_name": "torch",
-    "note_write": tensors.note_write,
+    "note_write": note_write,
 }

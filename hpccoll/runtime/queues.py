@@ -19,7 +19,7 @@ from hpccoll.native import signals
 from hpccoll.native.layout import Entry
 from hpccoll.native.post_layout import COLLECTIVE_QUEUE
 from hpccoll.runtime import scheduler
-from hpccoll.runtime.operation import Job, Operation, ResultError
+from hpccoll.runtime.scheduler import Job, Operation, ResultError
 from hpccoll.runtime.work import PostedWork
 
 COLLECTIVES = COLLECTIVE_QUEUE

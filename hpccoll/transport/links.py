@@ -9,8 +9,7 @@ from hpccoll.config import CollectiveConfig
 from hpccoll.errors import ConfigError
 from hpccoll.native import cuda, linux
 from hpccoll.transport.mpi.library import mpi_is_cuda_aware
-from hpccoll.transport.shm.fifos import Fifos, bytes_per_rank
-from hpccoll.transport.shm.node import Node, share
+from hpccoll.transport.shm.node import Fifos, Node, bytes_per_rank, share
 
 
 class Links(NamedTuple):

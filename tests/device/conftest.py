@@ -37,7 +37,7 @@ def _checked_driver(request, gpu):
 def route(request, gpu, monkeypatch):
     """Only where it says "host" do short calls go through the host, as they do by default."""
     # These start MPI, which must come after a real GPU's context.
-    from hpccoll.bootstrap import topology
+    from hpccoll.bootstrap import setup
     from hpccoll.planning import planner
     from hpccoll.transport import links
 
@@ -51,7 +51,7 @@ def route(request, gpu, monkeypatch):
     if inside != "host":
         monkeypatch.setattr(planner, "THROUGH_HOST_BYTES", -1)
     if between:
-        monkeypatch.setattr(topology, "_first_rank_on_node", lambda comm: comm.rank // 2 * 2)
+        monkeypatch.setattr(setup, "_first_rank_on_node", lambda comm: comm.rank // 2 * 2)
     return request.param
 
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import hpccoll
 from device_support.values import total, whole_numbers
-from hpccoll.bootstrap import topology
+from hpccoll.bootstrap import setup
 from hpccoll.planning import selection
 
 pytestmark = pytest.mark.mpi
@@ -19,7 +19,7 @@ def in_pairs(gpu, config, short_segments, monkeypatch):
     world = hpccoll.init()
     if world.size < 3:
         pytest.skip("needs two nodes, one of them with two ranks")
-    monkeypatch.setattr(topology, "_first_rank_on_node", lambda comm: comm.rank - comm.rank % 2)
+    monkeypatch.setattr(setup, "_first_rank_on_node", lambda comm: comm.rank - comm.rank % 2)
     for rule in ("blocks_take_two_levels", "scan_takes_two_levels"):
         monkeypatch.setattr(selection, rule, lambda *facts: True)
     with hpccoll.ProcessGroup(world.comm, config) as group:

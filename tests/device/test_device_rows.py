@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import hpccoll
 from device_support.values import total, whole_numbers
-from hpccoll.bootstrap import topology
+from hpccoll.bootstrap import setup
 from hpccoll.schedules.registry import names
 
 pytestmark = pytest.mark.mpi
@@ -123,7 +123,7 @@ def test_two_levels(gpu, config, short_segments, monkeypatch):
     world = hpccoll.init()
     if world.size < 3:
         pytest.skip("needs two nodes, one of them with two ranks")
-    monkeypatch.setattr(topology, "_first_rank_on_node", lambda comm: comm.rank % 2)
+    monkeypatch.setattr(setup, "_first_rank_on_node", lambda comm: comm.rank % 2)
     with hpccoll.ProcessGroup(world.comm, config) as group:
         x = group.all_reduce(gpu.put(whole_numbers(group.rank, 601)))
         assert group.explain("all_reduce", x).algorithm == "two_level"

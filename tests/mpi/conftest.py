@@ -44,5 +44,5 @@ def _on_two_nodes():
         return open_group(num_nodes=2)
     # Declared nodes must be equal, so an odd group is told that it was dealt round two real ones.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hpccoll.bootstrap.topology._first_rank_on_node", lambda comm: comm.rank % 2)
+        patch.setattr("hpccoll.bootstrap.setup._first_rank_on_node", lambda comm: comm.rank % 2)
         return open_group()

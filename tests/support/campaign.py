@@ -172,9 +172,7 @@ def _config_for(case):
         yield CollectiveConfig(num_nodes=2, **settings)
     else:
         # Declared nodes must be equal, so an odd group is told that it is on two real ones.
-        with mock.patch(
-            "hpccoll.bootstrap.topology._first_rank_on_node", lambda comm: comm.rank % 2
-        ):
+        with mock.patch("hpccoll.bootstrap.setup._first_rank_on_node", lambda comm: comm.rank % 2):
             yield CollectiveConfig(**settings)
 
 

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from hpccoll.bootstrap.ending import late_signals
+from hpccoll.bootstrap.ending import program_end
 
 Namespace = dict[Any, Any]
 
@@ -43,8 +43,8 @@ def run(failure: BaseException | None) -> None:
     gc.unfreeze()
     gc.collect()  # as Python does first, which puts owners ahead of what they own
     files = find_all()  # kept open, since any finalizer may write to them
-    _finalize_contents([*_program_namespaces(), late_signals.handlers])
-    late_signals.resend_missed()
+    _finalize_contents([*_program_namespaces(), program_end.handlers])
+    program_end.resend_missed()
     complete(finalizers_will_run=True)
     del files
     _release_main_objects()
@@ -111,7 +111,7 @@ def _finalize_contents(namespaces: list[Namespace]) -> None:
 def _release_main_objects() -> None:
     """Extension types, such as HDF5's and dbm's, close their files only when they are freed."""
     namespace = getattr(sys.modules.get("__main__"), "__dict__", {})
-    if late_signals.has_handlers() or _is_used_by_a_thread(namespace):
+    if program_end.has_handlers() or _is_used_by_a_thread(namespace):
         return  # they may need any global
     for name in list(namespace):
         if not name.startswith("__") and _may_hold_a_file(namespace.get(name)):

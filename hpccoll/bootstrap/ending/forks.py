@@ -14,7 +14,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from hpccoll.bootstrap.ending import exit_status, finalizers
+from hpccoll.bootstrap.ending import finalizers, program_end
 
 ALL_STREAMS = 0  # the null pointer, to fflush
 POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
@@ -49,7 +49,7 @@ def _skip_inherited_c_handlers() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # glibc's, whose handlers are given the status
         libc.on_exit(libc._exit, None)
-        exit_status.call_at_c_exit("fflush", ALL_STREAMS)
+        program_end.call_at_c_exit("fflush", ALL_STREAMS)
 
 
 def _hide_mpi_from_mpi4py() -> None:

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from hpccoll.bootstrap.ending import exit_status, finalizers, stalls
+from hpccoll.bootstrap.ending import finalizers, program_end, stalls
 from hpccoll.bootstrap.ending.stalls import ExitTimer, exit_after, print_stacks
 from hpccoll.config import CollectiveConfig
 from hpccoll.diagnostics import exit_state
@@ -125,7 +125,7 @@ def note(error: BaseException) -> None:
     global failure
     if isinstance(error, SystemExit):
         error = SystemExit(error.code)  # the original keeps the program's locals, and so its files
-    if exit_status.status_of(error):
+    if program_end.status_of(error):
         failure = error
         check_before_joining_threads()
 
@@ -146,7 +146,7 @@ def is_crash(error: BaseException | None) -> bool:
 
 def describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
-        return f"exited with status {exit_status.status_of(error)}"
+        return f"exited with status {program_end.status_of(error)}"
     return f"failed on {socket.gethostname()} with {type(error).__name__}"
 
 
@@ -177,7 +177,7 @@ def _check_for_failure() -> None:
     global failure, is_aborting, _exit_timer
     if _exit_timer is not None or not is_in_charge():
         return
-    failure = exit_status.uncaught_exception() or failure
+    failure = program_end.uncaught_exception() or failure
     if failure is None:
         return
     if not is_crash(failure):
@@ -229,7 +229,7 @@ def _comes_of_a_departure(error: BaseException | None) -> bool:
 def _abort_stalled_exit() -> NoReturn:
     say("is stuck in a thread or an exit handler, so the job is ending")
     print_stacks()
-    abort(exit_status.status_of(failure))
+    abort(program_end.status_of(failure))
 
 
 def finish_crash() -> None:

@@ -17,13 +17,13 @@ from typing import Protocol
 
 from mpi4py import MPI
 
-from hpccoll.bootstrap.ending import exit_status, finalizers, forks, job_end, late_signals
+from hpccoll.bootstrap.ending import finalizers, forks, job_end, program_end
 from hpccoll.bootstrap.ending.job_end import ExitBarrier
 from hpccoll.diagnostics import exit_state
 from hpccoll.native import signals
-from hpccoll.native.polling import free_endless_request
+from hpccoll.native.mpi import free_endless_request
 from hpccoll.runtime import scheduler
-from hpccoll.runtime.operation import Steps, has_finished
+from hpccoll.runtime.scheduler import Steps, has_finished
 
 # These limit the wait for finalizations that may never finish. MPI_Finalize then does the waiting.
 HASTY_EXIT_SECONDS = 1.0
@@ -142,7 +142,7 @@ def _wind_down(is_exiting: bool) -> bool:
         return False
     exit_state.is_winding_down = True
     leaving = _Exit(is_exiting)
-    with late_signals.contained(is_ending_job=is_exiting and job_end.is_in_charge()):
+    with program_end.contained(is_ending_job=is_exiting and job_end.is_in_charge()):
         if not job_end.is_aborting:
             return _wait_for_others(leaving)
         try:
@@ -165,7 +165,7 @@ def _wait_for_others(leaving: "_Exit") -> bool:
             raise
         traceback.print_exception(error)
         job_end.say(f"{job_end.describe(error)}, so the job is ending")
-        job_end.abort(exit_status.status_of(error))
+        job_end.abort(program_end.status_of(error))
 
 
 class _Exit:
@@ -174,8 +174,8 @@ class _Exit:
     def __init__(self, is_exiting: bool) -> None:
         self._is_exiting = is_exiting
         self._is_in_charge = job_end.is_in_charge()
-        self._failure = job_end.failure or exit_status.uncaught_exception()
-        if not is_exiting and exit_status.status_of(sys.exception()):  # in a `finally` clause
+        self._failure = job_end.failure or program_end.uncaught_exception()
+        if not is_exiting and program_end.status_of(sys.exception()):  # in a `finally` clause
             self._failure = sys.exception()
         self._started = time.monotonic()
         self._has_saved_files = self._has_given_notice = self._has_warned = False
@@ -192,9 +192,9 @@ class _Exit:
         else:
             self.abort()
             return True
-        status = exit_status.FAILURE if has_unraised_failure else late_signals.requested_status
+        status = program_end.FAILURE if has_unraised_failure else program_end.requested_status
         if self._is_in_charge and status and not self._failure:
-            exit_status.force_failure(status)
+            program_end.force_failure(status)
         if _broken or (self._is_in_charge and self._failure):
             self._limit_finalize()
         if self._has_raised() and not self._has_saved_files:
@@ -205,10 +205,10 @@ class _Exit:
 
     def finish_in_finalize(self) -> None:
         if self.run():
-            job_end.abort(exit_status.status_of(self._failure) or exit_status.FAILURE)
+            job_end.abort(program_end.status_of(self._failure) or program_end.FAILURE)
 
     def abort(self) -> None:
-        status = exit_status.status_of(self._failure) or exit_status.FAILURE
+        status = program_end.status_of(self._failure) or program_end.FAILURE
         if self._is_exiting:
             job_end.abort_after_shutdown(status)
             return

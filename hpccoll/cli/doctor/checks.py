@@ -21,7 +21,7 @@ from hpccoll.cli.doctor.report import (
     warning,
 )
 from hpccoll.config import CollectiveConfig
-from hpccoll.config.environment import config_from_environment
+from hpccoll.config.collective import config_from_environment
 from hpccoll.errors import ConfigError
 from hpccoll.native import cuda as driver
 from hpccoll_kernels import cache_folder, store

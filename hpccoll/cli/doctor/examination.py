@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from hpccoll.bootstrap import topology
+from hpccoll.bootstrap import setup
 from hpccoll.bootstrap.launchers import library_name
 from hpccoll.cli.doctor import checks
 from hpccoll.cli.doctor.deadline import deadline
@@ -36,11 +36,11 @@ from hpccoll.runtime import scheduler
 from hpccoll.transport.mpi import library
 from hpccoll.transport.mpi.library import mpi_is_cuda_aware
 from hpccoll.transport.shm import node
-from hpccoll.transport.shm.fifos import bytes_per_rank
 from hpccoll.transport.shm.node import (
     SEPARATE_CONTAINERS,
     Diagnosis,
     Node,
+    bytes_per_rank,
     is_true_anywhere,
     this_process,
 )
@@ -139,9 +139,9 @@ class Examination:
         if bad_launch:
             yield bad_launch
         comm = self._comm
-        member = topology.introduce(comm, None, 0)
+        member = setup.introduce(comm, None, 0)
         names, self._members = zip(*comm.allgather((socket.gethostname(), member)), strict=True)
-        real = topology.arrange(self._members, comm.rank, CollectiveConfig(), None)
+        real = setup.arrange(self._members, comm.rank, CollectiveConfig(), None)
         self._report.hosts = [Host(names[ranks[0]], ranks) for ranks in real.nodes]
         self._node_cores = [self._members[rank].cores for rank in real.local.ranks]
         self._node_comm = MPI.Intracomm(comm.Split(real.node_of[comm.rank], comm.rank))
@@ -165,7 +165,7 @@ class Examination:
             remedy = "Turn progress_thread off, or see the remedy under threads."
             yield failure("progress_thread needs MPI_THREAD_MULTIPLE", remedy)
         try:
-            topology.arrange(self._members, self._comm.rank, own, None)
+            setup.arrange(self._members, self._comm.rank, own, None)
         except ConfigError as error:
             yield failure(str(error), "Unset num_devices and num_nodes, or launch that layout.")
 

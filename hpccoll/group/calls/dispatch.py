@@ -19,7 +19,7 @@ from hpccoll.arrays.libraries import is_tensor
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.diagnostics.fingerprints import GPU_SET_UP
 from hpccoll.group.calls import elementwise, numbers, objects
-from hpccoll.group.calls.call import Context, Resolution, job_of
+from hpccoll.group.calls.call import Context, Resolution, job_of, on_unmoved_tensors
 from hpccoll.group.calls.messages import Advance, Messaging
 from hpccoll.group.calls.numbers import KINDS, RECORD_DTYPES
 from hpccoll.group.calls.rows import Rows
@@ -28,10 +28,9 @@ from hpccoll.native.layout import Status
 from hpccoll.native.post_layout import NUMBER, Form, Step
 from hpccoll.planning.assembler import AssembledProgram
 from hpccoll.planning.device_program import DeviceTask
-from hpccoll.planning.planner import Planner
-from hpccoll.planning.request import Request
+from hpccoll.planning.planner import Planner, Request
+from hpccoll.runtime.adapters import TensorView
 from hpccoll.runtime.host import HostCall
-from hpccoll.runtime.operation import CompiledOperation, Failed, Job
 from hpccoll.runtime.post import (
     CALLS,
     NUMBER_TYPES,
@@ -44,8 +43,7 @@ from hpccoll.runtime.post import (
 )
 from hpccoll.runtime.program_cache import Key
 from hpccoll.runtime.queues import COLLECTIVES as COLLECTIVE_QUEUE
-from hpccoll.runtime.staging import on_unmoved_tensors
-from hpccoll.runtime.tensor_views import TensorView
+from hpccoll.runtime.scheduler import CompiledOperation, Failed, Job
 from hpccoll.runtime.work import PostedWork
 from hpccoll.schedules.collectives import COLLECTIVES
 

@@ -19,13 +19,12 @@ from hpccoll.arrays.buffer import (
 )
 from hpccoll.diagnostics.fingerprints import types_digest
 from hpccoll.group.calls import numbers
-from hpccoll.group.calls.call import Call, Context, StagedCall, as_checked, for_post
+from hpccoll.group.calls.call import Call, Context, Stage, StagedCall, as_checked, for_post
 from hpccoll.native.layout import BUCKET_BYTES
 from hpccoll.planning.placement import detail_of
-from hpccoll.planning.request import Request
-from hpccoll.runtime.operation import Job
+from hpccoll.planning.planner import Request
 from hpccoll.runtime.post import BUCKET, MEETINGS, Arguments
-from hpccoll.runtime.staging import Stage
+from hpccoll.runtime.scheduler import Job
 
 DEVICE_BUCKET_BYTES = 32 * BUCKET_BYTES
 

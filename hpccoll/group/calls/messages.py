@@ -13,6 +13,7 @@ from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType, named, native
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.errors import MismatchError
+from hpccoll.group.calls.call import Stage, on_unmoved_tensors
 from hpccoll.native import signals
 from hpccoll.native.cuda import new_array
 from hpccoll.native.message_layout import (
@@ -28,10 +29,9 @@ from hpccoll.native.message_layout import (
     Transfer,
 )
 from hpccoll.native.post_layout import queue_of
-from hpccoll.planning.request import check_integer
+from hpccoll.planning.planner import check_integer
 from hpccoll.runtime.host import failure
-from hpccoll.runtime.operation import CompiledOperation, Job, Operation
-from hpccoll.runtime.staging import Stage, on_unmoved_tensors
+from hpccoll.runtime.scheduler import CompiledOperation, Job, Operation
 
 # A dtype that has no code is pickled, and goes ahead as a message of its own.
 PICKLED_DTYPE = MOST_DTYPES

@@ -34,9 +34,9 @@ from hpccoll.native.post_layout import (
     UNSETTLED,
 )
 from hpccoll.planning.placement import detail_of
-from hpccoll.planning.request import Request
-from hpccoll.runtime.operation import Failed, Job, ResultError
+from hpccoll.planning.planner import Request
 from hpccoll.runtime.post import Arguments
+from hpccoll.runtime.scheduler import Failed, Job, ResultError
 from hpccoll_kernels.float_mode import in_default_mode
 from hpccoll_kernels.pairs import EXACT_PAIR
 from hpccoll_kernels.user_op import UserOp

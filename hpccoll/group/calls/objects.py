@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpccoll.arrays.dtypes import BYTE
-from hpccoll.runtime.operation import Operation
 from hpccoll.runtime.post import AUTO, Arguments, Post
+from hpccoll.runtime.scheduler import Operation
 
 # A broadcast opens with a message of fixed length, which holds most objects whole.
 LENGTH_BYTES, OPENING_BYTES = 8, 504

@@ -22,14 +22,21 @@ from hpccoll.arrays.buffer import (
 from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import BYTE
 from hpccoll.group.calls import objects
-from hpccoll.group.calls.call import Call, Context, Resolution, StagedCall, as_checked, for_post
+from hpccoll.group.calls.call import (
+    Call,
+    Context,
+    Resolution,
+    Stage,
+    StagedCall,
+    as_checked,
+    for_post,
+)
 from hpccoll.native.cuda import new_array
 from hpccoll.native.post_layout import Form
 from hpccoll.planning.placement import detail_of
-from hpccoll.planning.request import check_algorithm, check_integer
-from hpccoll.runtime.operation import Job, Operation
+from hpccoll.planning.planner import check_algorithm, check_integer
 from hpccoll.runtime.post import AUTO, CALLS, SCATTER_OPENING, Arguments, Heard
-from hpccoll.runtime.staging import Stage
+from hpccoll.runtime.scheduler import Job, Operation
 from hpccoll.schedules.collectives import COLLECTIVES
 
 

@@ -28,8 +28,7 @@ from hpccoll.interop.mpi4py.messages import Message
 from hpccoll.native import machine_code, signals
 from hpccoll.native.layout import Box, Status
 from hpccoll.planning.assembler import Adjustments, AssembledProgram, assemble, choose_protocol
-from hpccoll.planning.planner import meeting
-from hpccoll.planning.request import Request
+from hpccoll.planning.planner import Request, meeting
 from hpccoll.runtime.program_cache import Key
 from hpccoll.schedules import registry
 from hpccoll.schedules.algorithms import direct

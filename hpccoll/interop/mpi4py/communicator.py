@@ -15,11 +15,11 @@ from typing import Any, TypeVar, cast
 
 from mpi4py import MPI
 
-from hpccoll.diagnostics.world_ranks import world_ranks_of
 from hpccoll.interop.mpi4py import report
 from hpccoll.interop.mpi4py.calls import NO_RESULT
 from hpccoll.interop.mpi4py.layout import Method, Pickling
 from hpccoll.interop.mpi4py.state import NOT_OPEN, UNATTACHED, WARMING_UP, State, states_of
+from hpccoll.native.mpi import world_ranks_of
 
 ALLREDUCE, REDUCE, BCAST = Method.Allreduce, Method.Reduce, Method.Bcast
 ALLGATHER, ALLTOALL, BARRIER = Method.Allgather, Method.Alltoall, Method.Barrier

@@ -16,9 +16,9 @@ from mpi4py import MPI
 
 from hpccoll.bootstrap.ending import shutdown
 from hpccoll.config import CollectiveConfig
-from hpccoll.config.environment import config_from_environment
+from hpccoll.config.collective import config_from_environment
 from hpccoll.errors import LaunchError
-from hpccoll.native.polling import poll
+from hpccoll.native.mpi import poll
 from hpccoll_kernels.compile_client import CompileError
 from hpccoll_kernels.os_errors import ignoring_os_errors
 

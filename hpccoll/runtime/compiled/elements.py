@@ -13,7 +13,7 @@ from hpccoll.native.intrinsics import (
     load,
 )
 from hpccoll.native.layout import WORD_BYTES
-from hpccoll.native.packer_layout import Neighbourhood
+from hpccoll.native.message_layout import Neighbourhood
 from hpccoll.native.post_layout import (
     ARRAY_WRITEABLE,
     C_INT_MASK,

@@ -7,13 +7,14 @@ import numpy as np
 from hpccoll.diagnostics.compiled_trace import CALL_BEGIN, CALL_END, trace_call
 from hpccoll.native import layout
 from hpccoll.native.gpu_layout import GpuState
-from hpccoll.native.intrinsics import accessor, address_of, call, compiled, copy, load
+from hpccoll.native.intrinsics import accessor, address_of, call, compiled, copy, load, store
 from hpccoll.native.layout import (
     AS_FIRST,
     FINGERPRINT_BYTES,
     HISTORY_LENGTH,
     NO_REFERENCE,
     RESUME,
+    WORD_BYTES,
     Channel,
     Engine,
     Instruction,
@@ -23,6 +24,7 @@ from hpccoll.native.packer import copy_from_box, write_span
 from hpccoll.native.spans import (
     DONE,
     EVEN,
+    MISMATCH,
     OUTPUT,
     RAGGED,
     WAITING,
@@ -33,7 +35,6 @@ from hpccoll.native.spans import (
     push,
     resolve_span,
 )
-from hpccoll.runtime.compiled import bundles
 from hpccoll.transport.mpi import compiled_link as mpi_link
 from hpccoll.transport.mpi.compiled_link import deadline_after, should_go_on
 from hpccoll.transport.shm import compiled_link as shared_link
@@ -50,6 +51,7 @@ MPI_AWAIT_RECEIVES = layout.Opcode.MPI_AWAIT_RECEIVES.value
 OPERAND = layout.Opcode.OPERAND.value
 REDUCE = layout.Opcode.REDUCE.value
 LIST_INPUT = layout.Opcode.LIST_INPUT.value
+BUNDLE, LIST_BUNDLE = layout.Opcode.BUNDLE.value, layout.Opcode.LIST_BUNDLE.value
 GPU_LAUNCH = layout.Opcode.GPU_LAUNCH.value
 IPC_SEND = layout.Opcode.IPC_SEND.value
 IPC_OPERAND = layout.Opcode.IPC_OPERAND.value
@@ -64,11 +66,13 @@ UNLESS_SHORT = layout.Flag.UNLESS_SHORT.value
 IDLE = layout.State.IDLE.value
 RUNNING = layout.State.RUNNING.value
 INSTRUCTION_BYTES = ctypes.sizeof(Instruction)
+LENGTH_OFFSET = layout.Block.nbytes.offset  # type: ignore[attr-defined]
 
 # An odd multiplier (2**64 over the golden ratio) and a fold spread each bit over the whole word.
 MIX_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 MIX_FOLD = np.uint64(32)
 
+block_at = accessor(layout.Block)
 gpu_at = accessor(GpuState)
 instruction_at = accessor(Instruction)
 channel_at = accessor(Channel)
@@ -185,6 +189,77 @@ def reduce(engine: Engine, channel: Channel, instruction: Instruction) -> int:
 
 
 @compiled
+def content_bytes(engine: Engine, block: layout.Block) -> int:
+    return block.nbytes if block.nbytes <= program_at(engine.program).short_bytes else 0
+
+
+@compiled
+def list_input(engine: Engine, channel: Channel) -> None:
+    bounds = program_at(engine.program).input_bounds
+    for rank in range(engine.size):
+        block = block_at(channel.scratch, rank)
+        block.address = engine.input + load(bounds, rank)
+        block.nbytes = load(bounds, rank + 1) - load(bounds, rank)
+
+
+@compiled
+def bundle(engine: Engine, channel: Channel, instruction: Instruction) -> None:
+    start = channel.span.address
+    end = start + WORD_BYTES
+    for index in range(instruction.piece):
+        block = block_at(channel.scratch, load(instruction.kernel, index))
+        copy(end, address_of(block) + LENGTH_OFFSET, WORD_BYTES)
+        copy(end + WORD_BYTES, block.address, content_bytes(engine, block))
+        end += WORD_BYTES + content_bytes(engine, block)
+    store(start, 0, end - start)
+
+
+@compiled
+def list_bundle(engine: Engine, channel: Channel, instruction: Instruction) -> None:
+    position = channel.span.address + WORD_BYTES
+    for index in range(instruction.piece):
+        block = block_at(channel.scratch, instruction.scratch_offset + index)
+        copy(address_of(block) + LENGTH_OFFSET, position, WORD_BYTES)
+        block.address = position + WORD_BYTES
+        position = block.address + content_bytes(engine, block)
+
+
+@compiled
+def deliver(engine: Engine, channel: Channel, instruction: Instruction) -> int:
+    bounds = program_at(engine.program).output_bounds
+    for index in range(instruction.piece):
+        block, source = block_at(channel.scratch, index), load(instruction.kernel, index)
+        expected_bytes = load(bounds, source + 1) - load(bounds, source)
+        if block.nbytes != expected_bytes:
+            theirs = engine.culprit_fingerprint
+            copy(address_of(theirs), address_of(engine.fingerprint), FINGERPRINT_BYTES)
+            theirs.nbytes = block.nbytes
+            engine.culprit, engine.expected_bytes = source, expected_bytes
+            return MISMATCH
+        copy(engine.output + load(bounds, source), block.address, content_bytes(engine, block))
+    return DONE
+
+
+@compiled
+def execute_hop(engine: Engine, channel: Channel, instruction: Instruction) -> int:
+    """Make or read a bundle of a two-level all-to-all. See `schedules/hierarchical/hops.py`.
+
+    A bundle is its own length and then, for each block, the block's length and any short content.
+    """
+    if channel.segment > 0:
+        return DONE
+    if instruction.opcode == LIST_INPUT:
+        list_input(engine, channel)
+    elif instruction.opcode == BUNDLE:
+        bundle(engine, channel, instruction)
+    elif instruction.opcode == LIST_BUNDLE:
+        list_bundle(engine, channel, instruction)
+    else:
+        return deliver(engine, channel, instruction)
+    return DONE
+
+
+@compiled
 def is_past_its_block(engine: Engine, channel: Channel, opcode: int) -> bool:
     """Ragged edges end at different segments, and neither end knows when the others do."""
     is_message = opcode in (SHARED_SEND, SHARED_RECEIVE, MPI_SEND, MPI_RECEIVE)
@@ -213,7 +288,7 @@ def execute(engine: Engine, channel: Channel, instruction: Instruction) -> int:
     if opcode >= GPU_LAUNCH:
         return on_gpu(engine, opcode, address_of(channel))
     if opcode >= LIST_INPUT:
-        return bundles.execute(engine, channel, instruction)
+        return execute_hop(engine, channel, instruction)
     edge = shared_link.edge_at(channel.edges, instruction.edge)
     if opcode == SHARED_SEND:
         return shared_link.send(engine, channel, edge, instruction)

@@ -1,4 +1,4 @@
-"""The exchange with neighbours. Like the loop, it is resumable. See `runtime/neighbours.py`."""
+"""The exchange with neighbours. Like the loop, it is resumable. See `runtime/messages.py`."""
 
 from hpccoll.diagnostics.compiled_trace import CALL_BEGIN, CALL_END, trace_numbered
 from hpccoll.native.intrinsics import (
@@ -10,8 +10,8 @@ from hpccoll.native.intrinsics import (
     store_release,
 )
 from hpccoll.native.layout import ONE_TRY, ONLY_SPIN, Engine, Status
+from hpccoll.native.message_layout import TURNS, Label, Neighbourhood, Partner, Turn
 from hpccoll.native.packer import run_table
-from hpccoll.native.packer_layout import TURNS, Label, Neighbourhood, Partner, Turn
 from hpccoll.native.spans import DONE, MISMATCH, WAITING, engine_at
 from hpccoll.runtime.compiled.entry import entry_at
 from hpccoll.transport.compiled_messages import HELD, TO_RECEIVE, TO_SEND, context_at, transfer_at

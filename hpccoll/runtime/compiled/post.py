@@ -29,8 +29,7 @@ from hpccoll.native.layout import (
     WORD_BYTES,
     Entry,
 )
-from hpccoll.native.message_layout import LAST_TAG
-from hpccoll.native.packer_layout import Neighbourhood
+from hpccoll.native.message_layout import LAST_TAG, Neighbourhood
 from hpccoll.native.post_layout import (
     COLLECTIVE_QUEUE,
     MOST_POSTED,

@@ -8,7 +8,7 @@ from functools import cache
 from mpi4py import MPI
 
 from hpccoll.native.layout import Mpi
-from hpccoll.native.polling import endless_request
+from hpccoll.native.mpi import endless_request
 
 _libc = ctypes.CDLL(None)
 _RTLD_DI_LINKMAP = 2

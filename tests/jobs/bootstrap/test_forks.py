@@ -94,7 +94,7 @@ def test_a_child_keeps_its_files_and_its_status(tmp_path, way, before):
 def test_a_child_runs_its_own_c_exit_handlers_and_not_its_parents(tmp_path):
     body = """
         import ctypes
-        from hpccoll.bootstrap.ending.exit_status import call_at_c_exit
+        from hpccoll.bootstrap.ending.program_end import call_at_c_exit
         libc = ctypes.CDLL(None)
 
         def remove_at_exit(name):

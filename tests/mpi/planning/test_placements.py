@@ -33,9 +33,7 @@ LONG_ROWS = limits.MANY_SEGMENTS_BYTES // 4
 def placed(request, new_group):
     first = FIRST_RANK_ON_NODE[request.param]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "hpccoll.bootstrap.topology._first_rank_on_node", lambda comm: first(comm.rank)
-        )
+        patch.setattr("hpccoll.bootstrap.setup._first_rank_on_node", lambda comm: first(comm.rank))
         group = new_group()
     with group:
         yield group

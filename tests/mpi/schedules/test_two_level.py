@@ -39,9 +39,7 @@ def on_nodes(new_group, **settings):
         return
     with pytest.MonkeyPatch.context() as patch:  # declared nodes cannot be uneven
         nodes = (SIZE + 1) // 2
-        patch.setattr(
-            "hpccoll.bootstrap.topology._first_rank_on_node", lambda comm: comm.rank % nodes
-        )
+        patch.setattr("hpccoll.bootstrap.setup._first_rank_on_node", lambda comm: comm.rank % nodes)
         group = new_group(**settings)
     with group:
         yield group
@@ -113,7 +111,7 @@ def test_declared_layouts(new_group, num_devices):
 @pytest.mark.parametrize("node_of", [lambda r: r if r >= 3 else 0, lambda r: r % 4 == 1])
 def test_blocks_on_both_sides_of_the_bundles_limit(new_group, monkeypatch, shared_memory, node_of):
     monkeypatch.setattr(
-        "hpccoll.bootstrap.topology._first_rank_on_node", lambda comm: int(node_of(comm.rank))
+        "hpccoll.bootstrap.setup._first_rank_on_node", lambda comm: int(node_of(comm.rank))
     )
     lengths = [0, 1, 9, SHORT_BLOCK_BYTES, SHORT_BLOCK_BYTES + 1, 3000, 2 * STAGING_BYTES + 5]
     dice = np.random.default_rng(0)

@@ -8,8 +8,8 @@ from support import launch
 
 PREAMBLE = """
 import atexit, code, sys, threading
-from hpccoll.bootstrap.ending import exit_status
-atexit.register(lambda: print(type(exit_status.uncaught_exception()).__name__))
+from hpccoll.bootstrap.ending import program_end
+atexit.register(lambda: print(type(program_end.uncaught_exception()).__name__))
 """
 CAUGHT = "try: 1 / 0\nexcept ZeroDivisionError: "
 PROGRAMS = {

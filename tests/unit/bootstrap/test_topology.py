@@ -7,11 +7,11 @@ from hpccoll import CollectiveConfig, ConfigError
 @pytest.fixture
 def arrange(monkeypatch):
     monkeypatch.setattr(rc, "initialize", False)  # this process goes on to launch jobs
-    from hpccoll.bootstrap import topology
+    from hpccoll.bootstrap import setup
 
     def arrange(node_keys, rank=0, cores=64, **layout):
-        members = [topology.Member(key, None, frozenset(range(cores))) for key in node_keys]
-        return topology.arrange(members, rank, CollectiveConfig(**layout), None)
+        members = [setup.Member(key, None, frozenset(range(cores))) for key in node_keys]
+        return setup.arrange(members, rank, CollectiveConfig(**layout), None)
 
     return arrange
 

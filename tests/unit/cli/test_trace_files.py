@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from hpccoll.cli import main
-from hpccoll.config.environment import config_from_environment
+from hpccoll.config.collective import config_from_environment
 from support import launch
 from support.traces import merge
 

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from hpccoll.config import CollectiveConfig
-from hpccoll.config.environment import config_from_environment
+from hpccoll.config.collective import config_from_environment
 from hpccoll.errors import ConfigError
 
 

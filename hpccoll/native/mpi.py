@@ -1,4 +1,4 @@
-"""Waiting in Python, the way the compiled engine waits."""
+"""What mpi4py lacks: a wait like the compiled engine's, and ranks in the world. It has no NumPy."""
 
 import os
 import time
@@ -28,3 +28,13 @@ def free_endless_request() -> None:
     if endless_request.cache_info().currsize and endless_request():
         endless_request().Complete()
         endless_request().Wait()
+
+
+def world_ranks_of(comm: MPI.Comm) -> list[int]:
+    """For an intercommunicator, those of its other side. Another job's are MPI.UNDEFINED."""
+    group = comm.Get_remote_group() if isinstance(comm, MPI.Intercomm) else comm.Get_group()
+    world = MPI.COMM_WORLD.Get_group()
+    ranks = group.Translate_ranks(None, world)
+    group.Free()
+    world.Free()
+    return ranks
