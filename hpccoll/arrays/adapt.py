@@ -49,9 +49,13 @@ def _check_members(values: Any, name: str) -> None:
 
 
 def note_write(array: Any) -> None:
-    """Tell autograd, which must refuse to go back through a tensor that has been overwritten."""
     if is_tensor(array):
-        sys.modules["torch"].autograd.graph.increment_version(array)
+        note_write_to_tensor(array)
+
+
+def note_write_to_tensor(tensor: Any) -> None:
+    """Tell autograd, which must refuse to go back through a tensor that has been overwritten."""
+    sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
 def placement_of(array: Any) -> tuple[Any, ...]:

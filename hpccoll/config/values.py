@@ -197,6 +197,13 @@ def as_integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be an integer: {error}") from None
 
 
+def check_integer(name: str, value: object, allowed: range) -> int:
+    number = as_integer(name, value)
+    if number not in allowed:
+        raise ValueError(f"{name} must be from {allowed[0]} to {allowed[-1]}, not {number}")
+    return number
+
+
 def check_at_least(name: str, value: Any, least: int) -> int:
     number = as_integer(name, value)
     if number < least:

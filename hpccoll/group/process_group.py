@@ -28,12 +28,6 @@ if TYPE_CHECKING:
 
     Counts: TypeAlias = Sequence[SupportsIndex] | NDArray[Any]
 
-PLANNABLE = (
-    *(name for name in COLLECTIVES if name != "exclusive_scan"),
-    "barrier",
-    "all_reduce_many",
-)
-
 
 class ProcessGroup:
     """The ranks of an mpi4py intracommunicator, with collectives of their own.
@@ -376,13 +370,19 @@ class ProcessGroup:
         raise TypeError("a ProcessGroup belongs to its process, and cannot be pickled or copied")
 
 
+# Those that can be planned, as they are before a program has wrapped any.
+_METHODS = {
+    name: vars(ProcessGroup)[name]
+    for name in (*COLLECTIVES, "barrier", "all_reduce_many")
+    if name in vars(ProcessGroup)
+}
+
+
 def _arguments_of(name: str, /, *args: Any, **kwargs: Any) -> Arguments:
     """Return what the method called `name` would post."""
     from hpccoll.runtime.post import Arguments
 
-    if name not in PLANNABLE:
-        raise ValueError(f"name must be one of {', '.join(PLANNABLE)}, not {name!r}")
-    given: Arguments = getattr(ProcessGroup, name)(
-        SimpleNamespace(_post=Arguments), *args, **kwargs
-    )
+    if not isinstance(name, str) or name not in _METHODS:
+        raise ValueError(f"name must be one of {', '.join(_METHODS)}, not {name!r}")
+    given: Arguments = _METHODS[name](SimpleNamespace(_post=Arguments), *args, **kwargs)
     return given

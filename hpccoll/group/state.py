@@ -18,12 +18,13 @@ from hpccoll.bootstrap import setup
 from hpccoll.bootstrap.endpoint import Endpoint
 from hpccoll.bootstrap.setup import Origin, set_up
 from hpccoll.config import CollectiveConfig
+from hpccoll.config.values import check_integer
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import Call, resolve
 from hpccoll.group.calls.dispatch import Dispatcher
 from hpccoll.group.exact import ExactTotal
 from hpccoll.native import cuda, signals
-from hpccoll.planning.planner import Planner, check_integer
+from hpccoll.planning.planner import Planner
 from hpccoll.planning.tuning_file import Table
 from hpccoll.runtime.post import AUTO, Arguments
 from hpccoll.transport.shm import node

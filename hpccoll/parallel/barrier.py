@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe, from_list, template_of
 from hpccoll.config import CollectiveConfig
+from hpccoll.config.values import check_integer
 from hpccoll.errors import CollectiveTimeout, GroupBrokenError, MismatchError
 from hpccoll.group.mesh import all_ranks_agree
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
-from hpccoll.planning.planner import check_integer
 from hpccoll_kernels.float_mode import in_default_mode
 
 WORLD_SIZES = range(1, 2**31)

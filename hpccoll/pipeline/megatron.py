@@ -11,12 +11,12 @@ from hpccoll.arrays.adapt import describe, from_list, template_of
 from hpccoll.arrays.buffer import Buffer, Template, dense_strides
 from hpccoll.arrays.dtypes import DType, named, native
 from hpccoll.arrays.libraries import dtype_name, is_torch_dtype
+from hpccoll.config.values import check_integer
 from hpccoll.errors import MismatchError
 from hpccoll.group import mesh, world
 from hpccoll.group.process_group import ProcessGroup
 from hpccoll.native import signals
 from hpccoll.native.cuda import new_array
-from hpccoll.planning.planner import check_integer
 
 Size: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 

@@ -2,13 +2,13 @@
 
 import bisect
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from hpccoll.arrays import dtypes
 from hpccoll.arrays.buffer import Buffer, Template
 from hpccoll.arrays.dtypes import BYTE, DType
 from hpccoll.config import CollectiveConfig
-from hpccoll.config.values import as_integer
+from hpccoll.config.values import check_integer
 from hpccoll.diagnostics import fingerprints
 from hpccoll.native.gpu_layout import THROUGH_HOST_BYTES
 from hpccoll.planning.assembler import (
@@ -67,13 +67,6 @@ def _check_user_op(op: UserOp, collective: Collective, dtype: DType) -> None:
     if collective is EXCLUSIVE_SCAN:
         raise TypeError(f"an exclusive scan needs the op's identity, which {op!r} does not give")
     reduction_kernel(op, dtype, dtype)  # on every rank, though not all may come to reduce
-
-
-def check_integer(name: str, value: Any, allowed: range) -> int:
-    number = as_integer(name, value)
-    if number not in allowed:
-        raise ValueError(f"{name} must be from {allowed[0]} to {allowed[-1]}, not {number}")
-    return number
 
 
 def check_algorithm(collective: str, algorithm: object) -> Algorithm | None:

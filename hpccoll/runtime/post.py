@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from hpccoll.arrays.adapt import note_write
+from hpccoll.arrays.adapt import note_write_to_tensor
 from hpccoll.arrays.buffer import Template
 from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType
@@ -470,5 +470,5 @@ _CONSTANTS = {
     "modules": sys.modules,
     "cupy_name": "cupy",
     "torch_name": "torch",
-    "note_write": note_write,
+    "note_write": note_write_to_tensor,
 }

@@ -12,6 +12,7 @@ from hpccoll.arrays.buffer import Buffer, Template, check_writable
 from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import BYTE, REDUCIBLE, DType, named, native
 from hpccoll.bootstrap.endpoint import Endpoint
+from hpccoll.config.values import check_integer
 from hpccoll.errors import MismatchError
 from hpccoll.group.calls.call import Stage, on_unmoved_tensors
 from hpccoll.native import signals
@@ -29,7 +30,6 @@ from hpccoll.native.message_layout import (
     Transfer,
 )
 from hpccoll.native.post_layout import queue_of
-from hpccoll.planning.planner import check_integer
 from hpccoll.runtime.host import failure
 from hpccoll.runtime.scheduler import CompiledOperation, Job, Operation
 

@@ -21,6 +21,7 @@ from hpccoll.arrays.buffer import (
 )
 from hpccoll.arrays.devices import Streams
 from hpccoll.arrays.dtypes import BYTE
+from hpccoll.config.values import check_integer
 from hpccoll.group.calls import objects
 from hpccoll.group.calls.call import (
     Call,
@@ -34,7 +35,7 @@ from hpccoll.group.calls.call import (
 from hpccoll.native.cuda import new_array
 from hpccoll.native.post_layout import Form
 from hpccoll.planning.placement import detail_of
-from hpccoll.planning.planner import check_algorithm, check_integer
+from hpccoll.planning.planner import check_algorithm
 from hpccoll.runtime.post import AUTO, CALLS, SCATTER_OPENING, Arguments, Heard
 from hpccoll.runtime.scheduler import Job, Operation
 from hpccoll.schedules.collectives import COLLECTIVES

@@ -1,5 +1,8 @@
 """Groups and plans inside compiled code."""
 
+import gc
+import sys
+
 import numba
 import numpy as np
 import pytest
@@ -59,6 +62,33 @@ def test_scalars_and_broadcasts(group):
         assert share(group, complex(group.rank, 1), root) == complex(root, 1)
         x = np.full(10, group.rank)[::2]
         assert_equal(share(group, x, root), np.full(5, root))
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.uint64, np.float32, np.complex64, np.bool])
+def test_a_scalar_keeps_its_type(world, kind):
+    either = numba.njit(lambda group, x: np.array([group.all_reduce(x, "lor")]))
+    for _ in range(2):
+        assert_equal(either(world, kind(world.rank)), np.ones(1, kind))
+
+
+@pytest.mark.parametrize("x", [np.int8(100), 2**62, np.uint64(2**63), True])
+def test_a_sum_that_does_not_fit_is_an_overflow(world, x):
+    with pytest.raises(OverflowError, match="does not fit"):
+        add_up(world, x)
+    assert_usable(world)
+
+
+def test_compiled_calls_keep_no_references(world):
+    x, out, plan = np.ones(6), np.ones(3), world.plan("all_reduce", np.zeros(3))
+
+    def references_after_calls():
+        for _ in range(20):
+            reduce_into(world, x[::2], "max", out)
+            iterate(world, plan, out, 1)
+        gc.collect()
+        return [sys.getrefcount(each) for each in (x, out, plan, plan.run())]
+
+    assert references_after_calls() == references_after_calls()
 
 
 def test_an_op_chosen_at_run_time_and_out(group):
