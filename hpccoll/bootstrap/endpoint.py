@@ -42,6 +42,7 @@ class Endpoint:
         """Set up on `comm`, which it then owns. Collective."""
         self.comm = comm
         self.is_closed = False
+        self._is_abandoned = False  # so it closes by itself, once its unfinished work has ended
         self.is_chained_on = False  # so unfinished work may need it even while its queues are empty
         self._pid = os.getpid()
         self._in_flight: list[Any] = []  # whatever peers or MPI may still read or write
@@ -179,7 +180,7 @@ class Endpoint:
 
     @signals.deferred
     def close(self) -> None:
-        if self.is_closed or os.getpid() != self._pid:
+        if self.is_closed or self._is_abandoned or os.getpid() != self._pid:
             return
         self.queues.take_posted()
         if self.queues.waiting_thread is not None or self._is_in_compiled_entry():
@@ -197,6 +198,7 @@ class Endpoint:
         """Close without waiting. Safe in a finalizer, which runs when each rank pleases."""
         if self.is_closed or os.getpid() != self._pid or MPI.Is_finalized():
             return
+        self._is_abandoned = True
         self.queues.take_posted()
         has_raised = exception is not None
         self.out_of_band.exception = exception or self.out_of_band.exception

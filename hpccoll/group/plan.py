@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -13,8 +13,6 @@ from hpccoll.native import signals
 from hpccoll.native.post_layout import DECLINED, header_of
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from hpccoll.group.calls.call import Call
     from hpccoll.group.calls.dispatch import Dispatcher
     from hpccoll.group.process_group import ProcessGroup
@@ -35,6 +33,7 @@ class Plan:
         self._posted = posted and posted.for_post()
         self._started = posted and posted._replace(async_op=True).for_post()
         self._attempt = dispatcher.attempt
+        self._jit_layout: object = None  # of the result, when Numba last asked
         given = {id(b.array): b.array for b in call.buffers if b and b.array is not None}
         self._placements = [_Placement(array) for array in given.values()]
         self._written_tensors = [b.array for b in call.targets if b and is_tensor(b.array)]
@@ -60,18 +59,25 @@ class Plan:
                 return work
         return cast("Work", self._dispatcher.submit(self._fresh_call, async_op=True))
 
-    @cached_property
-    @signals.deferred
+    @property
     def _numba_type_(self) -> object:
-        """Numba asks for it when the plan is passed to compiled code."""
+        """Numba asks for it whenever the plan is passed to compiled code."""
+        result = self._call.result()
+        layout: tuple[object, ...] = ()
+        if isinstance(result, np.ndarray):  # whose shape the program may have set since
+            layout = result.shape, result.strides, result.dtype
+        if layout != self._jit_layout:
+            self._bind_to_numba(result)
+            self._jit_layout = layout
+        return self._jit_type
+
+    @signals.deferred
+    def _bind_to_numba(self, result: Any) -> None:
         from hpccoll.interop import numba
 
-        self._jit_objects = numba.TABLE
-        self._jit_attempt: Callable[[], object] = lambda: DECLINED
-        if self._posted and self._is_checked_by_post:
-            self._jit_attempt = partial(self._attempt, *self._posted)
-        kind, self._jit_result = numba.type_of_plan(self._call.result())
-        return kind
+        posted = self._posted if self._is_checked_by_post else None
+        attempt = partial(self._attempt, *posted) if posted else None
+        self._jit_type = numba.bind(self, result, attempt)
 
     def _claim_arrays(self) -> bool:
         """Return whether they are as they were, and if so tell autograd of the writes."""

@@ -4,10 +4,12 @@ A call takes the GIL, boxes its arguments, and makes the same post as Python's. 
 needs come with the handle, so the user's code holds no address, and can be cached.
 """
 
+import contextlib
 import hashlib
+import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numba
 import numpy as np
@@ -20,12 +22,34 @@ from numba.np.numpy_support import as_dtype
 from hpccoll.arrays.adapt import SCALAR_TYPES, as_python, box
 from hpccoll.arrays.buffer import NOTHING
 from hpccoll.arrays.dtypes import OPS, REDUCIBLE
-from hpccoll.group.calls.numbers import DoesNotFitError, converted, is_number
+from hpccoll.group.calls.numbers import converted, is_number
 from hpccoll.group.plan import Plan
 from hpccoll.native.post_layout import DECLINED
 from hpccoll.schedules.registry import Order
 
 Implementation = Callable[..., Any]
+
+_caught = threading.local()
+
+
+class _CaughtError(Exception):
+    """Numba's `except` would leave an exception of Python's set, so this is raised in its place.
+
+    Numba makes it only if it reaches Python, and making it raises the original.
+    """
+
+    def __new__(cls) -> Self:
+        raise vars(_caught).pop("error")
+
+
+def _catch(error: BaseException) -> None:
+    _caught.error = error
+
+
+def _run_in_python(plan: Plan) -> None:
+    result, held = plan.run(), vars(plan)["_jit_result"]
+    if held is not None and isinstance(result, SCALAR_TYPES):
+        held[()] = _fit(result, held.dtype)
 
 
 def _fit(result: Any, dtype: np.dtype[Any]) -> Any:
@@ -38,9 +62,10 @@ OBJECTS: list[Any] = [
     False,
     NOTHING,
     np.ndarray,
-    _fit,
     DECLINED,
-    Plan.run,
+    _catch,
+    _fit,
+    _run_in_python,
     "all_reduce",
     "broadcast",
     "barrier",
@@ -65,7 +90,7 @@ def index_of(given: object) -> int:
 NONE, REPRODUCIBLE, FIRST_OP = map(index_of, (None, Order.REPRODUCIBLE, OPS[0]))
 ALL_REDUCE, BROADCAST, BARRIER = map(index_of, ("all_reduce", "broadcast", "barrier"))
 UNKNOWN_OP = index_of("an unknown name")
-AS_PYTHONS = (types.boolean, types.int64, types.uint64, types.float64, types.complex128)
+NARROW_FLOATS = (types.float32, types.complex64)  # which round as no number of Python's does
 
 
 class HandleType(types.Type):  # type: ignore[misc]
@@ -81,23 +106,31 @@ class GroupType(HandleType):
 
 
 class PlanType(HandleType):
-    pass
+    """`result` is the type of an array, which may hold the plan's scalar, or of None."""
+
+    def __init__(self, result: Any, is_scalar: bool) -> None:
+        self.result, self.is_scalar = result, is_scalar
+        kind = "ScalarPlan" if is_scalar else "Plan"
+        super().__init__(kind, _jit_attempt=types.pyobject, _jit_result=result)
 
 
 GROUP = GroupType("ProcessGroup", _post=types.pyobject, rank=types.int64, size=types.int64)
 
 
-def type_of_plan(result: Any) -> tuple[PlanType, Any]:
-    """Return the type, and the result if compiled code can take it."""
-    try:
-        is_known = isinstance(result, SCALAR_TYPES) or type(result) is np.ndarray
-        array = box(result) if isinstance(result, SCALAR_TYPES) else result
-        kind = numba.typeof(result if is_known and array.dtype != np.float16 else None)
-    except (ValueError, NumbaError):
-        kind = types.none
-    return PlanType(
-        "Plan", _jit_attempt=types.pyobject, _jit_result=kind
-    ), None if kind is types.none else result
+def bind(plan: Plan, result: Any, attempt: Callable[[], object] | None) -> PlanType:
+    """Give `plan` what compiled code reads. `attempt` makes its post, or returns `DECLINED`."""
+    is_scalar = isinstance(result, SCALAR_TYPES)
+    array = box(result) if is_scalar else result
+    kind = types.none
+    if type(array) is np.ndarray and array.dtype != np.float16:
+        with contextlib.suppress(ValueError, NumbaError):
+            kind = numba.typeof(array)
+    vars(plan).update(
+        _jit_objects=TABLE,
+        _jit_attempt=attempt or (lambda: DECLINED),
+        _jit_result=None if kind is types.none else array,
+    )
+    return PlanType(kind, is_scalar and kind is not types.none)
 
 
 class _HandleModel(extending.models.StructModel):  # type: ignore[misc]
@@ -176,10 +209,20 @@ class _PythonCall:
     def _keep(self, new: Any) -> Any:
         """Leave by the exception if there is no new object, and otherwise drop it at the end."""
         with cgutils.if_unlikely(self._builder, cgutils.is_null(self._builder, new)):
+            self._catch()
             self.end()
-            self._context.call_conv.return_exc(self._builder)
+            self._context.call_conv.return_user_exc(self._builder, _CaughtError)
         self._made.append(new)
         return new
+
+    def _catch(self) -> None:
+        api, builder = self._api, self._builder
+        kind, error, trace = parts = [cgutils.alloca_once(builder, api.pyobj) for _ in range(3)]
+        api.err_fetch(kind, error, trace)
+        self._c_call("PyErr_NormalizeException", *parts, result=ir.VoidType())
+        outcome = api.call_function_objargs(self.known(_catch), [builder.load(error)])
+        for each in (outcome, *map(builder.load, parts)):
+            api.decref(each)
 
     def call(self, function: Any, *arguments: Any) -> Any:
         packed = cgutils.pack_array(self._builder, arguments, self._api.pyobj)
@@ -191,21 +234,24 @@ class _PythonCall:
         pointer = cgutils.alloca_once_value(self._builder, value)
         return self._builder.bitcast(pointer, cgutils.voidptr_t)
 
-    def _c_call(self, name: str, *arguments: Any) -> Any:
-        prototype = ir.FunctionType(self._api.pyobj, [each.type for each in arguments])
+    def _c_call(self, name: str, *arguments: Any, result: Any = cgutils.voidptr_t) -> Any:
+        prototype = ir.FunctionType(result, [each.type for each in arguments])
         function = cgutils.get_or_insert_function(self._builder.module, prototype, name)
         return self._builder.call(function, arguments)
 
-    def number(self, kind: Any, result: Any, like: Any = None) -> Any:
-        """Unbox a result. Unless it is of the same class as `like`, Python checks that it fits."""
-        api, builder = self._api, self._builder
-        value = cgutils.alloca_once(builder, self._context.get_value_type(kind))
-        fits = cgutils.false_bit
-        if like is not None:
-            native = api.to_native_value(kind, result)
-            builder.store(native.value, value)
-            is_alike = builder.icmp_unsigned("==", api.get_type(result), api.get_type(like))
-            fits = builder.and_(is_alike, builder.not_(native.is_error))
+    def number(self, kind: Any, result: Any, like: Any) -> Any:
+        """Unbox a result. Python converts one of another class than `like`, or refuses it."""
+        api, builder, context = self._api, self._builder, self._context
+        is_integer = isinstance(kind, types.Integer)
+        wide = types.int64 if is_integer and kind != types.uint64 else kind
+        native = api.to_native_value(wide, result)
+        narrowed = context.cast(builder, native.value, wide, kind)
+        is_alike = builder.icmp_unsigned("==", api.get_type(result), api.get_type(like))
+        fits = builder.and_(is_alike, builder.not_(native.is_error))
+        if is_integer:
+            widened = context.cast(builder, narrowed, kind, wide)
+            fits = builder.and_(fits, builder.icmp_unsigned("==", widened, native.value))
+        value = cgutils.alloca_once_value(builder, narrowed)
         with builder.if_then(builder.not_(fits)):
             api.err_clear()
             fitted = self.call(self.known(_fit), result, self.known(as_dtype(kind)))
@@ -225,7 +271,7 @@ class _PythonCall:
 
 def _define_post(_typing: Any, group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
     """`names` are the indices of the collective, the op and the algorithm."""
-    result_type = types.unliteral(x) if types.unliteral(x) in AS_PYTHONS else types.none
+    result_type = types.none if isinstance(x, types.Array) else types.unliteral(x)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         python = _PythonCall(context, builder, group, values[0])
@@ -244,24 +290,17 @@ def _define_post(_typing: Any, group: Any, names: Any, root: Any, x: Any, out: A
 
 
 def _define_run(_typing: Any, plan: Any) -> Any:
-    result_type = plan.members["_jit_result"]
-
     def emit(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
         python = _PythonCall(context, builder, plan, values[0])
-        run = python.known(Plan.run), python.handle.owner
-        if isinstance(result_type, types.Number | types.Boolean):
-            value = python.number(result_type, python.call(*run))
-        else:
-            outcome = python.call(python.handle.jit_attempt)
-            with builder.if_then(builder.icmp_unsigned("==", outcome, python.known(DECLINED))):
-                python.call(*run)
-                python.drop_last()
-            value = python.handle.jit_result
-            context.nrt.incref(builder, result_type, value)
+        outcome = python.call(python.handle.jit_attempt)
+        with builder.if_then(builder.icmp_unsigned("==", outcome, python.known(DECLINED))):
+            python.call(python.known(_run_in_python), python.handle.owner)
+            python.drop_last()
         python.end()
-        return value
+        context.nrt.incref(builder, plan.result, python.handle.jit_result)
+        return python.handle.jit_result
 
-    return result_type(plan), emit
+    return plan.result(plan), emit
 
 
 _post: Any = extending.intrinsic(_define_post)
@@ -291,7 +330,10 @@ def _run(plan: Any) -> Implementation:
     def run(plan: Any) -> Any:
         return _run_plan(plan)
 
-    return run
+    def run_for_scalar(plan: Any) -> Any:
+        return _run_plan(plan)[()]
+
+    return run_for_scalar if plan.is_scalar else run
 
 
 @_implements(extending.overload_method(GroupType, "all_reduce", prefer_literal=True))
@@ -355,7 +397,6 @@ def _define_call(group: Any, names: Any, root: Any, x: Any, out: Any) -> Impleme
         raise TypingError(f"in compiled code, x must be a number or an array of numbers, not {x}")
     if has_out and not (isinstance(x, types.Array) and getattr(out, "dtype", None) == element):
         raise TypingError(f"x and out must be arrays of one dtype, not {x} and {out}")
-    too_wide = f"the result does not fit this rank's {element}"
 
     def into_out(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
         _post(group, names, root, x, out)
@@ -368,12 +409,6 @@ def _define_call(group: Any, names: Any, root: Any, x: Any, out: Any) -> Impleme
     def on_number(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
         return _post(group, names, root, x, None)
 
-    def on_narrow_integer(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
-        result = _post(group, names, root, np.int64(x), None)
-        if element(result) != result:
-            raise DoesNotFitError(too_wide)
-        return element(result)
-
     def on_narrow_float(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
         array = np.empty(1, element)
         array[0] = x
@@ -382,6 +417,4 @@ def _define_call(group: Any, names: Any, root: Any, x: Any, out: Any) -> Impleme
 
     if isinstance(x, types.Array):
         return into_out if has_out else in_place
-    if element in AS_PYTHONS:
-        return on_number
-    return on_narrow_integer if isinstance(element, types.Integer) else on_narrow_float
+    return on_narrow_float if element in NARROW_FLOATS else on_number

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 from hpccoll.diagnostics.watchdog import LOOK_EVERY_SECONDS, WaitTimer, Watchdog, warn
-from hpccoll.errors import GroupBrokenError
+from hpccoll.errors import CollectiveTimeout, GroupBrokenError
 from hpccoll.native import signals
 from hpccoll.native.layout import Entry
 from hpccoll.native.post_layout import COLLECTIVE_QUEUE
@@ -155,7 +155,7 @@ class Queues:
         """The program may wait for the GPU and never come back, so this wait speaks for itself."""
 
         def report() -> None:
-            if request.error is not None and self.waiting_thread is None:
+            if isinstance(request.error, CollectiveTimeout) and self.waiting_thread is None:
                 warn(f"a CUDA stream may wait for ever, since {request.error}")
 
         request = self.add(job, BLOCKED_STREAMS)

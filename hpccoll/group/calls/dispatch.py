@@ -83,18 +83,15 @@ class Dispatcher:
         self, key: Any, op: Any, algorithm: Any, dtype: DType, root: int | None, elements: int
     ) -> None:
         name, on_device = (key.call, True) if isinstance(key, GpuKey) else (key, False)
-        given, like = (
-            Arguments(name, None, None, op, root, algorithm),
-            Template((), dtype, False, on_device),
-        )
+        like = Template((), dtype, is_torch=False, on_device=on_device)
+        given = Arguments(name, None, op=op, root=root, algorithm=algorithm)
         request = elementwise.check(self.context, given, like)
         is_first = request.collective == "exclusive_scan" and self._endpoint.host.rank == 0
         identity = None
         if is_first and numbers.kind_of_record(dtype) is None:
             identity = np.asarray(dtypes.identity(request.op or "", dtype))
-        is_for_jobs = (is_first and on_device) or not (
-            dtype.itemsize and dtypes.travels_as_is(dtype)
-        )
+        is_plain = dtype.itemsize > 0 and dtypes.travels_as_is(dtype)
+        is_for_jobs = not is_plain or (is_first and on_device)
         self._cache(Key(key, op, algorithm, dtype), request, elements, identity, is_for_jobs)
 
     def _plan_exchange(self, exchange: Exchange, root: int | None, elements: int) -> None:
@@ -105,7 +102,9 @@ class Dispatcher:
         nbytes = COUNT_DTYPE.itemsize  # that each rank gets from each
         agreed = COLLECTIVES[exchange.schedule].agreed_bytes(self._endpoint.host.size * nbytes)
         program = self._program(Request(*exchange, COUNT_DTYPE), agreed)
-        self._endpoint.program_cache.add(key, root, range(1, 2), nbytes, program, True)
+        self._endpoint.program_cache.add(
+            key, root, range(1, 2), nbytes, program, has_equal_blocks=True
+        )
 
     def _program(self, request: Request, nbytes: int) -> AssembledProgram:
         program = self._planner.program(request, nbytes)

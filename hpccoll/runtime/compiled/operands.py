@@ -398,6 +398,8 @@ def is_dense(array: ArrayHeader) -> bool:
 
 @compiled
 def can_hold(request: PostedRequest, array: ArrayHeader, elements: int) -> bool:
+    if request.is_for_job:  # which has checked that
+        return True
     if dtype_of(request, array) != request.dtype or element_count(array) != elements:
         return False
     if not array.flags & ARRAY_WRITEABLE:

@@ -73,7 +73,7 @@ def test_a_scalar_keeps_its_type(world, kind):
 
 @pytest.mark.parametrize("x", [np.int8(100), 2**62, np.uint64(2**63), True])
 def test_a_sum_that_does_not_fit_is_an_overflow(world, x):
-    with pytest.raises(OverflowError, match="does not fit"):
+    with pytest.raises(OverflowError, match=f"does not fit this rank's {np.dtype(type(x))}"):
         add_up(world, x)
     assert_usable(world)
 
@@ -108,6 +108,33 @@ def test_a_plan_in_a_loop_without_the_gil(group):
 def test_a_plan_on_a_scalar_returns_one(world):
     plan = world.plan("all_reduce", world.rank + 0.5, "min")
     assert numba.njit(lambda plan: plan.run() + plan.run())(plan) == 1.0
+
+
+@pytest.mark.parametrize("values", [np.arange(2).astype("M8[s]"), np.array(["a", "b"])])
+def test_a_plan_on_a_scalar_that_is_no_number(world, values):
+    plan = world.plan("broadcast", values[world.rank])
+    assert numba.njit(lambda plan: plan.run())(plan) == values[0]
+
+
+def test_a_plans_array_may_be_given_another_shape(world):
+    x, run = np.zeros(64), numba.njit(lambda plan: plan.run())
+    plan = world.plan("all_reduce", x)
+    for shape in [(64,), (2,) * 6]:
+        x.shape, x[...] = shape, 1
+        assert_equal(run(plan), np.full(shape, world.size, float))
+
+
+def test_compiled_code_can_catch_an_error_and_go_on(world):
+    @numba.njit
+    def go_on(group, x):
+        try:
+            group.broadcast(x, group.size)
+        except Exception:
+            return group.all_reduce(1)
+        return 0
+
+    assert go_on(world, np.ones(2)) == world.size
+    assert_usable(world)
 
 
 def test_bad_arguments_raise_and_leave_the_group_usable(world):

@@ -310,3 +310,21 @@ def test_warm_messages_buckets_and_queued_calls_make_a_handful_of_python_calls(a
     counts = [[len(python_calls_in(call)[1]) for call in calls] for _ in range(9)]
     assert np.median(counts, axis=0).max() <= HANDFUL
     assert (out == 1).all()
+
+
+@pytest.mark.parametrize("name", ["broadcast", "all_gather", "scatter", "all_to_all"])
+def test_elements_of_no_bytes_are_counted(world, name):
+    x = np.zeros(2 * world.size, np.dtype([]))
+    rows = {"all_gather": len(x) * world.size, "scatter": 2}.get(name, len(x))
+    assert getattr(world, name)(x).shape == (rows,)
+
+
+def test_a_group_that_was_left_with_a_call_unfinished_is_closed_only_once(new_group, world):
+    for _ in range(3):
+        with pytest.raises(KeyError), new_group() as group:  # noqa: PT012
+            time.sleep(0.01 * world.rank)
+            work = group.all_reduce(np.ones(4), async_op=True)
+            raise KeyError
+        group.close()
+        assert (work.wait() == world.size).all()
+    new_group().close()
