@@ -44,6 +44,7 @@ from hpccoll.runtime.compiled.entry import (
     element_count,
     entry_at,
     find_cached_program,
+    list_item,
     new_long,
 )
 from hpccoll.runtime.compiled.operands import (
@@ -78,9 +79,12 @@ few_bits = compiled(post_layout.few_bits)
 def find(request: PostedRequest, key: int, op: int, algorithm: int, dtype: int, n: int) -> bool:
     entry = entry_at(request.entry)
     request.cached = find_cached_program(entry, key, op, request.root, algorithm, dtype, n)
-    if request.cached != 0:  # a later post may clear the cache
-        set_list_item(request.held, 0, hold(cached_program_at(request.cached).owner))
-    return request.cached != 0
+    if request.cached == 0:
+        return False
+    owner = cached_program_at(request.cached).owner
+    if list_item(request.held, 0) != owner:  # a later post may clear the cache
+        set_list_item(request.held, 0, hold(owner))
+    return True
 
 
 @compiled

@@ -8,7 +8,7 @@ from hpccoll.native.intrinsics import (
     compiled,
     load,
 )
-from hpccoll.native.layout import BRIEF_NANOSECONDS, Entry, Process
+from hpccoll.native.layout import BRIEF_NANOSECONDS, WORD_BYTES, Entry, Process
 from hpccoll.native.post_layout import (
     ARRAY_ALIGNED,
     ARRAY_C_CONTIGUOUS,
@@ -26,6 +26,9 @@ PLAIN = ARRAY_C_CONTIGUOUS | ARRAY_ALIGNED
 LONG_CALL_BYTES = 64 * 1024
 HASH_MODULUS = 2**41 - 21  # a prime, small enough that nothing overflows
 HASH_BASE = 1_000_003
+# The words of a PyListObject, which CPython's own macros read.
+LIST_SIZE = object.__basicsize__ // WORD_BYTES
+LIST_ITEMS = LIST_SIZE + 1
 
 array_at = accessor(ArrayHeader)
 entry_at = accessor(Entry)
@@ -33,13 +36,21 @@ process_at = accessor(Process)
 cached_program_at = accessor(post_layout.CachedProgram)
 long_as_address = c_function("PyLong_AsVoidPtr")
 list_append = c_function("PyList_Append")
-list_item = c_function("PyList_GetItem")
-list_size = c_function("PyList_Size")
 long_as_long = c_function("PyLong_AsLongAndOverflow")
 new_long = c_function("PyLong_FromLong")
 set_size = c_function("PySet_Size")
 release_gil = c_function("PyEval_SaveThread")
 acquire_gil = c_function("PyEval_RestoreThread")
+
+
+@compiled
+def list_size(items: int) -> int:
+    return load(items, LIST_SIZE)
+
+
+@compiled
+def list_item(items: int, index: int) -> int:
+    return load(load(items, LIST_ITEMS), index)
 
 
 @compiled
