@@ -6,16 +6,18 @@ from hpccoll.native.intrinsics import (
     call,
     compiled,
     copy,
+    fence_streams,
     load,
     store,
     two_stack_words,
 )
 from hpccoll.native.layout import Box, Span
 from hpccoll.native.message_layout import Line, Loop
-from hpccoll.native.spans import box_at, copy_payload
+from hpccoll.native.spans import box_at, copy_by_lines, copy_payload
 
 LOOPS_OFFSET = Box.loops.offset
 WORTHWHILE_RUN_BYTES = 1024  # finding a shorter run costs more than copying it twice
+STREAMED_RUN_BYTES = 256  # a shorter run has too few whole lines
 
 line_at = accessor(Line)
 loop_at = accessor(Loop)
@@ -44,9 +46,13 @@ def copy_runs(
         copy_elements(target, source, steps, runs, 8)
     elif run_bytes == 16:
         copy_elements(target, source, steps, runs, 16)
+    elif past_cache and run_bytes >= STREAMED_RUN_BYTES:
+        for run in range(runs):
+            copy_by_lines(target + run * steps[0], source + run * steps[1], run_bytes, True)
+        fence_streams()
     else:
         for run in range(runs):
-            copy_payload(target + run * steps[0], source + run * steps[1], run_bytes, past_cache)
+            copy_payload(target + run * steps[0], source + run * steps[1], run_bytes, False)
 
 
 @compiled

@@ -100,11 +100,8 @@ def resolve_span(engine: Engine, channel: Channel, instruction: Instruction) -> 
 
 
 @compiled
-def copy_payload(target: int, source: int, nbytes: int, past_cache: bool) -> None:
-    """Copy with vector moves. On Zen 3, glibc's `rep movsb` is far slower at NumPy's alignment."""
-    if nbytes < SHORT_COPY_BYTES:
-        copy(target, source, nbytes)
-        return
+def copy_by_lines(target: int, source: int, nbytes: int, past_cache: bool) -> None:
+    """It is at least a line long. A copy past the cache must be followed by `fence_streams`."""
     done = -target % COPY_BYTES
     copy(target, source, done)
     while done + COPY_BYTES <= nbytes:
@@ -114,6 +111,15 @@ def copy_payload(target: int, source: int, nbytes: int, past_cache: bool) -> Non
             copy_line(target + done, source + done)
         done += COPY_BYTES
     copy(target + done, source + done, nbytes - done)
+
+
+@compiled
+def copy_payload(target: int, source: int, nbytes: int, past_cache: bool) -> None:
+    """Copy with vector moves. On Zen 3, glibc's `rep movsb` is far slower at NumPy's alignment."""
+    if nbytes < SHORT_COPY_BYTES:
+        copy(target, source, nbytes)
+        return
+    copy_by_lines(target, source, nbytes, past_cache)
     if past_cache:
         fence_streams()  # a release store does not order these
 

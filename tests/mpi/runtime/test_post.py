@@ -12,6 +12,7 @@ import pytest
 
 import hpccoll
 from hpccoll.native.post_layout import MOST_POSTED, Form
+from hpccoll.planning.assembler import STREAM_OUTPUT_FROM_BYTES
 from hpccoll.runtime.post import CALLS
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import COLLECTIVES
@@ -328,3 +329,14 @@ def test_a_group_that_was_left_with_a_call_unfinished_is_closed_only_once(new_gr
         group.close()
         assert (work.wait() == world.size).all()
     new_group().close()
+
+
+@pytest.mark.parametrize("run_bytes", [255, 256, 1001])
+def test_short_runs_of_a_long_transpose_go_past_the_cache(world, run_bytes):
+    rows = STREAM_OUTPUT_FROM_BYTES // run_bytes + 1
+    shape = (world.size * rows, world.size * run_bytes)
+    whole = np.random.default_rng(run_bytes).integers(256, size=shape, dtype=np.uint8)
+    own_rows = np.split(whole, world.size)[world.rank]
+    columns = world.all_to_all(own_rows, split_axis=1, concat_axis=0)
+    assert np.array_equal(columns, np.split(whole, world.size, axis=1)[world.rank])
+    assert np.array_equal(world.all_to_all(columns, split_axis=0, concat_axis=1), own_rows)
