@@ -2,7 +2,7 @@
 
 import os
 import signal
-import time
+import threading
 from importlib.util import find_spec
 
 import numpy as np
@@ -68,10 +68,10 @@ def block_a_stream_on_a_rank_that_is_lost(waits_in_hpccoll):
     gpu = SimulatedGpu()
     planner.THROUGH_HOST_BYTES = -1
     world = hpccoll.init(device="cuda")
+    x = world.all_reduce(gpu.put(np.ones(COUNT, np.float32)), algorithm="ring")
     group = hpccoll.ProcessGroup(world.comm, hpccoll.CollectiveConfig(timeout=2))
-    x = gpu.put(np.ones(COUNT, np.float32))
-    for _ in range(2):
-        group.all_reduce(x, algorithm="ring")
+    group.all_reduce(x, algorithm="ring")
+    world.barrier()  # or rank 0 might lose this call too
     gpu.driver.eagerness = 0
     if world.rank == 1:
         gpu.driver.stop_working()
@@ -81,7 +81,9 @@ def block_a_stream_on_a_rank_that_is_lost(waits_in_hpccoll):
         os.kill(os.getpid(), signal.SIGSTOP)
     if waits_in_hpccoll:
         work.wait()
-    time.sleep(5)  # as in the array library's own wait for its stream
+    has_ended = threading.Event()
+    work.add_done_callback(lambda _: has_ended.set())
+    has_ended.wait()  # as in the array library's own wait for its stream
     world.comm.Abort(1)
 
 
