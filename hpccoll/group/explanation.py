@@ -8,7 +8,7 @@ import numpy as np
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import check_counts
-from hpccoll.group.calls.elementwise import fill_buckets
+from hpccoll.group.calls.elementwise import fill_buckets, group_by_request
 from hpccoll.group.state import GroupState
 from hpccoll.planning.assembler import Protocol, choose_protocol
 from hpccoll.planning.device_program import DeviceTask
@@ -44,16 +44,12 @@ def _request(group: GroupState, given: Arguments) -> tuple[Request, int, int]:
     arrays = list(x) if name == "all_reduce_many" else [adapt.as_array(x)]
     buffers = [describe(array, "x") for array in arrays or [np.empty(0)]]
     nbytes, size = sum(buffer.nbytes for buffer in buffers), len(group.topology.node_of)
-    requests = [context.check(given, buffer) for buffer in buffers]
-    request, collective = requests[0], COLLECTIVES[requests[0].collective]
+    members = group_by_request(context, given, buffers)
+    request = next(iter(members))
+    collective = COLLECTIVES[request.collective]
     if name == "all_reduce_many":  # each bucket has its own algorithm, and the longest's is shown
-        longest = 0
-        for kind in set(requests):
-            members = [
-                buffer for buffer, each in zip(buffers, requests, strict=True) if each == kind
-            ]
-            for bucket in fill_buckets(members, kind):
-                longest = max(longest, sum(member.nbytes for member in bucket))
+        buckets = (bucket for kind in members for bucket in fill_buckets(members[kind], kind))
+        longest = max(sum(member.nbytes for member in bucket) for bucket in buckets)
         return request, nbytes, longest
     if collective.reads is not Part.OWN_BLOCK:
         return request, nbytes, collective.agreed_bytes(nbytes)

@@ -341,7 +341,6 @@ class Program(ctypes.Structure):
     single_copy_from: int  # bytes of a call's longest block from which the kernel copies
     stream_from: int  # bytes from which a staging buffer is filled past the cache
     stream_output_from: int  # bytes of a whole call from which its result would not stay cached
-    writes_output: int
     route: int
     takes_boxes: int  # all its messages are copied by the ranks, which can follow strides
     short_bytes: int  # the longest block that a bundle takes

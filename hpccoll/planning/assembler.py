@@ -256,7 +256,6 @@ class AssembledProgram:
             itemsize=task.dtype.itemsize,
             widest_itemsize=task.partial_dtype.itemsize,
             chunk_count=placement.chunk_count,
-            writes_output=bool(task.output_chunks),
             cutting=task.cutting,
             route=route,
             takes_boxes=takes_boxes,

@@ -120,10 +120,10 @@ class FusedCall(Call):
         super().__init__(buffers, lambda: listed)
         self._context, self._given = context, given
         self._repeats = find_repeats(buffers)
-        self._members: dict[Request, list[Buffer]] = {}
-        for index, buffer in enumerate(buffers):
-            if index not in self._repeats:
-                self._members.setdefault(context.check(given, buffer), []).append(buffer)
+        distinct = [each for index, each in enumerate(buffers) if index not in self._repeats]
+        self._members = group_by_request(context, given, distinct)
+        # Other ranks may have posted the list as it is, unless it has repeats or several dtypes.
+        self._detail = self.fingerprint() if self._repeats or len(self._members) > 1 else 0
         if buffers:
             first = as_checked(given, next(iter(self._members)))
             self.as_posted = first._replace(x=[*listed], out=listed)
@@ -157,12 +157,9 @@ class FusedCall(Call):
         ]
         pairs = [pair for pair in zip(plain, members, strict=True) if pair[0] is not pair[1]]
         yield from stage.copy(pairs)
-        # Other ranks may have posted the list as it is, unless it has repeats or several dtypes.
-        detail = self.fingerprint() if self._repeats or len(self._members) > 1 else 0
         arrays = [for_post(each, request.dtype) for each in plain]
-        yield from self._context.post.job(
-            as_checked(self._given, request)._replace(x=arrays), detail
-        )
+        given = as_checked(self._given, request)._replace(x=arrays)
+        yield from self._context.post.job(given, self._detail)
         yield from stage.copy([(member, copy) for copy, member in pairs])
 
     def _reduce_on_gpu(self, stage: Stage, request: Request, members: list[Buffer]) -> Job:
@@ -178,6 +175,16 @@ class FusedCall(Call):
         yield from call.run_plain(stage, flat, flat)
         yield from stage.copy([(member, part) for part, member in pairs])
         stage.release()
+
+
+def group_by_request(
+    context: Context, given: Arguments, buffers: list[Buffer]
+) -> dict[Request, list[Buffer]]:
+    """Check each array of a call. Only those with the same request can share a bucket."""
+    members: dict[Request, list[Buffer]] = {}
+    for buffer in buffers:
+        members.setdefault(context.check(given, buffer), []).append(buffer)
+    return members
 
 
 def fill_buckets(members: list[Buffer], request: Request) -> Iterator[list[Buffer]]:

@@ -94,7 +94,7 @@ class Rows:
     def _read_x(self) -> Template:
         array = adapt.as_array(self._given.x)
         self._x = x = describe(array, "x")
-        self._context.check(self._given, x)
+        self._given = as_checked(self._given, self._context.check(self._given, x))
         if x.on_device:
             self._streams = self._streams or Stage(self._context.endpoint.comm, [x]).streams()
         return template_of(array, x)
@@ -145,13 +145,12 @@ class Rows:
         """The exchange is that of the same call on rows that have no elements."""
         rows = np.empty((sum(offered), 0), BYTE)
         given = Arguments(self._given.collective, rows, root=self._given.root, counts=counts)
-        request = self._context.check(given, Template(rows.shape, BYTE, False, False))
         queued_work = self._queued_work()
 
         def resolve() -> Generator[Operation, None, Call]:
             yield from queued_work
-            learn = self._context.post.learn_counts
-            return call((self._heard or (yield from learn(as_checked(given, request)))).counts)
+            heard = self._heard or (yield from self._context.post.learn_counts(given))
+            return call(heard.counts)
 
         return resolve()
 

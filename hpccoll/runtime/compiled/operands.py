@@ -398,12 +398,12 @@ def is_dense(array: ArrayHeader) -> bool:
 
 @compiled
 def can_hold(request: PostedRequest, array: ArrayHeader, elements: int) -> bool:
-    if request.is_for_job:  # which has checked that
-        return True
     if dtype_of(request, array) != request.dtype or element_count(array) != elements:
         return False
     if not array.flags & ARRAY_WRITEABLE:
         return False
+    if is_dense(array):  # it repeats no element, even if those have no bytes and so no strides
+        return True
     axis, ndim = 0, array.ndim & C_INT_MASK
     while axis < ndim and (load(array.strides, axis) != 0 or load(array.shape, axis) <= 1):
         axis += 1
