@@ -168,16 +168,23 @@ for _kind in (GroupType, PlanType):
     extending.box(_kind)(_box)
 for _name in ("rank", "size"):
     extending.make_attribute_wrapper(GroupType, _name, _name)
+extending.make_attribute_wrapper(PlanType, "jit_result", "_jit_result")
 
 
 class _PythonCall:
-    """Emits one call of a Python function, under the GIL."""
+    """Emits one call of a Python function, under the GIL.
+
+    A failure is returned, and the outermost function raises it: Numba leaks the arguments of
+    every function that an exception passes through.
+    """
 
     def __init__(self, context: Any, builder: Any, handle_type: HandleType, handle: Any) -> None:
         self._context, self._builder = context, builder
         self._api = context.get_python_api(builder)
         self._made: list[Any] = []
         self.handle = cgutils.create_struct_proxy(handle_type)(context, builder, handle)
+        self._has_failed = cgutils.alloca_once_value(builder, cgutils.false_bit)
+        self._exit = builder.append_basic_block()
         self._gil = self._api.gil_ensure()
 
     def item(self, index: Any) -> Any:
@@ -207,11 +214,11 @@ class _PythonCall:
         )
 
     def _keep(self, new: Any) -> Any:
-        """Leave by the exception if there is no new object, and otherwise drop it at the end."""
+        """Fail if there is no new object, and otherwise drop it at the end."""
         with cgutils.if_unlikely(self._builder, cgutils.is_null(self._builder, new)):
             self._catch()
-            self.end()
-            self._context.call_conv.return_user_exc(self._builder, _CaughtError)
+            self._builder.store(cgutils.true_bit, self._has_failed)
+            self._leave()
         self._made.append(new)
         return new
 
@@ -263,30 +270,40 @@ class _PythonCall:
         """What a branch has made cannot be dropped after it."""
         self._api.decref(self._made.pop())
 
-    def end(self) -> None:
+    def end(self) -> Any:
+        """Return whether it has failed."""
+        self._leave()
+        self._builder.position_at_end(self._exit)
+        return self._builder.load(self._has_failed)
+
+    def _leave(self) -> None:
         for each in self._made:
             self._api.decref(each)
         self._api.gil_release(self._gil)
+        self._builder.branch(self._exit)
 
 
 def _define_post(_typing: Any, group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
-    """`names` are the indices of the collective, the op and the algorithm."""
+    """`names` are the indices of the collective, the op and the algorithm.
+
+    It gives whether it has failed, and the result if `x` is a number.
+    """
     result_type = types.none if isinstance(x, types.Array) else types.unliteral(x)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = cgutils.alloca_once(builder, context.get_value_type(result_type), zfill=True)
         python = _PythonCall(context, builder, group, values[0])
         collective, op, algorithm = map(python.item, cgutils.unpack_tuple(builder, values[1]))
         root_object, x_object, out_object = map(python.boxed, signature.args[2:], values[2:])
         x_object = python.known(NOTHING) if x is types.none else x_object
         arguments = (collective, x_object, out_object, op, root_object, algorithm)
         result = python.call(python.handle.post, *arguments, python.known(False))
-        value = context.get_dummy_value()
         if result_type is not types.none:
-            value = python.number(result_type, result, x_object)
-        python.end()
-        return value
+            builder.store(python.number(result_type, result, x_object), value)
+        return context.make_tuple(builder, outcome, [python.end(), builder.load(value)])
 
-    return result_type(group, types.UniTuple(types.int64, len(names)), root, x, out), emit
+    outcome = types.Tuple([types.boolean, result_type])
+    return outcome(group, types.UniTuple(types.int64, len(names)), root, x, out), emit
 
 
 def _define_run(_typing: Any, plan: Any) -> Any:
@@ -296,11 +313,9 @@ def _define_run(_typing: Any, plan: Any) -> Any:
         with builder.if_then(builder.icmp_unsigned("==", outcome, python.known(DECLINED))):
             python.call(python.known(_run_in_python), python.handle.owner)
             python.drop_last()
-        python.end()
-        context.nrt.incref(builder, plan.result, python.handle.jit_result)
-        return python.handle.jit_result
+        return python.end()
 
-    return plan.result(plan), emit
+    return types.boolean(plan), emit
 
 
 _post: Any = extending.intrinsic(_define_post)
@@ -320,7 +335,9 @@ def _implements(registration: Any) -> Callable[[Implementation], Implementation]
 @_implements(extending.overload_method(GroupType, "barrier"))
 def _barrier(group: Any) -> Implementation:
     def barrier(group: Any) -> None:
-        _post(group, (BARRIER, NONE, NONE), None, None, None)
+        has_failed, _ = _post(group, (BARRIER, NONE, NONE), None, None, None)
+        if has_failed:
+            raise _CaughtError
 
     return barrier
 
@@ -328,10 +345,14 @@ def _barrier(group: Any) -> Implementation:
 @_implements(extending.overload_method(PlanType, "run"))
 def _run(plan: Any) -> Implementation:
     def run(plan: Any) -> Any:
-        return _run_plan(plan)
+        if _run_plan(plan):
+            raise _CaughtError
+        return plan._jit_result
 
     def run_for_scalar(plan: Any) -> Any:
-        return _run_plan(plan)[()]
+        if _run_plan(plan):
+            raise _CaughtError
+        return plan._jit_result[()]
 
     return run_for_scalar if plan.is_scalar else run
 
@@ -344,7 +365,10 @@ def _all_reduce(
         group: Any, x: Any, op: Any = "sum", out: Any = None, reproducible: Any = False
     ) -> Any:
         algorithm = REPRODUCIBLE if reproducible else NONE
-        return _call(group, (ALL_REDUCE, _op_index(op), algorithm), None, x, out)
+        has_failed, result = _call(group, (ALL_REDUCE, _op_index(op), algorithm), None, x, out)
+        if has_failed:
+            raise _CaughtError
+        return result
 
     return all_reduce
 
@@ -355,7 +379,10 @@ def _broadcast(group: Any, x: Any, root: Any = 0) -> Implementation:
         raise TypingError(f"root must be an integer, not {root}")
 
     def broadcast(group: Any, x: Any, root: Any = 0) -> Any:
-        return _call(group, (BROADCAST, NONE, NONE), np.int64(root), x, None)
+        has_failed, result = _call(group, (BROADCAST, NONE, NONE), np.int64(root), x, None)
+        if has_failed:
+            raise _CaughtError
+        return result
 
     return broadcast
 
@@ -399,12 +426,10 @@ def _define_call(group: Any, names: Any, root: Any, x: Any, out: Any) -> Impleme
         raise TypingError(f"x and out must be arrays of one dtype, not {x} and {out}")
 
     def into_out(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
-        _post(group, names, root, x, out)
-        return out
+        return _post(group, names, root, x, out)[0], out
 
     def in_place(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
-        _post(group, names, root, x, None)
-        return x
+        return _post(group, names, root, x, None)[0], x
 
     def on_number(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
         return _post(group, names, root, x, None)
@@ -412,8 +437,8 @@ def _define_call(group: Any, names: Any, root: Any, x: Any, out: Any) -> Impleme
     def on_narrow_float(group: Any, names: Any, root: Any, x: Any, out: Any) -> Any:
         array = np.empty(1, element)
         array[0] = x
-        _post(group, names, root, array, None)
-        return array[0]
+        has_failed, _ = _post(group, names, root, array, None)
+        return has_failed, array[0]
 
     if isinstance(x, types.Array):
         return into_out if has_out else in_place

@@ -133,7 +133,13 @@ def test_compiled_code_can_catch_an_error_and_go_on(world):
             return group.all_reduce(1)
         return 0
 
-    assert go_on(world, np.ones(2)) == world.size
+    x = np.ones(2)
+    assert go_on(world, x) == world.size
+    gc.collect()
+    references = sys.getrefcount(world), sys.getrefcount(x)
+    assert go_on(world, x) == world.size
+    gc.collect()
+    assert (sys.getrefcount(world), sys.getrefcount(x)) == references
     assert_usable(world)
 
 
