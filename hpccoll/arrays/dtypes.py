@@ -107,14 +107,20 @@ def _extremes(dtype: DType) -> tuple[float, float]:
     return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def op_name(op: object, dtype: DType) -> str:
-    """Return the name of the op that `op` stands for, if it can reduce elements of `dtype`."""
+def check_op(op: object) -> str:
+    """Return the name of the op that `op` stands for."""
     name = op if isinstance(op, UserOp) else _name_of(op)
+    if name not in (*OPS, *LOCATING_OPS) and not isinstance(op, UserOp):
+        raise ValueError(f"op must be one of {', '.join(OPS + LOCATING_OPS)}, not {op!r}")
+    return name
+
+
+def op_name(op: object, dtype: DType) -> str:
+    """Like `check_op`, and check that it can reduce elements of `dtype`."""
+    name = check_op(op)
     if name in LOCATING_OPS:
         _check_located(name, dtype)
         return name
-    if name not in DTYPES_OF_OP and not isinstance(op, UserOp):
-        raise ValueError(f"op must be one of {', '.join(OPS + LOCATING_OPS)}, not {op!r}")
     if dtype in DTYPES_OF_OP.get(name, REDUCIBLE):
         return name
     if dtype not in REDUCIBLE:

@@ -8,12 +8,14 @@ import numpy as np
 from hpccoll.arrays import adapt
 from hpccoll.arrays.adapt import describe
 from hpccoll.arrays.buffer import check_counts
+from hpccoll.group.calls import numbers
 from hpccoll.group.calls.elementwise import fill_buckets, group_by_request
 from hpccoll.group.state import GroupState
+from hpccoll.native.post_layout import NUMBER, Form
 from hpccoll.planning.assembler import Protocol, choose_protocol
 from hpccoll.planning.device_program import DeviceTask
 from hpccoll.planning.planner import Request
-from hpccoll.runtime.post import Arguments
+from hpccoll.runtime.post import CALLS, Arguments
 from hpccoll.schedules.collectives import COLLECTIVES, Part
 from hpccoll.schedules.cost import Link, Machine, price, survey
 
@@ -41,6 +43,11 @@ def _request(group: GroupState, given: Arguments) -> tuple[Request, int, int]:
     name, x, counts, context = given.collective, given.x, given.counts, group.dispatcher.context
     if name == "scatter" and x is None:
         raise TypeError("to explain a scatter, x must be an array like the root's, on any rank")
+    if CALLS[name].form == Form.ELEMENTS and numbers.is_pair(x, given.op):
+        x = numbers.encode_pair(x)
+    elif CALLS[name].form == Form.ELEMENTS and numbers.is_number(x):
+        request = numbers.check(context, given, type(numbers.plain(x)))
+        return request, request.dtype.itemsize, NUMBER.itemsize
     arrays = list(x) if name == "all_reduce_many" else [adapt.as_array(x)]
     buffers = [describe(array, "x") for array in arrays or [np.empty(0)]]
     nbytes, size = sum(buffer.nbytes for buffer in buffers), len(group.topology.node_of)

@@ -19,11 +19,11 @@ from hpccoll.arrays.buffer import (
 )
 from hpccoll.diagnostics.fingerprints import types_digest
 from hpccoll.group.calls import numbers
-from hpccoll.group.calls.call import Call, Context, Stage, StagedCall, as_checked, for_post
+from hpccoll.group.calls.call import Call, Context, Stage, StagedCall, as_checked
 from hpccoll.native.layout import BUCKET_BYTES
 from hpccoll.planning.placement import detail_of
-from hpccoll.planning.planner import Request
-from hpccoll.runtime.post import BUCKET, MEETINGS, Arguments
+from hpccoll.planning.planner import Request, check_algorithm
+from hpccoll.runtime.post import BUCKET, CALLS, MEETINGS, Arguments
 from hpccoll.runtime.scheduler import Job
 
 DEVICE_BUCKET_BYTES = 32 * BUCKET_BYTES
@@ -117,6 +117,9 @@ class FusedCall(Call):
             check_writable(buffer, f"arrays[{index}]")
         if len({buffer.on_device for buffer in buffers}) > 1:
             raise TypeError("arrays must all be host arrays, or all be device arrays")
+        if not buffers:  # otherwise these are checked with each array
+            dtypes.check_op(given.op)
+            check_algorithm(CALLS[given.collective].schedule, given.algorithm)
         super().__init__(buffers, lambda: listed)
         self._context, self._given = context, given
         self._repeats = find_repeats(buffers)
@@ -152,12 +155,14 @@ class FusedCall(Call):
                 yield from self._reduce_on_gpu(stage, request, bucket)
 
     def _reduce_on_host(self, stage: Stage, request: Request, members: list[Buffer]) -> Job:
-        plain = [
-            each if each.is_plain else stage.temporary(each.size, each.dtype) for each in members
+        """`post` packs any strides, a bucket at a time, but converts no elements."""
+        posted = [
+            each if dtypes.travels_as_is(each.dtype) else stage.temporary(each.size, each.dtype)
+            for each in members
         ]
-        pairs = [pair for pair in zip(plain, members, strict=True) if pair[0] is not pair[1]]
+        pairs = [pair for pair in zip(posted, members, strict=True) if pair[0] is not pair[1]]
         yield from stage.copy(pairs)
-        arrays = [for_post(each, request.dtype) for each in plain]
+        arrays = [each._replace(dtype=request.dtype) for each in posted]
         given = as_checked(self._given, request)._replace(x=arrays)
         yield from self._context.post.job(given, self._detail)
         yield from stage.copy([(member, copy) for copy, member in pairs])

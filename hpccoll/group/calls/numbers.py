@@ -92,7 +92,7 @@ def check(context: Context, given: Arguments, kind: type) -> Request:
     return context.check(given, like)
 
 
-def _plain(x: Any) -> Any:
+def plain(x: Any) -> Any:
     """Return an instance of a subclass, such as an `IntEnum`, as the number that it stands for."""
     if type(x) in KINDS:
         return x
@@ -220,7 +220,7 @@ def _counted(value: Any, op: str | None) -> Any:
 
 class NumberCall(Call):
     def __init__(self, context: Context, given: Arguments) -> None:
-        self.x = x = _plain(given.x)
+        self.x = x = plain(given.x)
         self._context, self._rank = context, context.endpoint.host.rank
         self._dtype = np.dtype(type(x))
         self._is_pythons = not isinstance(x, np.generic)
@@ -304,7 +304,7 @@ def encode_pair(x: tuple[Any, ...]) -> Record:
     if len(x) != 2 or not isinstance(x[0], int | float | np.integer | np.floating | np.bool):
         raise TypeError(f"x must be a tuple of a real number and an integer, not {x!r}")
     value, index = x[0], as_integer("x's index", x[1])
-    kind = PAIR_TYPES.index(type(value) if type(value) in PAIR_TYPES else type(_plain(value)))
+    kind = PAIR_TYPES.index(type(value) if type(value) in PAIR_TYPES else type(plain(value)))
     try:
         rest = int(value) - int(float(value)) if isinstance(value, int | np.integer) else 0
         return np.array((float(value), index, rest, kind), EXACT_PAIR)

@@ -166,7 +166,7 @@ def describe(request: PostedRequest) -> int:
     status = read_members(request)
     if status == DONE:
         status = prepare(request, 0)
-    if status == DONE:
+    if status == DONE and not request.is_for_job:  # which can tell interleaving from overlap
         status = claim_members(request)
     return describe_next_bucket(request) if status == DONE else status
 

@@ -1,5 +1,7 @@
 """`all_reduce_many`, on its short path and its general one."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -90,12 +92,26 @@ def test_a_refused_call_changes_nothing(world):
         (TypeError, r"arrays\[1\]", [first, 1.0], "sum"),
         (TypeError, "mean", [first, np.ones(3, int)], "mean"),
         (ValueError, "op", [first, np.ones(3)], "add"),
+        (ValueError, "op", [], "add"),
         (TypeError, "arrays", first, "sum"),
     ]:
         with pytest.raises(kind, match=name):
             world.all_reduce_many(arrays, op)
         assert (first == 1).all()
     assert_usable(world)
+
+
+def test_interleaved_arrays_are_packed_a_bucket_at_a_time(world):
+    matrix = np.ones((FULL // 2, 16), "float32")
+    world.all_reduce_many(list(matrix.T))
+    tracemalloc.start()
+    try:
+        world.all_reduce_many(list(matrix.T))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < matrix.nbytes / 4
+    assert (matrix == world.size**2).all()
 
 
 def test_a_plan_sees_new_data(group):

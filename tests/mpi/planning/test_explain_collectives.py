@@ -28,6 +28,15 @@ def test_it_names_what_runs(group, collective):
         assert_ran(group, explanation)
 
 
+@pytest.mark.parametrize(("x", "op"), [(3, "mean"), (2**70, "sum"), ((1.5, 2), "minloc")])
+def test_it_takes_the_scalars_that_the_call_takes(group, x, op):
+    explanation = group.explain("all_reduce", x, op=op)
+    assert explanation.algorithm in (*registry.names("all_reduce"), "two_level")
+    if x != 2**70:  # which goes on to gather the numbers
+        group.all_reduce(x, op)
+        assert_ran(group, explanation)
+
+
 def test_a_scatter_needs_an_array_like_the_roots(group):
     with pytest.raises(TypeError, match="like the root's"):
         group.explain("scatter", None)
