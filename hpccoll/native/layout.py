@@ -481,6 +481,7 @@ class Entry(ctypes.Structure):
     is_posting: int  # `post` is reading a call's arguments, or passing a blocking call on
     polling_thread: int  # the one in which it works on requests just now, or 0
     posted_count: int  # of its unfinished requests
+    visits: int  # counts the posts that have left some, and the waits for them
     is_listed: int  # in `Process.posting_groups`
     ndarray: int
     long: int  # the type `int`

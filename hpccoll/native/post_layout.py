@@ -99,7 +99,11 @@ SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 MOST_AXES = 64  # as in NumPy
 STAGING_BYTES = 64 * 1024  # longer arrays are packed into memory that is made when needed
 MOST_KEPT_STAGING_BYTES = 16 * 1024 * 1024  # since fresh pages cost more than packing does
-MOST_POSTED = 32  # unfinished requests. Each poll visits them all, so more go to the scheduler
+MOST_POSTED = 16 * 1024  # requests. Their memory is kept for reuse, so more go to the scheduler
+MOST_PER_CALL = 2  # requests
+HEAD_BUCKETS = 4093  # a prime, since the keys of queues are evenly spaced
+HEADS_PER_TURN = 16  # that a wait polls, beside its own and the collectives'
+MOST_POLLED = HEADS_PER_TURN + MOST_PER_CALL + 1
 COLLECTIVE_QUEUE = -1  # see `queue_of` for the others
 
 # A scatter opens with these words from its root. They fit inside one shared-memory cell.
@@ -266,6 +270,7 @@ class Objects(ctypes.Structure):
     no_requests: int
     queues_slot: int  # these are the indices of words in a `Work`
     requests_slot: int
+    request_slot: int
     is_posted_slot: int
     result_slot: int
     on_gpu_slot: int
@@ -299,7 +304,7 @@ class PostedRequest(ctypes.Structure):
     size: int
     objects: Objects
     held: int  # a list: the owner of the cached program, then all that the request has made
-    next_spare: int
+    next: int  # in its queue, or among the spares
     is_pooled: int  # it becomes a spare when it ends
     is_for_job: int  # Python has checked the call, and staged its arrays
     detail: int  # a hash of what else that job has the ranks agree on, or 0
@@ -310,6 +315,11 @@ class PostedRequest(ctypes.Structure):
     work: int  # from then on too, and before that 0
     collective: int  # its PostedKind
     queue: int
+    is_posted: int  # it is in that queue, and not with the scheduler
+    partner: int  # the other posted request of its call, or 0
+    last: int  # of its queue. This and the next two hold only while it is the head
+    head_index: int  # in `Post.heads`
+    next_in_bucket: int
     has_begun: int  # its step
     status: int  # of its step
 
@@ -380,8 +390,12 @@ class Post(ctypes.Structure):
     tensor_api: int
     is_prompt: int  # the progress thread is to have unfinished requests at once
 
-    posted: int  # an array of the unfinished requests, oldest first. The entry has their count
-    polled: int  # an array of those that are first in their queues
+    heads: int  # an array of the requests that are first in their queues
+    head_count: int
+    head_buckets: int  # a hash table of them
+    last_in_turn: int  # the index of the head that was last polled for another's wait
+    polled: int  # an array of the heads that are being polled
+    in_post: int  # a request of the call that is being posted, or 0
     spare_collectives: int
     spare_messages: int
     result: int  # of a call that has ended inside its post

@@ -21,7 +21,9 @@ from hpccoll.native.post_layout import (
     DECLINED,
     DESCRIPTION_WORDS,
     DTYPE_WORD,
+    HEAD_BUCKETS,
     MOST_AXES,
+    MOST_POLLED,
     MOST_POSTED,
     NUMBER,
     PICKLED,
@@ -60,7 +62,7 @@ DESCRIBED_DTYPES = [np.dtype(name) for name in REDUCIBLE.names if name != "bfloa
 NUMBER_TYPES = (float, np.float64, int, np.int64, bool, complex)  # which it takes by itself
 WITH_COUNTS = (Form.JOIN, Form.SPLIT, Form.SCATTER, Form.TRANSPOSE)
 WORDS_PER_LOOP = 3
-MOST_POOLED = 2 * MOST_POSTED  # requests that are kept to be used again
+MOST_POOLED = 64  # requests that stay in the pool when the scheduler takes over
 STEPS_OF_FORM = {
     **dict.fromkeys((Form.ELEMENTS, Form.NEIGHBOURS), machine_code.ELEMENTS),
     **dict.fromkeys(WITH_COUNTS, machine_code.BLOCKS),
@@ -286,8 +288,9 @@ class Post:
         }
         shared_bucket = host.fifos.bucket() if host.fifos else None
         self._memory: dict[str, NDArray[Any]] = {
-            "posted": np.empty(MOST_POSTED, np.int64),
-            "polled": np.empty(MOST_POSTED, np.int64),
+            "heads": np.empty(MOST_POSTED, np.int64),
+            "head_buckets": np.zeros(HEAD_BUCKETS, np.int64),
+            "polled": np.empty(MOST_POLLED, np.int64),
             "source_staging": np.empty(STAGING_BYTES, BYTE),
             "target_staging": np.empty(STAGING_BYTES, BYTE),
             "bucket": np.empty(BUCKET_BYTES, BYTE) if shared_bucket is None else shared_bucket,
@@ -438,7 +441,7 @@ def _plain_dtypes() -> list[DType | None]:
 
 _SLOTS = {
     f"{name}_slot": _slot_of(f"_{name}")
-    for name in ("queues", "requests", "is_posted", "result", "on_gpu")
+    for name in ("queues", "requests", "request", "is_posted", "result", "on_gpu")
 }
 _CONSTANTS = {
     "true": True,

@@ -25,6 +25,7 @@ from hpccoll.runtime.work import PostedWork
 COLLECTIVES = COLLECTIVE_QUEUE
 BLOCKED_STREAMS = "blocked streams"  # the queue of the calls that only the GPU has yet to finish
 QUEUES_PER_TURN = 8  # beside that of the call which is waited for
+FEW_REQUESTS = 32  # the scheduler takes these over in less time than the pause in `is_attended`
 
 
 class QueuedRequest:
@@ -98,6 +99,14 @@ class Queues:
 
     def has_messages(self) -> bool:
         return len(self.table) > (COLLECTIVES in self.table) + (BLOCKED_STREAMS in self.table)
+
+    def is_attended(self) -> bool:
+        """Pause, to see if the program is working through many requests. It does that faster."""
+        if self._entry.posted_count <= FEW_REQUESTS:
+            return False
+        visits = self._entry.visits
+        time.sleep(scheduler.BACKGROUND_PAUSE_SECONDS)
+        return self._entry.visits != visits
 
     def take_posted(self) -> None:
         """Take over the requests that `post` has left unfinished, unless it is polling them."""

@@ -120,6 +120,8 @@ process = Process(time_slice=TIME_SLICE_NANOSECONDS, posting_groups=id(_posting)
 class Posting(Protocol):
     """A group whose `post` has unfinished requests."""
 
+    def is_attended(self) -> bool: ...
+
     def take_posted(self) -> None: ...
 
 
@@ -299,8 +301,9 @@ class ProgressThread:
         # After any progress it outlasts a peer's pause, so that the two come to work together.
         eager_until = 0.0
         while not self._is_stopped:
-            if process.threads_inside == 0:
-                _take_posted()
+            for group in list(_posting):
+                if not group.is_attended() and process.threads_inside == 0:
+                    group.take_posted()
             if not (groups := list(_busy)):
                 return
             is_prompt = any(group.is_prompt for group in groups)

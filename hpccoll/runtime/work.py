@@ -79,8 +79,9 @@ class Work:
 class PostedWork(Work):
     """`post` makes it, and fills its slots. It has no requests until they are handed over."""
 
-    __slots__ = ("_is_posted", "_on_gpu", "_result")
+    __slots__ = ("_is_posted", "_on_gpu", "_request", "_result")
     _is_posted: bool  # some of its requests are in `post`'s own queue
+    _request: int | None  # the address of one, until their hand-over begins
     _result: Any
     _on_gpu: tuple[GroupGpu, Any] | None  # with `x`, once it has been handed over
 

@@ -39,6 +39,13 @@ def group(request, world):
         yield made
 
 
+@pytest.fixture(scope="module")
+def alone(world):
+    """With no peer to be late, no wait is long enough for Python to take it over."""
+    with world.split(world.rank) as group:
+        yield group
+
+
 def _on_two_nodes():
     if SIZE % 2 == 0:
         return open_group(num_nodes=2)

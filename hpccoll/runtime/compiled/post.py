@@ -1,4 +1,4 @@
-"""`post`: the CPython builtin behind every call, and its queue of requests.
+"""`post`: the CPython builtin behind every call.
 
 A call is described in a request, which joins the queue and is polled: until it ends if the call
 blocks, and otherwise once. Requests that outlast a wait's time slice are handed over to the
@@ -15,7 +15,6 @@ from hpccoll.native.intrinsics import (
     c_function,
     call,
     compiled,
-    copy,
     load,
     sched_yield,
     store,
@@ -31,7 +30,8 @@ from hpccoll.native.layout import (
 )
 from hpccoll.native.message_layout import LAST_TAG, Neighbourhood
 from hpccoll.native.post_layout import (
-    COLLECTIVE_QUEUE,
+    HEADS_PER_TURN,
+    MOST_PER_CALL,
     MOST_POSTED,
     NO_ROOT,
     Action,
@@ -49,6 +49,7 @@ from hpccoll.native.references import (
     drop,
     has_succeeded,
     hold,
+    new_list,
     new_tuple,
     set_tuple_item,
 )
@@ -62,7 +63,6 @@ from hpccoll.runtime.compiled.entry import (
     can_enter,
     entry_at,
     leave_python,
-    list_size,
     long_as_address,
     long_as_long,
     new_long,
@@ -74,23 +74,34 @@ from hpccoll.runtime.compiled.operands import (
     HAS_RAISED,
     bounds_of,
     check_place,
-    dict_item,
     integer_of,
     kept,
-    list_of,
     post_at,
     tuple_of,
+)
+from hpccoll.runtime.compiled.request_queue import (
+    IN_POST,
+    MESSAGES,
+    NOTHING,
+    choose_heads,
+    dequeue,
+    dequeue_all,
+    dict_size,
+    enqueue,
+    fill_in,
+    posted_request_of,
+    release,
+    set_posted_request,
+    set_slot,
+    take_spare,
 )
 from hpccoll.transport.compiled_messages import TO_RECEIVE, TO_SEND, context_at
 from hpccoll.transport.mpi.compiled_link import deadline_after, should_go_on
 
-MESSAGES, NEIGHBOURS = Form.MESSAGES.value, Form.NEIGHBOURS.value
+NEIGHBOURS = Form.NEIGHBOURS.value
 SCATTER, TRANSPOSE = Form.SCATTER.value, Form.TRANSPOSE.value
 POST, WAIT, HAND_OVER = Action.POST.value, Action.WAIT.value, Action.HAND_OVER.value
 DESCRIBE_FOR_JOB = Action.DESCRIBE.value
-IN_POST = 0  # in place of the `Work` of the requests that are being posted
-NOTHING = 0  # in place of a request
-MOST_PER_CALL = 2  # requests
 COUNTS = list(PostArguments.__annotations__).index("counts")
 
 arguments_at = accessor(PostArguments)
@@ -99,82 +110,16 @@ message_arguments_at = accessor(post_layout.MessageArguments)
 neighbourhood_at = accessor(Neighbourhood)
 add_to_set = c_function("PySet_Add")
 discard_from_set = c_function("PySet_Discard")
-dict_size = c_function("PyDict_Size")
 fetch_error = c_function("PyErr_Fetch")
 new_object = c_function("PyType_GenericAlloc")
 normalise_error = c_function("PyErr_NormalizeException")
 restore_error = c_function("PyErr_Restore")
-set_list_slice = c_function("PyList_SetSlice")
 this_thread = c_function("PyThread_get_thread_ident")
-
-
-@compiled
-def set_slot(work: int, slot: int, value: int) -> None:
-    """Setting an attribute by its name would cost as much as the rest of the post."""
-    previous = load(work, slot)
-    store(work, slot, hold(value))
-    drop(previous)
-
-
-@compiled
-def is_message(request: PostedRequest) -> bool:
-    return collective_at(request.collective).form == MESSAGES
 
 
 @compiled
 def take_stage(request: PostedRequest, stage: int) -> int:
     return call(collective_at(request.collective).take_stage, address_of(request), stage)
-
-
-@compiled
-def take_spare(post: Post, collective: int, arguments: int, count: int) -> int:
-    """Return a request that holds the call's arguments, or RAISED."""
-    for_message = collective_at(collective).form == MESSAGES
-    address = post.spare_messages if for_message else post.spare_collectives
-    if address == NOTHING:
-        kind = hold(post.objects.true if for_message else post.objects.false)
-        made = apply(post.objects.new_request, kind)
-        if made == RAISED:
-            return RAISED
-        address = long_as_address(made)
-        drop(made)
-    elif for_message:
-        post.spare_messages = request_at(address).next_spare
-    else:
-        post.spare_collectives = request_at(address).next_spare
-    fill_in(request_at(address), collective, arguments, count)
-    return address
-
-
-@compiled
-def fill_in(request: PostedRequest, collective: int, arguments: int, count: int) -> None:
-    copy(address_of(request.given), arguments, count * WORD_BYTES)
-    request.collective, request.queue = collective, COLLECTIVE_QUEUE
-    request.work, request.status, request.result = IN_POST, WAITING, entry_at(request.entry).none
-    request.x = request.out = request.returns_counts = request.streams = request.boxes_bytes = 0
-    request.takes_gpu = request.is_on_gpu = request.gpu_call.work = 0
-    request.is_source_staged = request.is_target_staged = False
-
-
-@compiled
-def release(post: Post, address: int) -> None:
-    if address == NOTHING:
-        return
-    request = request_at(address)
-    if list_size(request.held) > 1:
-        set_list_slice(request.held, 1, list_size(request.held), 0)
-    if request.is_pooled and is_message(request):
-        request.next_spare, post.spare_messages = post.spare_messages, address
-    elif request.is_pooled:
-        request.next_spare, post.spare_collectives = post.spare_collectives, address
-
-
-@compiled
-def is_posted(post: Post, work: int) -> bool:
-    index = entry_at(post.entry).posted_count - 1
-    while index >= 0 and request_at(load(post.posted, index)).work != work:
-        index -= 1
-    return index >= 0
 
 
 @compiled
@@ -199,18 +144,15 @@ def stop_polling(post: Post) -> None:
 @compiled
 def finish(post: Post, request: PostedRequest) -> None:
     """Take it out of the queue, if it is there, and deliver its result, if it has one."""
-    entry, objects, remaining = entry_at(post.entry), post.objects, 0
-    for index in range(entry.posted_count):
-        other = load(post.posted, index)
-        store(post.posted, remaining, other)
-        remaining += other != address_of(request)
-    was_posted, entry.posted_count = remaining < entry.posted_count, remaining
-    if request.work == IN_POST and request.result != 0:
+    objects, work = post.objects, request.work
+    if work == IN_POST and request.result != 0:
         post.result = hold(request.result)
     elif request.result != 0:
-        set_slot(request.work, objects.result_slot, request.result)
-    if request.work != IN_POST and was_posted and not is_posted(post, request.work):
-        set_slot(request.work, objects.is_posted_slot, objects.false)
+        set_slot(work, objects.result_slot, request.result)
+    if request.is_posted:
+        dequeue(post, request)
+        if work != IN_POST and request.partner == NOTHING:
+            set_slot(work, objects.is_posted_slot, objects.false)
     release(post, address_of(request))
 
 
@@ -292,29 +234,6 @@ def advance(post: Post, requests: int, count: int, time_slice: int) -> int:
 
 
 @compiled
-def is_first_in_queue(post: Post, index: int) -> bool:
-    queue = request_at(load(post.posted, index)).queue
-    for earlier in range(index - 1, -1, -1):
-        if request_at(load(post.posted, earlier)).queue == queue:
-            return False
-    if dict_size(post.objects.queue_table) == 0:
-        return True
-    key = new_long(queue)
-    is_with_scheduler = dict_item(post.objects.queue_table, key) != 0
-    drop(key)
-    return not is_with_scheduler
-
-
-@compiled
-def is_needed_by(post: Post, queue: int, work: int) -> bool:
-    for index in range(entry_at(post.entry).posted_count - 1, -1, -1):
-        request = request_at(load(post.posted, index))
-        if request.work == work and request.queue == queue:
-            return True
-    return False
-
-
-@compiled
 def check_resumable(request: PostedRequest) -> int:
     if request.status != WAITING:
         return DECLINED
@@ -325,27 +244,46 @@ def check_resumable(request: PostedRequest) -> int:
 
 
 @compiled
+def take_turn(post: Post, work: int, with_others: bool, time_slice: int) -> int:
+    """Advance the queues that `work` waits in, and perhaps some others."""
+    entry = entry_at(post.entry)
+    if entry.schedulers_inside > 0 or entry.is_broken:
+        return DECLINED
+    count = choose_heads(post, request_at(posted_request_of(post, work)), with_others)
+    for index in range(count):
+        status = check_resumable(request_at(load(post.polled, index)))
+        if status != DONE:
+            return status
+    return advance(post, post.polled, count, time_slice) if count else DECLINED
+
+
+@compiled
+def take_turns(post: Post, work: int, time_slice: int) -> int:
+    """Like `take_turn`, among more queues than one turn can poll. Any may hold a peer up."""
+    entry, deadline = entry_at(post.entry), deadline_after(time_slice)
+    engine, process = engine_at(entry.engine), process_at(entry.process)
+    status, has_time = take_turn(post, work, False, ONE_TRY), True
+    while status == WAITING and has_time:
+        status = take_turn(post, work, True, ONE_TRY)
+        if status == WAITING:
+            thread = leave_python(process)
+            has_time = should_go_on(engine, engine.spins + 1, deadline)  # a turn outlasts a spin
+            return_to_python(process, thread)
+    return status
+
+
+@compiled
 def work_on(post: Post, work: int, time_slice: int) -> int:
     """Poll until the requests of `work` have ended, or nothing has for `time_slice`.
 
     A post that will not wait polls only the queues that it has joined.
     """
-    entry, status = entry_at(post.entry), DONE
-    is_only_posting = work == IN_POST and time_slice == ONE_TRY
-    while status == DONE and is_posted(post, work):
-        if entry.schedulers_inside > 0 or entry.is_broken:
-            status = DECLINED
-        count = 0
-        for index in range(entry.posted_count):
-            request = request_at(load(post.posted, index))
-            if status != DONE or not is_first_in_queue(post, index):
-                continue
-            if not is_only_posting or is_needed_by(post, request.queue, work):
-                status = check_resumable(request)
-                store(post.polled, count, address_of(request))
-                count += 1
-        if status == DONE:
-            status = advance(post, post.polled, count, time_slice) if count else DECLINED
+    status, with_others = DONE, work != IN_POST or time_slice != ONE_TRY
+    while status == DONE and posted_request_of(post, work) != NOTHING:
+        if with_others and post.head_count > HEADS_PER_TURN:
+            status = take_turns(post, work, time_slice)
+        else:
+            status = take_turn(post, work, with_others, time_slice)
     return status
 
 
@@ -393,10 +331,8 @@ def describe_messages(post: Post, collective: int, arguments: int, count: int) -
 
 @compiled
 def enqueue_or_release(post: Post, address: int, status: int) -> None:
-    entry = entry_at(post.entry)
     if address != NOTHING and status == WAITING:
-        store(post.posted, entry.posted_count, address)
-        entry.posted_count += 1
+        enqueue(post, request_at(address))
     else:
         release(post, address)
 
@@ -427,6 +363,7 @@ def new_work(post: Post) -> int:
     store(work, objects.queues_slot, hold(objects.queues))
     store(work, objects.requests_slot, hold(objects.no_requests))
     store(work, objects.is_posted_slot, hold(objects.false))
+    store(work, objects.request_slot, hold(none))
     store(work, objects.on_gpu_slot, hold(none))
     store(work, objects.result_slot, post.result or hold(none))
     post.result = 0
@@ -458,12 +395,15 @@ def report_error(function: int, operand: int) -> None:
 @compiled
 def leave_posted(post: Post, count: int) -> int:
     """Return the `Work` of the requests that outlast their post."""
-    work = new_work(post)
-    for index in range(entry_at(post.entry).posted_count):
-        request = request_at(load(post.posted, index))
-        if request.work == IN_POST:
-            keep_arguments(request, work, count)
-    set_slot(work, post.objects.is_posted_slot, post.objects.true)
+    work, first = new_work(post), post.in_post
+    if first != NOTHING:
+        keep_arguments(request_at(first), work, count)
+        if request_at(first).partner != NOTHING:
+            keep_arguments(request_at(request_at(first).partner), work, count)
+        set_posted_request(post, work, first)
+        set_slot(work, post.objects.is_posted_slot, post.objects.true)
+    post.in_post = NOTHING
+    entry_at(post.entry).visits += 1
     stop_polling(post)
     return work
 
@@ -537,7 +477,7 @@ def post_call(post: Post, fallback: int, arguments: int, count: int) -> int:
     status = work_on(post, IN_POST, ONE_TRY if is_async else time_slice_of(entry))
     if status == HAS_RAISED:
         return leave_interrupted(post, count)
-    if is_posted(post, IN_POST):
+    if post.in_post != NOTHING:
         return leave_unfinished(post, is_async, count)
     result = new_work(post) if is_async else post.result
     post.result = 0
@@ -552,6 +492,7 @@ def wait_for(post: Post, work: int, blocks: bool) -> int:
     if not can_enter(entry):
         return hold(post.objects.false)
     entry.polling_thread = this_thread()
+    entry.visits += 1
     status = work_on(post, work, time_slice_of(entry) if blocks else ONE_TRY)
     stop_polling(post)
     if status == HAS_RAISED:
@@ -568,11 +509,9 @@ def wait_for(post: Post, work: int, blocks: bool) -> int:
 @compiled
 def hand_over(post: Post) -> int:
     """hand_over() empties the queue, unless it is being polled, and lists what was there."""
-    entry = entry_at(post.entry)
-    count = entry.posted_count if entry.polling_thread == 0 else 0
-    entry.posted_count -= count
+    addresses = dequeue_all(post) if entry_at(post.entry).polling_thread == 0 else new_list(0)
     update_listing(post)
-    return list_of(post.posted, count)
+    return addresses
 
 
 @compiled

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import hpccoll
-from hpccoll.native.post_layout import MOST_POSTED, Form
+from hpccoll.native.post_layout import Form
 from hpccoll.planning.assembler import STREAM_OUTPUT_FROM_BYTES
 from hpccoll.runtime.post import CALLS
 from hpccoll.schedules import registry
@@ -22,6 +22,7 @@ pytestmark = pytest.mark.mpi
 PUBLIC = list(COLLECTIVES)
 PACKAGE = str(Path(hpccoll.__file__).parent)
 HANDFUL = 6
+MANY_CALLS = 96
 LONGEST = (9, 9, 9, 3000)  # rows, of which each call draws one
 
 
@@ -200,13 +201,6 @@ def test_a_warm_call_makes_a_handful_of_python_calls(alone, name, mode, kind):
     check_calls(alone, name, mode, ARRAYS[kind], repeats=6, around=counting)
 
 
-@pytest.fixture(scope="module")
-def alone(world):
-    """With no peer to be late, no wait is long enough for Python to take it over."""
-    with world.split(world.rank) as group:
-        yield group
-
-
 def program_cache_of(group):
     return group._state.endpoint.program_cache
 
@@ -240,11 +234,11 @@ def test_calls_keep_no_references(world):
 @pytest.mark.parametrize("kind", ARRAYS)
 @pytest.mark.parametrize("is_late", [False, True])
 def test_requests_queue_behind_unfinished_ones(world, kind, is_late):
-    """More are started than `post` keeps, and their counts are overwritten at once."""
+    """Their counts are overwritten at once."""
     dice, started = random.Random(kind), []
     if is_late and world.rank == 0:
         time.sleep(0.01)
-    for _ in range(3 * MOST_POSTED):
+    for _ in range(MANY_CALLS):
         name = dice.choice(PUBLIC)
         values, options, expected = draw_call(
             dice, name, world.rank, world.size, dice.choice(LONGEST)
@@ -276,7 +270,7 @@ def test_messages_keep_their_order_in_every_form(group, kind):
     dice, make = random.Random(kind), ARRAYS[kind]
     following, preceding = (group.rank + 1) % group.size, (group.rank - 1) % group.size
     started = []
-    for index in range(3 * MOST_POSTED):
+    for index in range(MANY_CALLS):
         shape, tag = (dice.randrange(dice.choice(LONGEST)), 3), dice.randrange(3)
         x, expected = (
             np.full(shape, 1000 * r + index, np.longlong) for r in (group.rank, preceding)

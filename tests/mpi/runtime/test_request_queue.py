@@ -1,0 +1,97 @@
+"""Many requests at once, in one queue or in a queue each."""
+
+import random
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from hpccoll.native.message_layout import LAST_TAG
+from hpccoll.native.post_layout import HEAD_BUCKETS, HEADS_PER_TURN, MOST_POSTED
+
+pytestmark = pytest.mark.mpi
+
+MANY = 20 * HEADS_PER_TURN
+LONG = 2**17  # doubles: a send of so many ends only when it is received
+
+
+def neighbours(group):
+    return (group.rank + 1) % group.size, (group.rank - 1) % group.size
+
+
+@pytest.mark.parametrize("pause", [0, 0.06], ids=["attended", "handed over"])
+@pytest.mark.parametrize("seed", range(3))
+def test_each_queue_keeps_its_order_among_many(group, seed, pause):
+    """Tags that are `HEAD_BUCKETS` apart share a bucket of the hash table."""
+    dice, (following, preceding) = random.Random(seed), neighbours(group)
+    tags = [tag for first in range(8) for tag in range(first, LAST_TAG, HEAD_BUCKETS)]
+    drawn = dice.choices(tags, k=MANY)
+    started = [
+        (group.recv(None, preceding, tag=tag, async_op=True), [i]) for i, tag in enumerate(drawn)
+    ]
+    time.sleep(pause * (group.rank % 2))
+    by_tag = sorted(enumerate(drawn), key=lambda pair: -pair[1])
+    for index, tag in by_tag:
+        started.append((group.send(np.array([index]), following, tag=tag, async_op=True), None))
+        if dice.random() < 0.2:
+            total = group.all_reduce(np.array([index]), async_op=True)
+            started.append((total, [index * group.size]))
+        if dice.random() < 0.2:
+            x = np.array([-index])
+            swap = group.sendrecv(x, following, None, preceding, tag=MANY + index, async_op=True)
+            started.append((swap, [-index]))
+    random.Random(group.rank).shuffle(started)
+    for work, expected in started:
+        assert work.wait() is None if expected is None else work.wait().tolist() == expected
+
+
+@pytest.mark.parametrize("how", ["wait", "done", "sleep"])
+def test_a_peer_is_served_whichever_queue_it_needs(group, how):
+    """Rank 0 asks for the fourth message, while rank 1 blocks in each of those before it."""
+    if group.size == 1:
+        pytest.skip("it takes two ranks")
+    tags = random.Random(how).sample(range(4 * HEADS_PER_TURN), k=4 * HEADS_PER_TURN)
+    if group.rank == 1:
+        for tag in tags:
+            group.send(np.full(LONG, float(tag)), 0, tag=tag)
+    elif group.rank == 0:
+        arrays = {tag: np.full(LONG, -1.0) for tag in sorted(tags)}
+        works = {tag: group.recv(x, 1, tag=tag, async_op=True) for tag, x in arrays.items()}
+        deadline = time.monotonic() + 60
+        while how == "sleep" and arrays[tags[3]][-1] < 0:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        while how == "done" and not works[tags[3]].done():
+            assert time.monotonic() < deadline
+        assert all((works[tag].wait() == tag).all() for tag in [tags[3], *reversed(tags)])
+    group.barrier()
+
+
+def python_calls_per_request(group, tags):
+    x, calls = np.ones(1), []
+    sys.setprofile(lambda _frame, event, _argument: calls.append(event))
+    try:
+        works = [group.recv(np.empty(1), 0, tag=tag, async_op=True) for tag in tags]
+        works += [group.send(x, 0, tag=tag, async_op=True) for tag in tags]
+        for work in works:
+            work.wait()
+    finally:
+        sys.setprofile(None)
+    return calls.count("call") / len(works)
+
+
+@pytest.mark.parametrize("tags", [[1] * MANY, range(MANY)], ids=["one queue", "a queue each"])
+def test_many_outstanding_requests_stay_in_compiled_code(alone, tags):
+    # The first round makes the requests, and the progress thread may take any round over.
+    assert min(python_calls_per_request(alone, tags) for _ in range(9)) < 3
+
+
+def test_more_requests_than_post_keeps_finish_in_order(world, alone):
+    if world.size > 1:
+        pytest.skip("it takes seconds, and is the same on any number of ranks")
+    count = MOST_POSTED + MANY
+    works = [alone.recv(None, 0, async_op=True) for _ in range(count)]
+    for index in range(count):
+        alone.send(np.array([index]), 0, async_op=True)
+    assert [work.wait()[0] for work in works] == list(range(count))
