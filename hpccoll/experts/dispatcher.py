@@ -198,7 +198,7 @@ class Dispatcher:
 
         link = None
         if is_recorded:
-            from hpccoll.experts.autograd import record_dispatch
+            from hpccoll.experts.torch import record_dispatch
 
             backward = partial(self._autograd_dispatch_backward, route)
             link, batches = record_dispatch(tokens, batches, backward)
@@ -220,7 +220,7 @@ class Dispatcher:
         rows = yield from mover.reduce(route, batches, width, dtype, weighted=True)
         y = route.memory.export(rows.array)
         if is_recorded:
-            from hpccoll.experts.autograd import record_combine
+            from hpccoll.experts.torch import record_combine
 
             backward = partial(self._autograd_combine_backward, handle)
             return record_combine(y, arrays, handle._weights, handle._link, backward)

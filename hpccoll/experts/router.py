@@ -78,7 +78,7 @@ class Router:
     def __new__(cls, *args: Any, dtype: Any = None, **kwargs: Any) -> Self:
         router_class: Any = cls
         if libraries.is_torch_dtype(dtype):
-            from hpccoll.experts.torch_router import as_module
+            from hpccoll.experts.torch import as_module
 
             router_class = as_module(router_class)
         router: Self = super().__new__(router_class)

@@ -1,14 +1,17 @@
-"""Puts finished calls into torch's autograd. Imported only by code that has a tensor in hand.
+"""Routers as modules, and calls in autograd. Imported only by code that has a tensor in hand.
 
 Every rank must make the same collectives in its backward pass, whatever its own tensors need. So
 ranks agree on whether to record a call, a dummy leaf makes it recorded where nothing else requires
 a gradient, and a link leads from `combine` to `dispatch` where no expert's outputs do.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from hpccoll.experts.router import Router, RoutingDecision
 
 
 class _Dispatched(torch.autograd.Function):  # type: ignore[misc]
@@ -84,3 +87,30 @@ def _refuse_second_derivatives() -> None:
 
 def _dummy_leaf(like: Any) -> Any:
     return like.new_empty(0).requires_grad_()
+
+
+class TorchRouter(Router, torch.nn.Module):  # type: ignore[misc]
+    """Its matrix is the parameter `weight`, since a module's `parameters` is a method."""
+
+    _matrix_name = "weight"
+
+    def forward(self, tokens: Any) -> RoutingDecision:
+        return self.route(tokens)
+
+    def extra_repr(self) -> str:
+        input_dim, num_experts = self._shape
+        return f"{input_dim=}, {num_experts=}, k={self._config.num_experts_per_token}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "parameters":
+            raise AttributeError("the matrix of a Router with a torch dtype is called weight")
+        super().__setattr__(name, value)
+
+
+@functools.cache
+def as_module(router_class: type) -> type:
+    if issubclass(router_class, TorchRouter):
+        return router_class
+    if router_class is Router:
+        return TorchRouter
+    return type(router_class.__name__, (router_class, TorchRouter), {})
