@@ -189,7 +189,7 @@ class PostedKind(ctypes.Structure):
     on_gpu: int  # what its programs for GPU arrays are filed under
     exchange: int  # what the programs of its exchange are filed under
     returns_input: int  # on a rank where it writes nothing
-    returns_nothing: int
+    is_barrier: int
     takes_numbers: int  # all ranks end with the same record
 
 

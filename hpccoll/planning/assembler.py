@@ -287,6 +287,7 @@ class _HostAssembler(Assembler):
         super().__init__(ScratchLayout(longest, placement), edges)
         self._is_ragged = task.cutting is Cutting.RAGGED
         piece_bytes = protocol.segment_elements * task.partial_dtype.itemsize
+        self._is_barrier = task.collective.has_op and task.op is None
         self._has_pieces = task.cutting >= Cutting.PIECES
         self._pieces_per_staging = STAGING_BYTES // piece_bytes
         self._with_header: dict[Opcode, set[int]] = defaultdict(set)
@@ -423,6 +424,12 @@ class _HostAssembler(Assembler):
         return landings
 
     def _add_reduction(self, reduction: Reduction, landings: Mapping[Transfer, int]) -> None:
+        shared = [message for message in reduction.messages if message.peer in self.edges]
+        # With nothing to combine, each is handed back at once, unless that would be its answer.
+        if self._is_barrier and self._borrowed.isdisjoint(map(_key, shared)):
+            for message in shared:
+                self.add(Opcode.SHARED_RECEIVE, message.span, message.peer)
+            return
         for operand in reduction.operands:
             if isinstance(operand, Span):
                 self.add(Opcode.OPERAND, operand)
@@ -432,9 +439,8 @@ class _HostAssembler(Assembler):
                 flags = Flag.REMOTE_REDUCTION if _key(operand) in self._borrowed else Flag.NONE
                 self.add(Opcode.SHARED_OPERAND, operand.span, operand.peer, flags=flags)
         self.add(Opcode.REDUCE, reduction.target, kernel=_kernel_of(reduction))
-        for message in reduction.messages:
-            if message.peer in self.edges:
-                self.add(Opcode.SHARED_RELEASE, peer=message.peer)
+        for message in shared:
+            self.add(Opcode.SHARED_RELEASE, peer=message.peer)
 
 
 Leg = tuple[int, range]  # a peer, and the chunks that go to it or come from it

@@ -133,7 +133,7 @@ _TABLE = (post_layout.PostedKind * len(CALLS))(
             on_gpu=id(_GPU_KEYS[name]),
             exchange=id(each.exchange),
             returns_input=each.schedule == "broadcast",
-            returns_nothing=name == "barrier",
+            is_barrier=name == "barrier",
             takes_numbers=name in ("all_reduce", "broadcast"),
         )
         for name, each in CALLS.items()

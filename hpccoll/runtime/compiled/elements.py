@@ -98,6 +98,17 @@ def describe_elements(request: PostedRequest) -> int:
 
 
 @compiled
+def describe_barrier(request: PostedRequest) -> int:
+    """It has no arrays to read, check or stage."""
+    given = request.given
+    status = look_up(request, given.collective, given.op, given.algorithm, request.objects.byte, 0)
+    if status != DONE:
+        return status
+    request.source = request.target = address_of(request.number)  # MPI may refuse a null buffer
+    return set_step(request, ON_ARRAYS, cached_program_at(request.cached).program, 0)
+
+
+@compiled
 def describe_number(request: PostedRequest, number_type: NumberType) -> int:
     """See `calls/numbers.py`, which settles the unusual ones."""
     given, address = request.given, address_of(request.number)
@@ -167,6 +178,8 @@ def describe(request: PostedRequest) -> int:
     collective = collective_at(request.collective)
     if collective.form == NEIGHBOURS:
         return describe_neighbours(request)
+    if collective.is_barrier:
+        return describe_barrier(request)
     entry = entry_at(request.entry)
     may_be_number = array_at(given.x).type != entry.ndarray and given.out == entry.none
     if collective.takes_numbers and may_be_number:
@@ -198,8 +211,6 @@ def end_step(request: PostedRequest) -> int:
         for index in range(element_count(array_at(request.out))):
             copy(request.target + index * request.itemsize, identity, request.itemsize)
     end_on_arrays(request)
-    if collective.returns_nothing:
-        request.result = entry_at(request.entry).none
     return DONE
 
 

@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 from hpccoll import CollectiveConfig, ConfigError, ProcessGroup
 from hpccoll.diagnostics.watchdog import FIRST_QUESTION_SECONDS
+from hpccoll.schedules import registry
 from support.calls import BASIC_COLLECTIVES, Call, assert_usable, check
 
 pytestmark = pytest.mark.mpi
@@ -108,11 +109,14 @@ def test_the_programs_wildcard_receive_never_gets_our_messages(group):
 
 
 def test_no_rank_leaves_a_barrier_before_the_last_has_come(group):
-    if group.rank == group.size - 1:
-        time.sleep(0.05)
-    arrived = time.monotonic()
-    group.barrier()
-    assert time.monotonic() >= group.comm.allreduce(arrived, MPI.MAX)
+    for algorithm in (None, *registry.names("all_reduce")):
+        group.barrier(algorithm=algorithm)  # planning it would make every rank late
+        for late in {0, group.size // 2, group.size - 1}:
+            time.sleep(0.01 if group.rank == late else 0)
+            arrived = time.monotonic()
+            group.barrier(algorithm=algorithm)
+            left = time.monotonic()
+            assert left >= group.comm.allreduce(arrived, MPI.MAX), algorithm
 
 
 @pytest.mark.mpi(min_size=2)
