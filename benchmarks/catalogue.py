@@ -89,6 +89,7 @@ FIGURES = {
         "forms.py --long",
         targets=(Target(r"\| mean", "speed-up", 1.5), Target(r"\| worst", "speed-up", 1)),
     ),
+    "outstanding": Figure("outstanding.py"),
     "halo": Figure("halo.py", targets=(Target("", "worst", 1),)),
     "ghosts": Figure("ghosts.py", targets=(Target("", "mean", 1.5), Target("", "worst", 1))),
     "ghosts_set_up": Figure("ghosts.py --set-up", mpis=FIRST),

@@ -92,9 +92,11 @@ class _ToUnlinkedIr(Compiler):  # type: ignore[misc]
 _BARE = {"error_model": "numpy", "_nrt": False, "pipeline_class": _ToUnlinkedIr}
 
 
-def compiled(function: Function) -> Function:
+def compiled(function: Function, forceinline: bool = False) -> Function:
     # Nothing calls these from Python, and their wrappers would double the time to compile.
-    jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_BARE)
+    jit = numba.njit(
+        no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=forceinline, **_BARE
+    )
     dispatcher = jit(function)
     template_for = dispatcher.get_call_template
 
@@ -104,6 +106,11 @@ def compiled(function: Function) -> Function:
 
     dispatcher.get_call_template = without_literals
     return cast(Function, dispatcher)
+
+
+def inlined(function: Function) -> Function:
+    """For one on every call's path that LLVM finds too long. Together they save a tenth of it."""
+    return compiled(function, forceinline=True)
 
 
 def export(function: Callable[..., int]) -> Any:

@@ -15,6 +15,7 @@ from hpccoll.native.intrinsics import (
     call_for_int,
     compiled,
     copy,
+    inlined,
 )
 from hpccoll.native.layout import Program
 from hpccoll.native.post_layout import (
@@ -102,7 +103,7 @@ def plan(request: PostedRequest, key: int, op: int, algorithm: int, dtype: int, 
     return DONE if is_cached == request.objects.true else DECLINED
 
 
-@compiled
+@inlined
 def look_up(request: PostedRequest, key: int, op: int, algorithm: int, dtype: int, n: int) -> int:
     """Find the program for `n` elements. On a miss, Python checks the arguments and plans it."""
     while not find(request, key, op, algorithm, dtype, n):  # another thread may clear the cache

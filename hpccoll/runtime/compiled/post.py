@@ -15,6 +15,7 @@ from hpccoll.native.intrinsics import (
     c_function,
     call,
     compiled,
+    inlined,
     load,
     sched_yield,
     store,
@@ -171,7 +172,7 @@ def poll(request: PostedRequest, time_slice: int) -> int:
     )
 
 
-@compiled
+@inlined
 def poll_all(entry: Entry, requests: int, count: int, time_slice: int) -> bool:
     """Return whether the step of any has ended or failed within `time_slice`."""
     if count == 1:
@@ -212,7 +213,7 @@ def end_steps(post: Post, requests: int, count: int) -> int:
     return outcome
 
 
-@compiled
+@inlined
 def advance(post: Post, requests: int, count: int, time_slice: int) -> int:
     """Take requests that are first in their queues on. Return DONE if any has ended a step."""
     entry, nbytes = entry_at(post.entry), 0
@@ -243,7 +244,7 @@ def check_resumable(request: PostedRequest) -> int:
     return check_place(request, request.given.out, request.out) if status == DONE else status
 
 
-@compiled
+@inlined
 def take_turn(post: Post, work: int, with_others: bool, time_slice: int) -> int:
     """Advance the queues that `work` waits in, and perhaps some others."""
     entry = entry_at(post.entry)
@@ -272,7 +273,7 @@ def take_turns(post: Post, work: int, time_slice: int) -> int:
     return status
 
 
-@compiled
+@inlined
 def work_on(post: Post, work: int, time_slice: int) -> int:
     """Poll until the requests of `work` have ended, or nothing has for `time_slice`.
 
@@ -329,7 +330,7 @@ def describe_messages(post: Post, collective: int, arguments: int, count: int) -
     return status
 
 
-@compiled
+@inlined
 def enqueue_or_release(post: Post, address: int, status: int) -> None:
     if address != NOTHING and status == WAITING:
         enqueue(post, request_at(address))
