@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from mpi4py import MPI
@@ -44,6 +44,7 @@ class Endpoint:
         self.is_closed = False
         self._is_abandoned = False  # so it closes by itself, once its unfinished work has ended
         self.is_chained_on = False  # so unfinished work may need it even while its queues are empty
+        self.release_requests: Callable[[], None] = lambda: None  # those that `post` has pooled
         self._pid = os.getpid()
         self._in_flight: list[Any] = []  # whatever peers or MPI may still read or write
         self._broken_by: BaseException | None = None
@@ -51,7 +52,7 @@ class Endpoint:
         boxes, self.links = connect(comm, node, config)
         self.host = HostEngine(comm, node, boxes, start_trace(comm, trace_identity))
         self.program_cache = ProgramCache(self.host.address, self._in_flight)
-        self.point_to_point = PointToPoint(self.host, self.links)
+        self.point_to_point = PointToPoint(comm, self.host, self.links)
         self.gpu = GroupGpu(self.host, self.links, node.ranks)
         self.out_of_band = OutOfBandChannel(comm, peer_table, self.host.recent_calls)
         self._watchdog = Watchdog(self.out_of_band, config, self._has_sent_in)
@@ -59,6 +60,7 @@ class Endpoint:
             self._watchdog,
             self.program_cache.entry,
             config.progress_thread,
+            self.point_to_point.queue_with_arrival,
             self._record_refusal,
             self._break,
         )
@@ -233,6 +235,7 @@ class Endpoint:
                 fingerprints.encode("close"), nbytes=0, detail=0, traced_bytes=0
             )
             self.program_cache.clear()
+            self.release_requests()
             self.host.release_scratch()
             self.gpu.close()
         self.host.state.state = State.RETIRED

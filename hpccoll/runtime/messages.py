@@ -20,7 +20,16 @@ from hpccoll.arrays.dtypes import REDUCIBLE, DType, named
 from hpccoll.diagnostics import fingerprints
 from hpccoll.errors import MismatchError
 from hpccoll.native import machine_code
-from hpccoll.native.layout import LINE_BYTES, NEVER, Edge, Entry, Program, Status, round_up
+from hpccoll.native.layout import (
+    FIRST_USER_TAG,
+    LINE_BYTES,
+    NEVER,
+    Edge,
+    Entry,
+    Program,
+    Status,
+    round_up,
+)
 from hpccoll.native.linux import has_split_last_level_cache
 from hpccoll.native.message_layout import (
     LAST_TAG,
@@ -41,6 +50,7 @@ from hpccoll.native.message_layout import (
     Transfer,
     Turn,
 )
+from hpccoll.native.post_layout import queue_of
 from hpccoll.planning import assembler
 from hpccoll.planning.placement import detail_of
 from hpccoll.runtime.host import HostEngine, failure
@@ -59,7 +69,8 @@ _AdvanceFunction = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
 class PointToPoint:
     """It compiles nothing until the first message."""
 
-    def __init__(self, host: HostEngine, links: Links) -> None:
+    def __init__(self, comm: MPI.Intracomm, host: HostEngine, links: Links) -> None:
+        self._comm = comm
         self.sent = np.zeros(host.size, np.int64)
         self._edges: list[Edge] = host.fifos.message_fifo_edges() if host.fifos else []
         self._edge_addresses = np.zeros(host.size, np.int64)
@@ -94,6 +105,13 @@ class PointToPoint:
 
     def advance(self, transfer: Transfer, nanoseconds: int) -> int:
         return int(_AdvanceFunction(self.context.advance)(ctypes.addressof(transfer), nanoseconds))
+
+    def queue_with_arrival(self) -> int | None:
+        """Return the key of the queue that would receive the first envelope that MPI holds."""
+        status = MPI.Status()
+        if not self._comm.Iprobe(status=status) or status.tag < FIRST_USER_TAG:
+            return None
+        return queue_of(True, status.source, status.tag - FIRST_USER_TAG, self._comm.size)
 
     def code_of(self, dtype: DType) -> int | None:
         """Return the number that stands for `dtype`, if any, and tell `post`."""

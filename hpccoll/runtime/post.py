@@ -375,6 +375,11 @@ class Post:
         self._requests.pop(request.address, None)
         self._retired[request.address] = request
 
+    def release_requests(self) -> None:
+        """Free the pool, once no request is unfinished."""
+        self._state.spare_collectives = self._state.spare_messages = 0
+        self._requests.clear()
+
     def _blank_request(self, is_message: bool, **settings: int) -> RequestMemory:
         state, host = self._state, self._host
         fields = PostedRequest(

@@ -66,6 +66,7 @@ class Queues:
         watchdog: Watchdog,
         entry: Entry,
         is_prompt: bool,
+        queue_with_arrival: Callable[[], Hashable],
         on_refusal: Callable[[], None],
         on_failure: Callable[[BaseException, list[Any]], None],
     ) -> None:
@@ -84,6 +85,7 @@ class Queues:
         self._due_callbacks: list[Callable[[], None]] = []
         self._watchdog = watchdog
         self._entry = entry
+        self._queue_with_arrival = queue_with_arrival
         self._on_refusal = on_refusal
         self._on_failure = on_failure
         self.table: OrderedDict[Hashable, deque[QueuedRequest]] = (
@@ -255,6 +257,8 @@ class Queues:
     def advance(self, time_slice: float, is_waited_for: bool) -> bool:
         names = self._next_in_turn()
         share = time_slice if len(names) == 1 else scheduler.AT_ONCE_SECONDS
+        if self._takes_several_turns():
+            share = scheduler.WITHOUT_SPINNING
         return self._advance(names, share, is_waited_for)
 
     def _next_in_turn(self) -> list[Hashable]:
@@ -264,8 +268,13 @@ class Queues:
             for name in names:
                 self.table.move_to_end(name)
             # Peers may need the collectives to go on, however many messages are unfinished.
-            urgent = [COLLECTIVES] if awaited is None else [awaited.queue, COLLECTIVES]
+            urgent: list[Hashable] = [awaited.queue, COLLECTIVES] if awaited else [COLLECTIVES]
+            if self._takes_several_turns():  # a message should not wait for all of them
+                urgent.append(self._queue_with_arrival())
             return [name for name in dict.fromkeys(urgent + names) if name in self.table]
+
+    def _takes_several_turns(self) -> bool:
+        return len(self.table) > QUEUES_PER_TURN
 
     def _advance(self, names: list[Hashable], time_slice: float, is_waited_for: bool) -> bool:
         if not self.turn.acquire(timeout=scheduler.BACKGROUND_PAUSE_SECONDS):
@@ -321,12 +330,20 @@ class Queues:
             progress = operation.progress()
             if operation.advance(time_slice):
                 request.step = None
+                self._steps += self._takes_several_turns()  # so that no pause comes between them
             elif not request.is_finished():
-                self._steps += operation.progress() != progress
+                if operation.progress() != progress:
+                    self._steps += 1
+                    self._keep_in_turn(name)
                 is_awaited = is_waited_for and self._on_the_clock in (name, None)
                 self._keep_watch(timer, is_awaited or self._is_awaited_elsewhere(name))
                 return False
         return True
+
+    def _keep_in_turn(self, name: Hashable) -> None:
+        with self._queues_lock:
+            if name in self.table:
+                self.table.move_to_end(name, last=False)
 
     def _is_awaited_elsewhere(self, name: Hashable) -> bool:
         """A program that waits for a callback or a stream may never wait for the collective."""
@@ -378,10 +395,10 @@ class Queues:
         """Give up the receives that no message has come for."""
         with self.turn:
             for name, queue in list(self.table.items()):
-                step = queue[0].step
-                if step is not None and step[0].can_be_dropped:
+                while queue and (step := queue[0].step) and step[0].can_be_dropped:
                     queue[0].finish()
-                    self._remove_head(name, queue)
+                    if not self._remove_head(name, queue):
+                        self._advance([name], scheduler.WITHOUT_SPINNING, False)
         self._run_callbacks()
 
     @signals.deferred

@@ -14,7 +14,13 @@ from typing import Any, Protocol, TypeAlias
 from mpi4py import MPI
 
 from hpccoll.native import signals
-from hpccoll.native.layout import BRIEF_NANOSECONDS, TIME_SLICE_NANOSECONDS, Process, Status
+from hpccoll.native.layout import (
+    BRIEF_NANOSECONDS,
+    ONE_TRY,
+    TIME_SLICE_NANOSECONDS,
+    Process,
+    Status,
+)
 from hpccoll.native.mpi import poll
 from hpccoll_kernels import notices
 
@@ -57,7 +63,7 @@ class CompiledOperation(Operation):
         raise NotImplementedError
 
     def advance(self, time_slice: float) -> bool:
-        self.status = (self.resume or self.step)(int(time_slice * NANOSECONDS))
+        self.status = (self.resume or self.step)(int(time_slice * NANOSECONDS) or ONE_TRY)
         if self.status not in (Status.DONE, Status.WAITING, Status.DECLINED):
             raise self.failure(self.status)
         return self.status != Status.WAITING
@@ -103,7 +109,8 @@ class Stepped(Operation):
 
 TIME_SLICE_SECONDS = TIME_SLICE_NANOSECONDS / NANOSECONDS
 BRIEF_SECONDS = BRIEF_NANOSECONDS / NANOSECONDS
-AT_ONCE_SECONDS = 1e-6  # one try, where several things are under way
+AT_ONCE_SECONDS = 1e-6  # one spin, where several things are under way
+WITHOUT_SPINNING = 0.0  # one try, where many are
 # Long against the wait for the GIL between turns, and short enough to hand over to a waiter.
 BACKGROUND_SECONDS = 0.005
 BACKGROUND_PAUSE_SECONDS = 0.001

@@ -61,6 +61,7 @@ class Dispatcher:
         self._post = post = Post(*parts, endpoint.point_to_point, self, number_types)
         self.post, self.attempt = post.call, post.attempt
         self.context = Context(endpoint, planner, post)
+        endpoint.release_requests = post.release_requests
         endpoint.gpu.all_gather = lambda item: objects.all_gather(post, GPU_SET_UP, item)
 
     @signals.deferred

@@ -46,6 +46,14 @@ def test_a_standing_receive_does_not_time_out():
 
 
 @in_job(2)
+def test_an_exit_gives_up_a_whole_queue_of_receives_at_once():
+    """A time slice for each would outlast the launch's timeout."""
+    world = hpccoll.init()
+    works = [world.recv(None, 1 - world.rank, async_op=True) for _ in range(5000)]
+    assert not works[0].done()
+
+
+@in_job(2)
 def test_a_standing_receive_may_outlive_its_sender():
     world = hpccoll.init()
     if world.rank == 0:

@@ -3,6 +3,7 @@
 import random
 import sys
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -85,6 +86,28 @@ def python_calls_per_request(group, tags):
 def test_many_outstanding_requests_stay_in_compiled_code(alone, tags):
     # The first round makes the requests, and the progress thread may take any round over.
     assert min(python_calls_per_request(alone, tags) for _ in range(9)) < 3
+
+
+def test_closing_a_group_frees_its_requests(world):
+    with world.split(world.rank) as group:
+        group.sendrecv(np.ones(1), 0, None, 0)
+        tracemalloc.start()
+        python_calls_per_request(group, range(MANY))
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < peak / 4
+
+
+def test_the_scheduler_goes_straight_to_the_queue_that_has_a_message(alone, monkeypatch):
+    queues, turns = alone._state.endpoint.queues, []
+    works = [alone.recv(np.zeros(LONG // 64), 0, tag=1 + i, async_op=True) for i in range(MANY)]
+    queues.take_posted()
+    next_in_turn = queues._next_in_turn
+    monkeypatch.setattr(queues, "_next_in_turn", lambda: turns.append(None) or next_in_turn())
+    for index in random.Random(0).sample(range(MANY), k=MANY):
+        alone.send(np.full(LONG // 64, float(index)), 0, tag=1 + index)
+    assert all((work.wait() == index).all() for index, work in enumerate(works))
+    assert len(turns) < 5 * MANY
 
 
 def test_more_requests_than_post_keeps_finish_in_order(world, alone):
