@@ -32,7 +32,11 @@ from hpccoll.native.post_layout import (
 from hpccoll.planning.planner import Memo
 from hpccoll.runtime.gpu import GroupGpu
 
-BUFFER_TYPES = (bytes, bytearray, array.array, memoryview)
+# NumPy would take bytes for a string, and a released memoryview for a single object.
+BUFFER_ADAPTERS: dict[type, object] = {
+    **dict.fromkeys((bytearray, array.array), np.asarray),
+    **dict.fromkeys((bytes, memoryview), memoryview),
+}
 LOWEST_ADDRESS = mmap.PAGESIZE  # NumPy takes no buffer at 0
 ALL_MEMORY = memoryview((ctypes.c_char * 2**62).from_address(LOWEST_ADDRESS))
 
@@ -108,8 +112,8 @@ class Adapters:
             self.by_type[type(given)] = self.view_of_tensor
             _allow(buffer.dtype)
             return _view_of(buffer)
-        if type(given) in BUFFER_TYPES:
-            self.by_type[type(given)] = memoryview
+        if type(given) in BUFFER_ADAPTERS:
+            self.by_type[type(given)] = BUFFER_ADAPTERS[type(given)]
         elif isinstance(given, np.ndarray):
             self.by_type[type(given)] = True
             return given

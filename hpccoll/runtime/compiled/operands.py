@@ -214,9 +214,9 @@ def array_of(request: PostedRequest, given: int, name: int) -> int:
     adapter = dict_item(objects.array_types, kind) or objects.adapt
     if adapter in (objects.true, objects.false):
         return given if adapter == objects.true else UNSUITED
-    if adapter == objects.memoryview:
-        view = apply(objects.asarray, apply(adapter, hold(given)))
-        return kept_unless_raised(request, view)
+    if adapter in (objects.asarray, objects.memoryview):
+        exporter = hold(given) if adapter == objects.asarray else apply(adapter, hold(given))
+        return kept_unless_raised(request, apply(objects.asarray, exporter))
     api = api_at(post_at(request.post).tensor_api)
     if adapter == objects.view_of_tensor and api.describe != 0:
         view = view_of_tensor(api, given, objects, entry.none)
