@@ -109,7 +109,7 @@ def compiled(function: Function, forceinline: bool = False) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """For one on every call's path that LLVM finds too long. Together they save a tenth of it."""
+    """For one on every call's path that LLVM finds too long. They save a tenth of a short call."""
     return compiled(function, forceinline=True)
 
 
