@@ -1,7 +1,9 @@
 """Makes a collective call on real ranks, and checks it against NumPy."""
 
+import sys
 from collections.abc import Callable
 from functools import lru_cache
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from hpccoll.schedules.registry import ALGORITHMS
 from kernel_support.reference import expected_result
 from support.layouts import plain
 
+PACKAGE = str(Path(hpccoll.__file__).parent)
 # The collectives that a `Call` can describe, and their algorithms.
 BASIC_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
 BASIC_ALGORITHMS = [entry for entry in ALGORITHMS if entry.collective in BASIC_COLLECTIVES]
@@ -97,3 +100,18 @@ def assert_usable(group):
 
 def use_the_world():
     assert_usable(hpccoll.init())
+
+
+def python_calls_in(call):
+    """Return its result, and the functions of hpccoll that it has called."""
+    calls = []
+
+    def note(frame, event, _argument):
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+            calls.append(frame.f_code.co_qualname)
+
+    sys.setprofile(note)
+    try:
+        return call(), calls
+    finally:
+        sys.setprofile(None)

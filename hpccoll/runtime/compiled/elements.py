@@ -104,7 +104,7 @@ def describe_barrier(request: PostedRequest) -> int:
     status = look_up(request, given.collective, given.op, given.algorithm, request.objects.byte, 0)
     if status != DONE:
         return status
-    request.source = request.target = address_of(request.number)  # MPI may refuse a null buffer
+    request.source = request.target = address_of(request.number)  # any address will do
     return set_step(request, ON_ARRAYS, cached_program_at(request.cached).program, 0)
 
 

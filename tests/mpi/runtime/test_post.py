@@ -5,22 +5,20 @@ import gc
 import random
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import hpccoll
 from hpccoll.native.post_layout import Form
 from hpccoll.planning.assembler import STREAM_OUTPUT_FROM_BYTES
 from hpccoll.runtime.post import CALLS
 from hpccoll.schedules import registry
 from hpccoll.schedules.collectives import COLLECTIVES
+from support.calls import python_calls_in
 
 pytestmark = pytest.mark.mpi
 
 PUBLIC = list(COLLECTIVES)
-PACKAGE = str(Path(hpccoll.__file__).parent)
 HANDFUL = 6
 MANY_CALLS = 96
 LONGEST = (9, 9, 9, 3000)  # rows, of which each call draws one
@@ -172,21 +170,6 @@ def test_python_can_take_over_at_any_wait(world, name):
     check_calls(world, name, "async", strided, repeats=20, around=late_on_one_rank)
 
 
-def python_calls_in(call):
-    """Return its result, and the functions of hpccoll that it has called."""
-    calls = []
-
-    def note(frame, event, _argument):
-        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
-            calls.append(frame.f_code.co_qualname)
-
-    sys.setprofile(note)
-    try:
-        return call(), calls
-    finally:
-        sys.setprofile(None)
-
-
 @pytest.mark.parametrize("kind", ARRAYS)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", PUBLIC)
@@ -231,14 +214,21 @@ def test_calls_keep_no_references(world):
     assert sys.getallocatedblocks() - blocks < repeats
 
 
+@pytest.fixture(params=[None, MANY_CALLS // 2], ids=["in post", "half handed over"])
+def hand_over_at(request):
+    return request.param
+
+
 @pytest.mark.parametrize("kind", ARRAYS)
 @pytest.mark.parametrize("is_late", [False, True])
-def test_requests_queue_behind_unfinished_ones(world, kind, is_late):
+def test_requests_queue_behind_unfinished_ones(world, kind, is_late, hand_over_at):
     """Their counts are overwritten at once."""
     dice, started = random.Random(kind), []
     if is_late and world.rank == 0:
         time.sleep(0.01)
-    for _ in range(MANY_CALLS):
+    for index in range(MANY_CALLS):
+        if index == hand_over_at:
+            world._state.endpoint.queues.take_posted()
         name = dice.choice(PUBLIC)
         values, options, expected = draw_call(
             dice, name, world.rank, world.size, dice.choice(LONGEST)
@@ -266,11 +256,13 @@ def test_a_queued_request_reads_what_the_one_before_has_written(world):
 
 
 @pytest.mark.parametrize("kind", ARRAYS)
-def test_messages_keep_their_order_in_every_form(group, kind):
+def test_messages_keep_their_order_in_every_form(group, kind, hand_over_at):
     dice, make = random.Random(kind), ARRAYS[kind]
     following, preceding = (group.rank + 1) % group.size, (group.rank - 1) % group.size
     started = []
     for index in range(MANY_CALLS):
+        if index == hand_over_at:
+            group._state.endpoint.queues.take_posted()
         shape, tag = (dice.randrange(dice.choice(LONGEST)), 3), dice.randrange(3)
         x, expected = (
             np.full(shape, 1000 * r + index, np.longlong) for r in (group.rank, preceding)

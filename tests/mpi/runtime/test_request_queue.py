@@ -1,7 +1,6 @@
 """Many requests at once, in one queue or in a queue each."""
 
 import random
-import sys
 import time
 import tracemalloc
 
@@ -10,6 +9,7 @@ import pytest
 
 from hpccoll.native.message_layout import LAST_TAG
 from hpccoll.native.post_layout import HEAD_BUCKETS, HEADS_PER_TURN, MOST_POSTED
+from support.calls import python_calls_in
 
 pytestmark = pytest.mark.mpi
 
@@ -69,30 +69,25 @@ def test_a_peer_is_served_whichever_queue_it_needs(group, how):
     group.barrier()
 
 
-def python_calls_per_request(group, tags):
-    x, calls = np.ones(1), []
-    sys.setprofile(lambda _frame, event, _argument: calls.append(event))
-    try:
-        works = [group.recv(np.empty(1), 0, tag=tag, async_op=True) for tag in tags]
-        works += [group.send(x, 0, tag=tag, async_op=True) for tag in tags]
-        for work in works:
-            work.wait()
-    finally:
-        sys.setprofile(None)
-    return calls.count("call") / len(works)
+def exchange_with_itself(group, tags):
+    works = [group.recv(np.empty(1), 0, tag=tag, async_op=True) for tag in tags]
+    works += [group.send(np.ones(1), 0, tag=tag, async_op=True) for tag in tags]
+    for work in works:
+        work.wait()
 
 
 @pytest.mark.parametrize("tags", [[1] * MANY, range(MANY)], ids=["one queue", "a queue each"])
 def test_many_outstanding_requests_stay_in_compiled_code(alone, tags):
     # The first round makes the requests, and the progress thread may take any round over.
-    assert min(python_calls_per_request(alone, tags) for _ in range(9)) < 3
+    rounds = [python_calls_in(lambda: exchange_with_itself(alone, tags))[1] for _ in range(9)]
+    assert min(map(len, rounds)) < 2.1 * (2 * MANY)  # each request has its method and its wait
 
 
 def test_closing_a_group_frees_its_requests(world):
     with world.split(world.rank) as group:
         group.sendrecv(np.ones(1), 0, None, 0)
         tracemalloc.start()
-        python_calls_per_request(group, range(MANY))
+        exchange_with_itself(group, range(MANY))
     kept, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < peak / 4
