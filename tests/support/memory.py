@@ -1,5 +1,6 @@
 """What this process holds, as the kernel sees it."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -12,6 +13,8 @@ def shared_mappings():
 
 
 def resident_bytes():
+    """Leaves out freed memory, of which malloc keeps megabytes in one run and none in the next."""
+    ctypes.CDLL(None).malloc_trim(0)
     return int(re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
