@@ -11,7 +11,7 @@ PYTEST = ("-m", "pytest", "-q")
 # Many of these tests wait on timeouts. A file stays on one worker, with its fixtures.
 # Files start in the order given, so that the longest need not come last and run alone.
 IN_PARALLEL = ("--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder")
-SECONDS_IN_ONE_PROCESS = 1200
+SECONDS_IN_ONE_PROCESS = 2400  # about twice what the slow tests take on two cores
 SECONDS_ON_RANKS = 600
 RANKS_TESTED_IN_FULL = 2  # p ranks beyond that share cores, and run one case in p of each test
 DEVICE_CASES_ONE_IN = {2: 1, 3: 7, 4: 7}  # by ranks. Most tests have seven routes
