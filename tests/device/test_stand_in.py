@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import sys
 import threading
 import time
 
@@ -18,6 +17,7 @@ from hpccoll.native.gpu_layout import GPU_RING_BYTES, MESSAGE_STREAM
 from hpccoll.native.layout import Opcode
 from hpccoll.planning import device_program
 from hpccoll.transport import cuda_ipc, links
+from support.calls import python_calls_in
 
 pytestmark = [pytest.mark.mpi, pytest.mark.skipif(not IS_SIMULATED, reason="needs the stand-in")]
 
@@ -222,18 +222,12 @@ def test_the_bits_do_not_depend_on_the_route(gpu, monkeypatch, algorithm):
 @on_routes("host")
 def test_a_short_call_makes_eight_calls_of_the_driver_and_few_of_python(gpu, route):
     with hpccoll.init().split(hpccoll.init().rank) as alone:
-        x, functions = alone.all_reduce(alone.all_reduce(gpu.put(np.ones(4, np.float32)))), []
+        x = alone.all_reduce(alone.all_reduce(gpu.put(np.ones(4, np.float32))))
         alone.all_reduce(x)
         gpu.driver.calls.clear()
-        sys.setprofile(
-            lambda frame, event, _: (
-                event == "call" and functions.append(frame.f_globals["__name__"])
-            )
-        )
-        alone.all_reduce(x)
-        sys.setprofile(None)
+        _, functions = python_calls_in(lambda: alone.all_reduce(x))
         assert gpu.driver.calls.total() <= 8, gpu.driver.calls
-    assert sum(name.startswith("hpccoll") for name in functions) <= 3
+    assert len(functions) <= 3
 
 
 def test_scratch_is_reused_whatever_the_length(gpu, group, short_segments):

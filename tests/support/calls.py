@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ from hpccoll.schedules.registry import ALGORITHMS
 from kernel_support.reference import expected_result
 from support.layouts import plain
 
-PACKAGE = str(Path(hpccoll.__file__).parent)
 # The collectives that a `Call` can describe, and their algorithms.
 BASIC_COLLECTIVES = ("all_reduce", "reduce", "broadcast")
 BASIC_ALGORITHMS = [entry for entry in ALGORITHMS if entry.collective in BASIC_COLLECTIVES]
@@ -107,8 +105,8 @@ def python_calls_in(call):
     calls = []
 
     def note(frame, event, _argument):
-        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
-            calls.append(frame.f_code.co_qualname)
+        if event == "call" and frame.f_globals["__name__"].startswith("hpccoll"):
+            calls.append(frame.f_code.co_name)
 
     sys.setprofile(note)
     try:

@@ -1,7 +1,6 @@
 """Calls that repeat run no more of hpccoll's Python than their one method, taken over or not."""
 
 import array
-import sys
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from mpi4py import MPI
 
 import hpccoll
 from support.accelerated import calls_made, warm
+from support.calls import python_calls_in
 from support.mpi4py_buffers import OnlyDLPack
 
 WORLD = MPI.COMM_WORLD
@@ -26,19 +26,8 @@ def comm():
 
 def our_functions_in(call, *arguments):
     """Return the names of those that run when the call is made again."""
-    names = []
-
-    def note(frame, event, _result):
-        if event == "call" and frame.f_globals["__name__"].startswith("hpccoll"):
-            names.append(frame.f_code.co_name)
-
     call(*arguments)
-    sys.setprofile(note)
-    try:
-        call(*arguments)
-    finally:
-        sys.setprofile(None)
-    return names
+    return python_calls_in(lambda: call(*arguments))[1]
 
 
 FORMS = {
